@@ -1,0 +1,53 @@
+"""Converts FP32 ONNX models to mixed FP16 or BF16, and proves that they are still accurate."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from autocast.errors import AutocastError, CalibrationDataError, ModelError, ProviderError, ToleranceError
+from autocast.log import configure_logging
+from autocast.version import VERSION as __version__
+
+if _TYPE_CHECKING:
+    from autocast.api import calibrate, compare, convert
+    from autocast.compat import NodeRuleBase, convert_to_f16, convert_to_mixed_precision
+    from autocast.measure.statistics import Statistics
+    from autocast.plan import Plan
+    from autocast.report.report import Report
+
+__all__ = [
+    "AutocastError",
+    "CalibrationDataError",
+    "ModelError",
+    "NodeRuleBase",
+    "Plan",
+    "ProviderError",
+    "Report",
+    "Statistics",
+    "ToleranceError",
+    "__version__",
+    "calibrate",
+    "compare",
+    "configure_logging",
+    "convert",
+    "convert_to_f16",
+    "convert_to_mixed_precision",
+]
+
+# Imported on first use, so that `--help` does not wait for ONNX.
+_HOMES = {
+    **dict.fromkeys(("calibrate", "compare", "convert"), "api"),
+    **dict.fromkeys(("NodeRuleBase", "convert_to_f16", "convert_to_mixed_precision"), "compat"),
+    "Plan": "plan",
+    "Report": "report.report",
+    "Statistics": "measure.statistics",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'autocast' has no attribute '{name}'")
+    return getattr(_import_module(f"autocast.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

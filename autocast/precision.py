@@ -1,0 +1,32 @@
+"""The two 16-bit formats."""
+
+from dataclasses import dataclass
+
+# ONNX's element type numbers, spelled out so that reading options does not import onnx.
+FLOAT, FLOAT16, DOUBLE, BFLOAT16 = 1, 10, 11, 16
+LOW_TYPES = (FLOAT16, BFLOAT16)
+FLOAT_TYPES = (FLOAT, DOUBLE, *LOW_TYPES)
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    onnx_type: int
+    schema_type: str
+    largest: float
+    smallest_normal: float
+    default_tolerance: float
+
+    @property
+    def label(self) -> str:
+        return self.name.upper()
+
+    @property
+    def mask_limit(self) -> float:
+        """Masks are clamped to this size, which leaves room to add a score or a second mask."""
+        return self.largest / 2
+
+
+FP16 = Format("fp16", FLOAT16, "tensor(float16)", 65504.0, 2.0**-14, 0.01)
+BF16 = Format("bf16", BFLOAT16, "tensor(bfloat16)", 255 * 2.0**120, 2.0**-126, 0.05)
+FORMATS = {low.name: low for low in (FP16, BF16)}

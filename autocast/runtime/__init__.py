@@ -1,0 +1,1 @@
+"""Providers, sessions and operator schemas: the only importer of ONNX Runtime."""

@@ -1,0 +1,41 @@
+"""Imports ONNX Runtime, quietly, and explains a broken installation."""
+
+from __future__ import annotations
+
+import os
+from functools import cache
+from importlib import metadata
+from typing import Any
+
+from autocast.errors import ProviderError, brief
+
+WHEELS = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-directml")
+FATAL_ONLY = 4
+
+
+@cache
+def onnxruntime() -> Any:
+    # Official builds send telemetry unless this is set before they start.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    try:
+        import onnxruntime as module
+
+        module.InferenceSession  # noqa: B018  (removing one of two wheels leaves an empty package)
+    except (ImportError, AttributeError) as error:
+        raise ProviderError(f"ONNX Runtime does not import: {brief(error)}. {_reinstall(WHEELS[:2])}") from error
+    return module
+
+
+def _reinstall(wheels: tuple[str, ...]) -> str:
+    return (
+        f"Run 'pip uninstall -y {' '.join(wheels)}', then install one of them: "
+        "onnxruntime-gpu for NVIDIA GPUs (it runs on the CPU too), else onnxruntime."
+    )
+
+
+def wheel_clash() -> str | None:
+    """An explanation, if several ONNX Runtime wheels are installed."""
+    installed = tuple(wheel for wheel in WHEELS if any(metadata.distributions(name=wheel)))
+    if len(installed) < 2:
+        return None
+    return f"{' and '.join(installed)} are both installed, and overwrite each other. {_reinstall(installed)}"

@@ -1,0 +1,146 @@
+"""Execution providers. One that was asked for either loads or is reported."""
+
+from __future__ import annotations
+
+import ctypes
+import io
+import os
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from onnx import TensorProto, helper
+
+from autocast.errors import ProviderError, brief
+from autocast.log import warn
+from autocast.runtime.library import FATAL_ONLY, onnxruntime, wheel_clash
+from autocast.syntax import Provider
+
+CPU = Provider("cpu")
+_NAMES = {
+    "cpu": "CPUExecutionProvider",
+    "cuda": "CUDAExecutionProvider",
+    "trt": "TensorrtExecutionProvider",
+    "dml": "DmlExecutionProvider",
+    "webgpu": "WebGpuExecutionProvider",
+}
+_MENDS = {
+    "cpu": "Reinstall ONNX Runtime.",
+    "cuda": "It needs an NVIDIA GPU with that number (see nvidia-smi), a driver for CUDA 13, the "
+    "onnxruntime-gpu wheel, and NVIDIA's libraries, which the extra 'cuda' of onnx-autocast installs.",
+    "trt": "It needs an NVIDIA GPU, the onnxruntime-gpu wheel, the extra 'cuda' of onnx-autocast, and "
+    "TensorRT 10's libraries on the library path.",
+    "dml": "It needs Windows, and the onnxruntime-directml wheel in place of the other ONNX Runtime wheels.",
+    "webgpu": "It needs the extra 'webgpu' of onnx-autocast, and a Vulkan, Metal or Direct3D 12 driver.",
+}
+
+
+@dataclass(frozen=True)
+class Backend:
+    """Providers that are known to load, in order of preference, and TensorRT plugin libraries."""
+
+    providers: tuple[Provider, ...] = (CPU,)
+    plugins: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return ", ".join(map(str, self.providers))
+
+
+def provider_options(provider: Provider, plugins: Sequence[str]) -> dict[str, str]:
+    options = {} if provider.kind in ("cpu", "webgpu") else {"device_id": str(provider.device)}
+    if provider.kind == "cuda":
+        options["use_tf32"] = "0"  # TF32 has FP16's ten digits, and would hide the error being measured
+    if provider.kind == "trt" and plugins:
+        options["trt_extra_plugin_lib_paths"] = ";".join(plugins)
+    return options
+
+
+@cache
+def _webgpu_devices() -> list[Any]:
+    import onnxruntime_ep_webgpu as plugin
+
+    onnxruntime().register_execution_provider_library("autocast-webgpu", plugin.get_library_path())
+    return [device for device in onnxruntime().get_ep_devices() if device.ep_name == _NAMES["webgpu"]]
+
+
+def create_session(model: bytes, settings: Any, backend: Backend) -> Any:
+    """An ``InferenceSession`` on exactly these providers, with the CPU for the nodes that they lack."""
+    listed = []
+    for provider in backend.providers:
+        if provider.kind == "webgpu":
+            if not (devices := _webgpu_devices()[provider.device :]):
+                raise ProviderError(f"The provider '{provider}' finds no device. {_MENDS['webgpu']}")
+            settings.add_provider_for_devices(devices[:1], {})
+        else:
+            listed.append((_NAMES[provider.kind], provider_options(provider, backend.plugins)))
+    if any(provider.kind == "dml" for provider in backend.providers):
+        settings.enable_mem_pattern = False
+    session = onnxruntime().InferenceSession(
+        model, settings, providers=None if settings.has_providers() else listed, enable_fallback=0
+    )
+    for provider in backend.providers:
+        # Even without fallback, a provider whose libraries are missing is dropped in silence.
+        if _NAMES[provider.kind] not in session.get_providers():
+            raise ProviderError(f"The provider '{provider}' did not load. {_MENDS[provider.kind]}")
+    return session
+
+
+def _trial_model() -> bytes:
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1]) for name in "xy")
+    graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "trial", [x], [y])
+    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)])
+    return bytes(model.SerializeToString())
+
+
+def _fault(provider: Provider, plugins: tuple[str, ...]) -> str | None:
+    """Why the provider does not load, if it does not."""
+    ort = onnxruntime()
+    if provider.kind != "webgpu" and _NAMES[provider.kind] not in ort.get_available_providers():
+        return f"The provider '{provider}' is not in this build of ONNX Runtime. {_MENDS[provider.kind]}"
+    ort.set_default_logger_severity(FATAL_ONLY)
+    try:
+        with redirect_stdout(io.StringIO()):
+            if provider.kind in ("cuda", "trt"):
+                ort.preload_dlls()
+            create_session(_trial_model(), ort.SessionOptions(), Backend((provider,), plugins))
+    except ProviderError as error:
+        return str(error)
+    except Exception as error:  # ONNX Runtime's errors share no base class
+        return f"The provider '{provider}' did not load: {brief(error)}. {_MENDS[provider.kind]}"
+    return None
+
+
+def load_plugins(paths: Sequence[str]) -> None:
+    """ONNX Runtime only warns about a plugin library that fails to load."""
+    for path in paths:
+        try:
+            ctypes.CDLL(path)
+        except OSError as error:
+            raise ProviderError(f"--trt_plugins: {path} does not load: {brief(error)}.") from error
+
+
+def plugin_paths(paths: Sequence[str]) -> tuple[str, ...]:
+    for path in paths:
+        if not os.path.isfile(path):
+            raise ProviderError(f"--trt_plugins: {path} does not exist. Give the path of a plugin library.")
+    return tuple(map(os.path.abspath, paths))
+
+
+def select(providers: Sequence[Provider], plugins: Sequence[str] = ()) -> Backend:
+    """The providers that load. One that does not is an error, unless the CPU was listed too."""
+    libraries = plugin_paths(plugins)
+    if clash := wheel_clash():
+        warn(clash)
+    usable = []
+    for provider in providers:
+        if provider == CPU or (fault := _fault(provider, libraries)) is None:
+            usable.append(provider)
+        elif CPU in providers:
+            warn(f"{fault} Going on without it, because cpu is listed too.")
+        else:
+            raise ProviderError(f"{fault} {clash or ''}".strip())
+    if any(provider.kind == "trt" for provider in usable):
+        load_plugins(libraries)
+    return Backend(tuple(usable), libraries)
