@@ -1,0 +1,1 @@
+"""Loading, indexing, rewriting and saving models."""

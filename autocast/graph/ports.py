@@ -1,0 +1,160 @@
+"""The type solver: for each node, which FP32 operands change type with it, or why none can."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from autocast import syntax
+from autocast.errors import UsageError
+from autocast.graph import operators, targets
+from autocast.graph.index import CARRY, OUTPUT, Graph, Node
+from autocast.options import Options
+from autocast.precision import FLOAT, FLOAT_TYPES
+from autocast.runtime.schemas import Signature, signature
+
+
+class Port(Enum):
+    """The type that a node needs one FP32 operand to have."""
+
+    FOLLOWS = auto()  # that of the node
+    FP32 = auto()
+    LOW = auto()
+    ANY = auto()  # whatever it is given, as with Shape
+
+
+@dataclass(frozen=True)
+class Ports:
+    """Operands that are not FP32 tensors have ``None``."""
+
+    inputs: tuple[Port | None, ...]
+    outputs: tuple[Port | None, ...]
+    obstacle: str | None = None  # why the node stays FP32 whatever is asked
+
+    @property
+    def can_be_low(self) -> bool:
+        return Port.FOLLOWS in self.inputs or Port.FOLLOWS in self.outputs
+
+
+Solution = Mapping[Node, Ports]
+
+
+def solve(graph: Graph, options: Options) -> Solution:
+    """Ports for every node that has an FP32 operand, in topological order."""
+    plugins = syntax.parse_plugin_types(options.trt_plugins_precision)
+    return {
+        node: _plugin(graph, node, plugins[node.proto.op_type])
+        if node.proto is not None and node.proto.op_type in plugins
+        else _solve(graph, node, options)
+        for node in graph.nodes
+        if graph.floats(node.operands)
+    }
+
+
+def is_low(port: Port | None, node_is_low: bool) -> bool:
+    return port is Port.LOW or (port is Port.FOLLOWS and node_is_low)
+
+
+def signature_of(graph: Graph, node: Node, opset: int | None = None) -> Signature | None:
+    assert node.proto is not None
+    domain = node.proto.domain
+    return signature(domain, node.proto.op_type, opset if opset and not domain else graph.opsets.get(domain, 1))
+
+
+def _uniform(graph: Graph, node: Node, port: Port, obstacle: str | None = None) -> Ports:
+    inputs, outputs = (
+        tuple(port if graph.types.get(value) == FLOAT else None for value in side)
+        for side in (node.inputs, node.outputs)
+    )
+    return Ports(inputs, outputs, obstacle)
+
+
+def _plugin(graph: Graph, node: Node, types: syntax.PluginTypes) -> Ports:
+    def side(values: tuple[str, ...], wanted: tuple[str, ...], noun: str) -> tuple[Port | None, ...]:
+        if len(wanted) not in (1, len(values)):
+            raise UsageError(
+                f"--trt_plugins_precision: '{node.name}' has {len(values)} {noun}, but {len(wanted)} types "
+                "are given. Give one for each."
+            )
+        return tuple(
+            (Port.LOW if name in ("fp16", "bf16") else Port.FP32) if graph.types.get(value) == FLOAT else None
+            for value, name in zip(values, wanted * len(values), strict=False)
+        )
+
+    inputs, outputs = side(node.inputs, types.inputs, "inputs"), side(node.outputs, types.outputs, "outputs")
+    return Ports(inputs, outputs, None if Port.LOW in inputs + outputs else "--trt_plugins_precision says FP32")
+
+
+def _solve(graph: Graph, node: Node, options: Options) -> Ports:
+    if node.is_boundary and node.op != CARRY:
+        if node.op == OUTPUT and node.inputs[0] in graph.constants:
+            return _uniform(graph, node, Port.FP32, "it is a constant")
+        if options.keep_io_types:
+            return _uniform(graph, node, Port.FP32, "--keep_io_types is given")
+        return _uniform(graph, node, Port.FOLLOWS)
+    assert node.proto is not None
+    blocked = options.tensor_block_dict.get(node.proto.op_type)
+    if blocked is not None and signature_of(graph, node) is None:
+        ports = _uniform(graph, node, Port.LOW)
+        inputs, outputs = (
+            tuple(Port.FP32 if port and i in blocked.get(key, ()) else port for i, port in enumerate(side))
+            for key, side in (("inp", ports.inputs), ("out", ports.outputs))
+        )
+        return Ports(inputs, outputs)
+    if reason := obstacle(graph, node, options, graph.opset):
+        return _uniform(graph, node, Port.FP32, reason)
+    if node.op == CARRY:
+        return _uniform(graph, node, Port.FOLLOWS)
+    ports = _by_type_variable(graph, node, options)
+    for key, side in (("inp", ports.inputs), ("out", ports.outputs)):
+        if blocked and any(port not in (None, Port.FP32) for i, port in enumerate(side) if i in blocked.get(key, ())):
+            return _uniform(graph, node, Port.FP32, "tensor_block_dict holds one of its tensors")
+    return ports
+
+
+def obstacle(graph: Graph, node: Node, options: Options, opset: int) -> str | None:
+    """Why the node would have no 16-bit form if the model had this opset."""
+    assert node.proto is not None
+    known, low, op = signature_of(graph, node, opset), options.low, node.proto.op_type
+    if known is None:
+        return f"the types that {op} takes are unknown (see --trt_plugins_precision)"
+    if node.bodies:
+        return f"{op} passes its values on in FP32"
+    if any(value and not graph.types.get(value) for value in node.operands):
+        return "it works on a sequence, an optional or a value of unknown type"
+    if node.op not in operators.CASTS and any(graph.types.get(value) in FLOAT_TYPES[1:] for value in node.operands):
+        return "it already has operands of another float type"
+    main = known.output(0) if graph.floats(node.outputs[:1]) or node.op == CARRY else known.input(0)
+    if node.op != CARRY and not graph.floats(node.outputs[:1] + node.inputs[:1]):
+        return "its FP32 inputs only steer it"
+    if low.schema_type not in known.types(main):
+        return f"{op} has no {low.label} form at opset {opset}"
+    if lacking := targets.lacking(options.target, node.op if node.op != CARRY else op, known.standard, low, opset):
+        return f"{lacking} has no {low.label} kernel for {op} at opset {opset}"
+    return None
+
+
+def _by_type_variable(graph: Graph, node: Node, options: Options) -> Ports:
+    known = signature_of(graph, node)
+    assert known is not None
+    bound = {known.input(position) for position, value in enumerate(node.inputs) if value}
+    settable = node.op in operators.TYPE_ATTRIBUTES or node.op == "ConstantOfShape"
+
+    def port(value: str, variable: str, is_free: bool) -> Port | None:
+        if graph.types.get(value) != FLOAT:
+            return None
+        return Port.FOLLOWS if is_free and options.low.schema_type in known.types(variable) else Port.FP32
+
+    # Where a runtime's own inference types the output, as for a contrib norm, it copies the input's.
+    outputs = tuple(
+        port(value, known.output(i), known.output(i) in bound or settable or (i == 0 and not known.standard))
+        for i, value in enumerate(node.outputs)
+    )
+    steering = operators.PARAMETERS.get(node.op, ())
+    inputs = [port(value, known.input(i), i not in steering) for i, value in enumerate(node.inputs)]
+    if node.op in operators.SHAPE_READERS or (node.op in operators.CASTS and node.inputs[0] not in graph.constants):
+        inputs[0] = inputs[0] and Port.ANY
+    elif node.op in operators.CASTS and outputs[0] is None:
+        inputs[0] = inputs[0] and Port.FP32
+    return Ports(tuple(inputs), outputs)

@@ -1,0 +1,211 @@
+"""Weights that stay on disk.
+
+In a model's proto, a large tensor is external data at a location such as ``#12``, which ONNX's checker
+and inference leave alone. The number picks a recipe: where the source bytes lie, and the changes to
+make to them. Changing a weight therefore costs nothing until it is read, a chunk at a time.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import TensorProto, helper, numpy_helper
+
+from autocast.errors import ModelError, brief
+from autocast.files import Bytes, Spool
+
+SMALLEST_ON_DISK = 4096  # shape inference and ONNX Runtime need small tensors in the proto
+CHUNK_BYTES = 1 << 20
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Scale:
+    exponent: int
+
+    def __call__(self, values: Array) -> Array:
+        return values * np.float32(2.0**self.exponent)
+
+
+@dataclass(frozen=True)
+class Clamp:
+    """Limits finite values only: every format holds infinity."""
+
+    limit: float
+
+    def __call__(self, values: Array) -> Array:
+        return np.where(np.isinf(values), values, np.clip(values, -self.limit, self.limit))
+
+
+@dataclass(frozen=True)
+class Retype:
+    onnx_type: int
+
+    def __call__(self, values: Array) -> Array:
+        return values.astype(numpy_type(self.onnx_type))
+
+
+Step = Scale | Clamp | Retype
+
+
+@dataclass(frozen=True)
+class Extent:
+    path: Path
+    offset: int
+    length: int
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    source: Extent
+    source_type: int
+    steps: tuple[Step, ...] = ()
+
+
+def numpy_type(onnx_type: int) -> np.dtype[Any]:
+    return np.dtype(helper.tensor_dtype_to_np_dtype(onnx_type))
+
+
+def is_on_disk(tensor: TensorProto) -> bool:
+    return tensor.data_location == TensorProto.EXTERNAL
+
+
+def point_at(tensor: TensorProto, location: str, extent: tuple[int, int] | None = None) -> None:
+    """Make ``tensor`` external data. ``extent`` is its offset and length."""
+    _clear_values(tensor)
+    tensor.data_location = TensorProto.EXTERNAL
+    tensor.external_data.add(key="location", value=location)
+    for key, value in zip(("offset", "length"), extent or (), strict=False):
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def embed(tensor: TensorProto, raw: bytes) -> None:
+    _clear_values(tensor)
+    tensor.raw_data = raw
+
+
+def _clear_values(tensor: TensorProto) -> None:
+    for name in ("raw_data", "float_data", "int32_data", "external_data", "data_location"):
+        tensor.ClearField(name)
+
+
+def as_bytes(values: Array) -> memoryview:
+    return np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns
+
+
+class Weights:
+    """The recipes of one source model and of all that is derived from it."""
+
+    def __init__(self) -> None:
+        self._recipes: list[_Recipe] = []
+        self._placed: dict[_Recipe, Extent] = {}
+        self._stamps: dict[Path, tuple[int, int]] = {}
+        self._mappings: WeakValueDictionary[Path, Array] = WeakValueDictionary()
+        self._spool = Spool()
+
+    @property
+    def files(self) -> list[Path]:
+        """The user's files that the weights are read from."""
+        return list(self._stamps)
+
+    def refer(self, tensor: TensorProto, source: Extent) -> None:
+        """Let ``tensor`` stand for bytes in one of the user's files."""
+        if source.path not in self._stamps:
+            self._stamps[source.path] = _stamp(source.path.stat())
+        self._assign(tensor, _Recipe(source, tensor.data_type))
+
+    def spill(self, tensor: TensorProto, raw: Bytes) -> None:
+        """Let ``tensor`` stand for bytes that are so far only in memory."""
+        self._assign(tensor, _Recipe(Extent(*self._spool.append([raw]), len(raw)), tensor.data_type))
+
+    def change(self, tensor: TensorProto, *steps: Step) -> None:
+        if is_on_disk(tensor):
+            recipe = self._recipe(tensor)
+            self._assign(tensor, _Recipe(recipe.source, recipe.source_type, recipe.steps + steps))
+        else:
+            embed(tensor, _apply(steps, numpy_helper.to_array(tensor).reshape(-1)).tobytes())
+        for step in steps:
+            if isinstance(step, Retype):
+                tensor.data_type = step.onnx_type
+
+    def length(self, tensor: TensorProto) -> int:
+        """The tensor's size in bytes."""
+        if is_on_disk(tensor) and not (recipe := self._recipe(tensor)).steps:
+            return recipe.source.length
+        if tensor.HasField("raw_data"):
+            return len(tensor.raw_data)
+        return math.prod(tensor.dims) * numpy_type(tensor.data_type).itemsize
+
+    def chunks(self, tensor: TensorProto) -> Iterator[Array]:
+        """The values, flat, in bounded memory."""
+        if not is_on_disk(tensor):
+            yield numpy_helper.to_array(tensor).reshape(-1)
+            return
+        recipe = self._recipe(tensor)
+        for raw in self._read(recipe.source):
+            yield _apply(recipe.steps, np.frombuffer(raw, numpy_type(recipe.source_type)))
+
+    def raw(self, tensor: TensorProto) -> Iterator[Bytes]:
+        """The bytes of a tensor that is on disk."""
+        recipe = self._recipe(tensor)
+        return map(as_bytes, self.chunks(tensor)) if recipe.steps else self._read(recipe.source)
+
+    def place(self, tensor: TensorProto) -> Extent:
+        """Where a runtime can map the tensor's bytes. A changed weight is written to scratch space, once."""
+        recipe = self._recipe(tensor)
+        if not recipe.steps:
+            return recipe.source
+        if recipe not in self._placed:
+            self._placed[recipe] = Extent(*self._spool.append(self.raw(tensor)), self.length(tensor))
+        return self._placed[recipe]
+
+    def mapped(self, tensor: TensorProto) -> Array:
+        """The tensor as a view of its file. Views share a mapping, because each one holds a descriptor."""
+        extent = self.place(tensor)
+        whole = self._mappings.get(extent.path)
+        if whole is None or whole.size < extent.offset + extent.length:
+            whole = self._mappings[extent.path] = np.memmap(extent.path, mode="r")
+        values = whole[extent.offset : extent.offset + extent.length].view(numpy_type(tensor.data_type))
+        return np.asarray(values).reshape(tuple(tensor.dims))
+
+    def copy_to_scratch(self, tensor: TensorProto) -> Extent:
+        return Extent(*self._spool.append(self.raw(tensor)), self.length(tensor))
+
+    def _assign(self, tensor: TensorProto, recipe: _Recipe) -> None:
+        point_at(tensor, f"#{len(self._recipes)}")
+        self._recipes.append(recipe)
+
+    def _recipe(self, tensor: TensorProto) -> _Recipe:
+        return self._recipes[int(tensor.external_data[0].value[1:])]
+
+    def _read(self, extent: Extent) -> Iterator[bytes]:
+        try:
+            with extent.path.open("rb") as file:
+                now = _stamp(os.fstat(file.fileno()))
+                if self._stamps.get(extent.path, now) != now:
+                    raise ModelError(f"{extent.path}: the file has changed since it was loaded. Convert again.")
+                file.seek(extent.offset)
+                for done in range(0, extent.length, CHUNK_BYTES):
+                    yield file.read(min(CHUNK_BYTES, extent.length - done))
+        except OSError as error:
+            raise ModelError(f"{extent.path}: cannot read the model's weights: {brief(error)}.") from error
+
+
+def _apply(steps: tuple[Step, ...], values: Array) -> Array:
+    with np.errstate(over="ignore", invalid="ignore"):
+        for step in steps:
+            values = step(values)
+    return values
