@@ -1,0 +1,1 @@
+"""Running models: calibration, 16-bit emulation and comparison."""

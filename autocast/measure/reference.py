@@ -1,0 +1,86 @@
+"""The original model's outputs, which every candidate is judged against. They wait in scratch space."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from autocast.data.columns import Column, spooled
+from autocast.data.feeds import Feeds
+from autocast.data.inputs import Feed, show
+from autocast.errors import RunError
+from autocast.files import Spool
+from autocast.graph.edit import Edit
+from autocast.graph.index import Graph
+from autocast.graph.weights import Array
+from autocast.log import progress
+from autocast.measure.decisions import find_decisions
+from autocast.measure.emulate import emulate
+from autocast.measure.noise import fix_noise
+from autocast.measure.runner import Outputs, Runner, on_runtime
+from autocast.runtime.providers import Backend
+
+
+def as_array(output: Any) -> Array:
+    """Any output as one array: a sequence's tensors end to end, a map's values, an empty optional."""
+    if isinstance(output, dict):
+        return np.array(list(output.values()))
+    if isinstance(output, list):
+        return np.concatenate([as_array(item).reshape(-1) for item in output]) if output else np.zeros(0)
+    return np.zeros(0) if output is None else np.asarray(output)
+
+
+class Reference:
+    def __init__(self, graph: Graph, feeds: Feeds, backend: Backend, seed: int) -> None:
+        self.graph, self.feeds, self.backend, self.seed = graph, feeds, backend, seed
+        self.decisions = find_decisions(graph)
+        self._hidden = [v for d in self.decisions for v in (d.choice, *(d.node.inputs[i] for i in d.evidence))]
+        self._stored: dict[int, dict[str, Column]] = {}
+        self._spool = Spool()
+
+    @cached_property
+    def runnable(self) -> Graph:
+        """The original as it is measured: with fixed noise, and with its own 16-bit parts emulated."""
+        return emulate(fix_noise(self.graph, self.seed))
+
+    def expose(self, edit: Edit) -> None:
+        for value in dict.fromkeys(self._hidden):
+            if value not in self.graph.outputs:
+                edit.add_output(value, edit.graph.types[value])
+
+    def run(self, runner: Runner, index: int, feed: Feed) -> Outputs:
+        try:
+            return runner.run(feed)
+        except RunError as error:
+            shapes = ", ".join(f"'{k}' {show(v.shape)}" for k, v in list(feed.items())[:8] if hasattr(v, "shape"))
+            mend = (
+                "Set --input_shapes and --val_range, or give --calibration_data."
+                if self.feeds.random
+                else "Check that sample's sizes and values. If its first axis does not count samples, add one that does."
+            )
+            raise RunError(
+                f"{self.feeds.label(index)}: the original model fails on {shapes}: {error}. {mend}"
+            ) from error
+
+    def store(self, index: int, outputs: Outputs) -> None:
+        names = dict.fromkeys((*self.graph.outputs, *self._hidden))
+        self._stored[index] = {name: spooled(as_array(outputs[name]), self._spool) for name in names}
+
+    def prepare(self, indices: Sequence[int]) -> None:
+        """Run the original on those of the feeds whose outputs are not yet stored."""
+        if not (missing := [index for index in indices if index not in self._stored]):
+            return
+        self.expose(edit := Edit(self.runnable))
+        with (
+            on_runtime(edit.finish(), self.graph.weights, self.backend) as runner,
+            progress("Running the original", len(missing), "feed") as step,
+        ):
+            for index in missing:
+                self.store(index, self.run(runner, index, self.feeds[index]))
+                step()
+
+    def value(self, index: int, name: str) -> Array:
+        return self._stored[index][name].read()

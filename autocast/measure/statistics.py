@@ -1,0 +1,158 @@
+"""What calibration saw. Statistics merge exactly, so shards give the result of a single run."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from typing import Any
+
+from autocast import stored
+from autocast.errors import UsageError
+from autocast.files import AnyPath
+from autocast.log import warn
+
+VERSION = 1
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Range:
+    low: float
+    high: float
+    mean: float = 0.0  # the mean size in the quietest feed that was not all zeros; 0 if there was none
+    nan: bool = False
+    loudest: int = 0  # the numbers of the feeds that set the peak and the mean
+    quietest: int = 0
+    infinite: bool = False  # whether a weight holds infinities, which its bounds leave out
+
+    @property
+    def peak(self) -> float:
+        return max(abs(self.low), abs(self.high))
+
+    def scaled(self, exponent: int) -> Range:
+        factor = 2.0**exponent
+        return replace(self, low=self.low * factor, high=self.high * factor, mean=self.mean * factor)
+
+    def union(self, other: Range) -> Range:
+        loud = min(self, other, key=lambda r: (-r.peak, r.loudest))
+        quiet = min(self, other, key=lambda r: (r.mean or math.inf, r.quietest))
+        low, high = min(self.low, other.low), max(self.high, other.high)
+        return Range(low, high, quiet.mean, self.nan or other.nan, loud.loudest, quiet.quietest)
+
+
+def larger(first: Shape, second: Shape) -> Shape:
+    return max(first, second, key=lambda shape: (math.prod(shape), shape))
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Ranges of a model's tensors. Only ``save``, ``load``, ``merge`` and ``to_dict`` are public."""
+
+    model: str  # a fingerprint of the graph and its weights
+    feeds: int
+    samples: int
+    random: bool
+    ranges: Mapping[str, Range]  # a tensor that was never seen with values has none
+    shapes: Mapping[str, Shape]  # the largest seen, for tensors whose shape is not static
+    inputs: Mapping[str, Mapping[Shape, int]]  # how often each input had each shape
+    shape_values: Mapping[str, Mapping[Shape, int]]  # the same for the values of inputs that set sizes
+    origin: str = field(default="the statistics", compare=False)
+
+    def merge(self, *others: Statistics | Iterable[Statistics]) -> Statistics:
+        """The statistics of all the feeds together. Also works as ``Statistics.merge([a, b])``."""
+        parts = [p for part in (self, *others) for p in ([part] if isinstance(part, Statistics) else part)]
+        if not parts:
+            raise UsageError("There are no statistics to merge.")
+        merged = reduce(_merge_two, parts)
+        if any(part.random for part in parts) and not all(part.random for part in parts):
+            warn("Some of the merged statistics come from random inputs.")
+        return merged
+
+    def to_dict(self) -> dict[str, Any]:
+        def tallies(table: Mapping[str, Mapping[Shape, int]]) -> dict[str, Any]:
+            return {name: sorted(table[name].items()) for name in sorted(table)}
+
+        document: dict[str, Any] = stored.strict(
+            {
+                **stored.header("statistics", VERSION),
+                "model": self.model,
+                "feeds": self.feeds,
+                "samples": self.samples,
+                "random": self.random,
+                "ranges": {
+                    name: {
+                        "min": r.low,
+                        "max": r.high,
+                        "mean": r.mean,
+                        "nan": r.nan,
+                        "loudest_feed": r.loudest,
+                        "quietest_feed": r.quietest,
+                    }
+                    for name, r in sorted(self.ranges.items())
+                },
+                "shapes": dict(sorted(self.shapes.items())),
+                "input_shapes": tallies(self.inputs),
+                "shape_values": tallies(self.shape_values),
+            }
+        )
+        return document
+
+    def save(self, path: AnyPath) -> None:
+        stored.write_json(path, self.to_dict())
+
+    @staticmethod
+    def load(path: AnyPath) -> Statistics:
+        root = stored.read_json(path, "statistics", VERSION)
+        return Statistics(
+            root["model"].of(str),
+            root["feeds"].of(int),
+            root["samples"].of(int),
+            root["random"].of(bool),
+            {name: _read_range(entry) for name, entry in root["ranges"].items()},
+            {name: entry.integers() for name, entry in root["shapes"].items()},
+            _read_tallies(root["input_shapes"]),
+            _read_tallies(root["shape_values"]),
+            str(path),
+        )
+
+
+def _read_range(entry: stored.Entry) -> Range:
+    low, high, mean = (entry[key].number() for key in ("min", "max", "mean"))
+    if not (low <= high and mean >= 0):
+        entry.refuse("must have a min that is at most its max, and a mean of 0 or more.")
+    return Range(low, high, mean, entry["nan"].of(bool), entry["loudest_feed"].of(int), entry["quietest_feed"].of(int))
+
+
+def _read_tallies(table: stored.Entry) -> dict[str, dict[Shape, int]]:
+    def pair(entry: stored.Entry) -> tuple[Shape, int]:
+        if len(parts := entry.elements()) != 2:
+            entry.refuse("must be a shape and a count.")
+        return parts[0].integers(), parts[1].of(int)
+
+    return {name: dict(map(pair, entry.elements())) for name, entry in table.items()}
+
+
+def _merge_two(first: Statistics, second: Statistics) -> Statistics:
+    if first.model != second.model:
+        raise UsageError(f"{first.origin} and {second.origin} are of different models, so they cannot be merged.")
+
+    def combined(a: Mapping[str, Any], b: Mapping[str, Any], join: Any) -> dict[str, Any]:
+        return {**a, **b, **{name: join(a[name], b[name]) for name in a if name in b}}
+
+    def add(a: Mapping[Shape, int], b: Mapping[Shape, int]) -> dict[Shape, int]:
+        return dict(Counter(a) + Counter(b))
+
+    return Statistics(
+        first.model,
+        first.feeds + second.feeds,
+        first.samples + second.samples,
+        first.random or second.random,
+        combined(first.ranges, second.ranges, Range.union),
+        combined(first.shapes, second.shapes, larger),
+        combined(first.inputs, second.inputs, add),
+        combined(first.shape_values, second.shape_values, add),
+        first.origin,
+    )
