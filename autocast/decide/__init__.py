@@ -1,0 +1,1 @@
+"""Choosing each node's precision. Nothing here edits a graph."""

@@ -1,0 +1,96 @@
+"""Locates the nodes that cause most of the error for the least work, and picks enough of them.
+
+The squared errors of separate roundings roughly add up. So the error that a range of nodes causes can
+be measured with only that range low, and bisection finds k culprits in about k log n trials.
+"""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from autocast.decide.planner import Planner
+from autocast.decide.trials import Trial
+from autocast.graph import operators
+from autocast.graph.index import INPUT, OUTPUT, Node
+from autocast.plan import Plan
+
+_BYTES_AGAINST_WORK = 0.1  # the cost of having every tensor in FP32, where that of every MatMul is 1
+_INTERFACE_COST = 0.02
+_NEGLIGIBLE = 1 / 32  # of the allowed squared error
+_MOST_REPRIEVES = 12
+
+Unit = Sequence[Node]  # nodes that are tied
+
+
+@dataclass(frozen=True, eq=False)
+class Span:
+    """Neighbouring units, with the squared error that they cause and the cost of promoting them."""
+
+    units: Sequence[Unit]
+    squared_error: float
+    cost: float
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [node for unit in self.units for node in unit]
+
+
+class Suspects:
+    def __init__(self, planner: Planner, plan: Plan, trial: Trial) -> None:
+        self._facts, self._trial = planner.facts, trial
+        low = set(planner.low_nodes(plan))
+        self._forced = [node for node in planner.nodes if node in planner.forced]
+        self._units = [
+            unit for group in planner.groups if (unit := [n for n in group if n in low and n not in planner.forced])
+        ]
+        self._elements = sum(self._size(node) for node in planner.nodes) or 1.0
+        self._floor = trial(self._forced)
+
+    def rank(self, target: float, most_trials: int) -> list[Span]:
+        """Spans that cover all the low nodes, the best buy first."""
+        kinds: dict[tuple[bool, bool], list[Unit]] = {}
+        for unit in self._units:
+            ops = {node.op for node in unit}
+            kinds.setdefault((bool(ops & operators.HEAVY), bool(ops & {INPUT, OUTPUT})), []).append(unit)
+        spans = [self._span(units) for units in kinds.values()]
+        for _ in range(most_trials // 2):
+            worst = max((span for span in spans if len(span.units) > 1), key=lambda s: s.squared_error, default=None)
+            if worst is None or worst.squared_error < target**2 * _NEGLIGIBLE:
+                break
+            middle, place = len(worst.units) // 2, spans.index(worst)
+            spans[place : place + 1] = [self._span(worst.units[:middle]), self._span(worst.units[middle:])]
+        return sorted(spans, key=lambda span: (-span.squared_error / span.cost, span.cost))
+
+    def choose(self, ranking: Sequence[Span], target: float, at_least: int) -> tuple[list[Span], int]:
+        """The spans to promote, and how far down the ranking that went."""
+
+        def suffices(promoted: Sequence[Span]) -> bool:
+            kept = [node for span in ranking if span not in promoted for node in span.nodes]
+            return self._trial([*self._forced, *kept]) <= target
+
+        count = bisect.bisect_left(
+            range(len(ranking)), True, min(at_least, len(ranking)), key=lambda n: suffices(ranking[:n])
+        )
+        chosen = list(ranking[:count])
+        # The last span may have done enough to make earlier ones needless.
+        for span in sorted(chosen[:-1], key=lambda span: -span.cost)[:_MOST_REPRIEVES]:
+            if suffices(fewer := [other for other in chosen if other is not span]):
+                chosen = fewer
+        return chosen, count
+
+    def _size(self, node: Node) -> float:
+        return sum(map(self._facts.work.elements, self._facts.changing(node)))
+
+    def _span(self, units: Sequence[Unit]) -> Span:
+        nodes = [node for unit in units for node in unit]
+        error = self._trial([*self._forced, *nodes])
+        cost = (
+            self._facts.work.share(nodes)
+            + _BYTES_AGAINST_WORK * sum(map(self._size, nodes)) / self._elements
+            + _INTERFACE_COST * any(node.op in (INPUT, OUTPUT) for node in nodes)
+        )
+        squared = error if math.isinf(error) else max(error * error - self._floor * self._floor, 0.0)
+        return Span(units, squared, max(cost, 1e-12))
