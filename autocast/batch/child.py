@@ -1,0 +1,57 @@
+"""One job, in a process of its own. It reads the job from stdin, and answers with a line of JSON."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import sys
+import threading
+from contextlib import redirect_stdout
+from typing import Any
+
+from autocast import api
+from autocast.batch import stamps
+from autocast.batch.jobs import Job
+from autocast.errors import explain
+from autocast.graph.load import load
+from autocast.log import configure_logging
+
+
+def _run(job: Job) -> dict[str, Any]:
+    arguments = dict(job.arguments)
+    configure_logging(arguments.pop("log_level", "WARNING"))
+    source = arguments.pop("onnx_path")
+    weights, inputs = stamps.states(load(source).weights.files), stamps.input_states(job)
+    record = api.convert(source, **arguments).report.to_dict()
+    figures = {key: record[key] for key in ("passed", "error", "warnings")} | {
+        "low_share": record["totals"]["low_share"]
+    }
+    stamps.write(job, inputs, weights, figures)
+    return figures
+
+
+def _end_with_parent() -> None:
+    """Stdin closes when the parent dies. Dask then gives the job to another worker, so this run must stop."""
+    while os.read(sys.stdin.fileno(), 1):
+        pass
+    signal.raise_signal(signal.SIGINT)
+
+
+def main() -> None:
+    job = Job(**json.loads(sys.stdin.readline()))
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    try:
+        with redirect_stdout(sys.stderr):
+            answer = {"figures": _run(job)}
+    except KeyboardInterrupt:
+        return
+    except Exception as error:
+        answer = {"failure": dict(zip(("exit_code", "message"), explain(error), strict=True))}
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    print("\n" + json.dumps(answer), flush=True)
+
+
+if __name__ == "__main__":
+    main()

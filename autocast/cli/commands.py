@@ -1,0 +1,61 @@
+"""What each command does with its arguments. Each returns its exit code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from autocast import api, stored, syntax
+from autocast.errors import EXIT_FAULT, EXIT_TOLERANCE, UsageError, counted
+from autocast.files import check_outputs, default_output
+from autocast.options import Options
+from autocast.plan import Plan
+from autocast.report.summary import summary
+
+
+def convert(onnx_path: str, output_path: str | None, **arguments: Any) -> int:
+    if output_path is None:
+        given = Options.of(low_precision_type=arguments["low_precision_type"])
+        options = given if arguments["plan"] is None else Plan.load(arguments["plan"]).options
+        output_path = str(default_output(onnx_path, options.low.name))
+    print(summary(api.convert(onnx_path, output_path=output_path, **arguments).report.to_dict()))
+    return 0
+
+
+def compare(**arguments: Any) -> int:
+    report = api.compare(**arguments)
+    print(summary(report.to_dict()))
+    return 0 if report.passed else EXIT_TOLERANCE
+
+
+def calibrate(onnx_path: str, output_path: str | None, **arguments: Any) -> int:
+    if output_path is None:
+        shard = "" if arguments["shard"] is None else f".{syntax.parse_shard(arguments['shard'])[0]}"
+        output_path = str(default_output(onnx_path, f"statistics{shard}", ".json"))
+    statistics = api.calibrate(onnx_path, output_path=output_path, **arguments)
+    seen = f"{counted(statistics.samples, 'sample')} in {counted(statistics.feeds, 'feed')}"
+    print(f"Calibrated {onnx_path} on {seen}, and wrote {output_path}")
+    return 0
+
+
+def batch(jobs: str, report: list[str] | None, shard: str | None, workers: int | None, scheduler: str | None) -> int:
+    from autocast.batch import run
+    from autocast.batch import summary as batch_summary
+    from autocast.batch.jobs import READ_KEYS, WRITTEN_KEYS, read_jobs
+
+    first, step = (0, 1) if shard is None else syntax.parse_shard(shard)
+    every, reports = read_jobs(Path(jobs)), [Path(path) for path in report or ()]
+    if any(path.suffix.lower() != ".json" for path in reports):
+        raise UsageError(
+            "--report of a batch is JSON, so its name must end in .json. A job's 'report' key takes .html."
+        )
+    check_outputs(reports, [Path(jobs), *(Path(p) for job in every for p in job.paths(*READ_KEYS, *WRITTEN_KEYS))])
+    outcomes = run.run_jobs(every[first::step], workers, scheduler)
+    print(batch_summary.table(outcomes))
+    for path in reports:
+        stored.write_json(path, batch_summary.document(outcomes))
+    return EXIT_FAULT if any(outcome.status == run.FAILED for outcome in outcomes) else 0
+
+
+COMMANDS: dict[str, Callable[..., int]] = {c.__name__: c for c in (convert, compare, calibrate, batch)}

@@ -1,0 +1,50 @@
+"""The entry point: turns every way of ending into one message and an exit code."""
+
+from __future__ import annotations
+
+import io
+import os
+import signal
+import sys
+import threading
+from collections.abc import Sequence
+
+from autocast.cli.flags import parse
+from autocast.errors import explain
+from autocast.log import configure_logging, logger
+
+_SIGNALLED = 128
+
+
+class _Terminated(KeyboardInterrupt):
+    """A scheduler's SIGTERM unwinds as Ctrl-C does, so that temporary files are removed."""
+
+
+def _terminate(*_: object) -> None:
+    raise _Terminated
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, _terminate)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names from a model, on a narrow console
+    try:
+        command, arguments = parse(sys.argv[1:] if argv is None else argv)
+        configure_logging(arguments.pop("log_level"))
+        from autocast.cli.commands import COMMANDS
+
+        code = COMMANDS[command](**arguments)
+        sys.stdout.flush()
+    except KeyboardInterrupt as interrupt:
+        return _SIGNALLED + (signal.SIGTERM if isinstance(interrupt, _Terminated) else signal.SIGINT)
+    except BrokenPipeError:  # as under `| head`; the files are already written
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _SIGNALLED + 13
+    except Exception as error:
+        if isinstance(error.__cause__ or error.__context__, KeyboardInterrupt):  # an import was interrupted
+            return _SIGNALLED + signal.SIGINT
+        logger.debug("The traceback:", exc_info=True)
+        code, message = explain(error)
+        print(f"error: {message}", file=sys.stderr)
+    return code

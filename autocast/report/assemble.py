@@ -1,0 +1,111 @@
+"""Puts the sections of a conversion's or a comparison's report together."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from autocast.decide.facts import Facts
+from autocast.errors import listing
+from autocast.graph.apply import Applied
+from autocast.graph.index import Graph
+from autocast.log import warn, warnings_so_far
+from autocast.measure.profile import profile
+from autocast.measure.ranges import complete
+from autocast.measure.statistics import Shape, Statistics
+from autocast.measure.work import Work
+from autocast.options import Options
+from autocast.plan import Plan
+from autocast.report import record, trtexec
+from autocast.report.report import Report
+
+_LITTLE = 0.5
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What a report is about."""
+
+    original: Graph
+    original_name: str
+    converted_name: str
+    options: Options
+    statistics: Statistics | None
+
+
+def _work_of(converted: Graph, graph: Graph, shapes: Mapping[str, Shape]) -> Work:
+    """The work of a converted graph, from the shapes of the graph whose node names it shares."""
+    known, renamed = Work(graph, shapes), dict(shapes)
+    for node in converted.nodes:
+        if (twin := graph.by_name.get(node.name)) and len(twin.operands) == len(node.operands):
+            pairs = zip(node.operands, map(known.known_shape, twin.operands), strict=True)
+            renamed |= {value: shape for value, shape in pairs if shape is not None}
+    return Work(converted, renamed)
+
+
+def _report(subject: Subject, kind: str, verdict: record.Section, converted: Graph, **sections: Any) -> Report:
+    seen, low = subject.statistics, subject.options.low
+    shapes = profile(converted, seen.inputs, seen.shape_values) if seen else {}
+    build = trtexec.command(subject.converted_name, shapes, subject.options.trt_plugins)
+    return Report(
+        {
+            "kind": kind,
+            "original": subject.original_name,
+            "converted": subject.converted_name,
+            **verdict,
+            "warnings": warnings_so_far(),
+            "trtexec": build if verdict["passed"] is not False and subject.options.target != "cuda" else None,
+            "format_limits": {"name": low.name, "largest": low.largest, "smallest_normal": low.smallest_normal},
+            "options": subject.options.to_dict(),
+            "versions": record.versions(),
+            **sections,
+        }
+    )
+
+
+def conversion(subject: Subject, verdict: record.Section, plan: Plan, applied: Applied, facts: Facts) -> Report:
+    totals = record.totals(subject.original, applied.converted, _work_of(applied.converted, facts.graph, facts.shapes))
+    nodes = record.planned_nodes(applied, plan, facts.seen, Work(applied.prepared, facts.shapes))
+    _warn_of_surprises(subject, totals, nodes)
+    return _report(
+        subject,
+        "conversion",
+        verdict,
+        applied.converted,
+        totals=totals,
+        calibration=record.calibration(subject.original, subject.statistics, facts.seen),
+        rescaling=record.rescaling(plan, applied.rescaled.weights),
+        masks=list(plan.masks),
+        nodes=nodes,
+    )
+
+
+def _warn_of_surprises(subject: Subject, totals: record.Section, nodes: list[record.Section]) -> None:
+    low, graph = subject.options.low, subject.original
+    kept = [node for node in nodes if node["op_type"] in ("Input", "Output") and node["reason"]]
+    if kept and not subject.options.keep_io_types:
+        warn(f"{listing(node['name'] for node in kept)} stays FP32 ({kept[0]['reason']}).")
+    if subject.options.keep_io_types and len(defaults := graph.floats(graph.defaults)) > 1:
+        warn(f"The weights {listing(defaults, 3)} are also inputs, so --keep_io_types stores them in FP32.")
+    if not any(node["precision"] != "fp32" for node in nodes) and not totals["low_share"]:
+        warn(f"No node went to {low.label}: the result computes what the original does.")
+    elif totals["low_share"] is not None and totals["low_share"] < _LITTLE:
+        warn(f"Only {totals['low_share']:.0%} of the multiply-adds went to {low.label}, so expect little gain.")
+
+
+def comparison(subject: Subject, verdict: record.Section, converted: Graph) -> Report:
+    assert subject.statistics is not None
+    ranges = complete(subject.original, subject.statistics.ranges)
+    work = _work_of(converted, subject.original, subject.statistics.shapes)
+    return _report(
+        subject,
+        "comparison",
+        verdict,
+        converted,
+        totals=record.totals(subject.original, converted, work),
+        calibration=None,
+        rescaling=None,
+        masks=[],
+        nodes=record.found_nodes(converted, subject.options.low.name, ranges, work),
+    )

@@ -1,0 +1,37 @@
+"""The outcome of a conversion."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from onnx import ModelProto
+
+from autocast.files import AnyPath, check_writable
+from autocast.graph import save
+from autocast.graph.index import Graph
+from autocast.plan import Plan
+from autocast.report.report import Report
+
+
+class Result:
+    """A converted model. Its weights are read from the source's files when it is saved."""
+
+    def __init__(self, converted: Graph, plan: Plan, report: Report, inputs: Sequence[Path]) -> None:
+        self.plan = plan
+        self.report = report
+        self._model, self._weights, self._inputs = converted.proto, converted.weights, inputs
+
+    def save(self, path: AnyPath, *, external_data: bool = False) -> None:
+        """Write the model. Above 2 GB, or if asked, its weights go to ``path`` + ".data"."""
+        path = Path(path)
+        external_data = (
+            external_data or self.plan.options.external_data or save.is_too_large(self._model, self._weights)
+        )
+        for target in (path, save.data_path(path)) if external_data else (path,):
+            check_writable(target, self._inputs)
+        save.save(self._model, self._weights, path, external_data=external_data)
+
+    def to_proto(self) -> ModelProto:
+        """The model with all its weights in memory."""
+        return save.to_proto(self._model, self._weights)
