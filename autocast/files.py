@@ -101,8 +101,8 @@ class Drafts:
         self._paths.remove(draft)
 
     def sweep(self) -> None:
-        """Remove every draft of this output, those of a killed run too."""
-        pattern = re.compile(re.escape(self._prefix) + r"[0-9a-f]{12}\.partial")
+        """Remove every draft of this output and of its data file, those of a killed run too."""
+        pattern = re.compile(re.escape(self._prefix) + r"(data\.)?[0-9a-f]{12}\.partial")
         with suppress(OSError):
             self._paths = [path for path in self._output.parent.iterdir() if pattern.fullmatch(path.name)]
 

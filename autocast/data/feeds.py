@@ -164,8 +164,8 @@ def _match(source: Source, inputs: Sequence[Input]) -> Columns:
         wanted = [required[key] for key in unnamed if key < len(required)] if columns else missing
         if len(unnamed) != len(missing) or wanted != missing:
             raise CalibrationDataError(
-                f"{source.label}: it holds {len(unnamed)} unnamed array(s), but the model takes {listing(required, 20)}. "
-                "Name them, as in np.savez(file, name=array)."
+                f"{source.label}: it holds {len(unnamed)} unnamed array(s), but the model takes "
+                f"{listing(required, 20)}. Name them, as in np.savez(file, name=array)."
             )
         columns |= {name: source.columns[key] for name, key in zip(missing, unnamed, strict=True)}
     elif missing:

@@ -76,7 +76,7 @@ class _Maker:
     ) -> None:
         self._graph, self._inputs, self._bounds, self._default = graph, inputs, bounds, default
         self._splitter = Splitter(inputs)
-        self._setters = flow.size_setters(graph)
+        self._setters = flow.shape_tensors(graph)
         self._symbols: dict[Dimension, int] = {}
         self._guesses: list[str] = []
         # As in Polygraphy, the "shape" that is given for a shape tensor is its values.

@@ -21,6 +21,7 @@ _BYTES_AGAINST_WORK = 0.1  # the cost of having every tensor in FP32, where that
 _INTERFACE_COST = 0.02
 _NEGLIGIBLE = 1 / 32  # of the allowed squared error
 _MOST_REPRIEVES = 12
+_COSTLY_RUN, _FINEST_COST = 1e8, 0.01  # above so many multiply-adds, a cheaper span is not worth two trials
 
 Unit = Sequence[Node]  # nodes that are tied
 
@@ -56,8 +57,10 @@ class Suspects:
             ops = {node.op for node in unit}
             kinds.setdefault((bool(ops & operators.HEAVY), bool(ops & {INPUT, OUTPUT})), []).append(unit)
         spans = [self._span(units) for units in kinds.values()]
+        finest = _FINEST_COST if self._facts.work.total > _COSTLY_RUN else 0.0
         for _ in range(most_trials // 2):
-            worst = max((span for span in spans if len(span.units) > 1), key=lambda s: s.squared_error, default=None)
+            divisible = (span for span in spans if len(span.units) > 1 and span.cost > finest)
+            worst = max(divisible, key=lambda span: span.squared_error, default=None)
             if worst is None or worst.squared_error < target**2 * _NEGLIGIBLE:
                 break
             middle, place = len(worst.units) // 2, spans.index(worst)

@@ -14,14 +14,14 @@ from autocast.errors import counted
 from autocast.graph.apply import Applied, apply
 from autocast.graph.index import Node
 from autocast.log import logger, progress
-from autocast.measure.verdict import Verdict, root_mean_square
+from autocast.measure.verdict import Verdict
 from autocast.measure.verify import Verifier
 from autocast.plan import Plan
 
 STEERING_FEEDS = 4
 MOST_TRIALS, MOST_TRIALS_ON_A_DEVICE = 72, 24  # to rank the suspects; choosing among them takes some more
 MOST_ROUNDS = 6
-_WIDEST_MARGIN, _NARROWEST_MARGIN = 0.7, 0.95
+_LEAST_SHARE, _SHARE_WITH_FEW_FEEDS, _MOST_SHARE = 0.4, 0.7, 0.95  # of the tolerance, as a goal
 
 
 @dataclass(frozen=True)
@@ -32,12 +32,17 @@ class Candidate:
 
 
 def goal(verdict: Verdict, tolerance: float) -> float:
-    """The tolerance, less about two standard errors of the difference to as many other feeds."""
+    """The tolerance, less a margin for feeds that calibration never saw.
+
+    The margin is two standard errors of the difference to as many other feeds, plus a term for heavy
+    tails: where the feeds' errors scatter widely, a few unseen feeds can outweigh all the rest.
+    """
     errors = verdict.feed_errors
-    if len(errors) < STEERING_FEEDS or not 0 < (error := root_mean_square(errors)) < math.inf:
-        return tolerance * _WIDEST_MARGIN
-    spread = statistics.stdev((each / error) ** 2 for each in errors) / 2
-    return tolerance * min(max(1 - 2 * spread * math.sqrt(2 / len(errors)), _WIDEST_MARGIN), _NARROWEST_MARGIN)
+    if len(errors) < STEERING_FEEDS or not 0 < sum(errors) < math.inf:
+        return tolerance * _SHARE_WITH_FEW_FEEDS
+    scatter = statistics.stdev(errors) / statistics.fmean(errors)
+    share = math.exp(-2 * scatter * math.sqrt(2 / len(errors)) - 3 * scatter**2)
+    return tolerance * min(max(share, _LEAST_SHARE), _MOST_SHARE)
 
 
 def search(planner: Planner, verifier: Verifier) -> Candidate:

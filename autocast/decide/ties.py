@@ -104,16 +104,22 @@ def _rejoining(graph: Graph, centre: Node, source: str) -> list[Node]:
 
 
 def _layer_norms(graph: Graph) -> Iterator[Tie]:
-    """ONNX Runtime fuses a spelled-out norm across a Cast before its square and one after its division."""
-    for node in graph.nodes:
-        if node.op == "Sub" and (mean := _producer(graph, node.inputs[1], "ReduceMean")):
-            if mean.inputs[0] == node.inputs[0]:
-                yield Tie([mean, node], "a fused norm")
-        elif node.op == "Div" and _producer(graph, node.inputs[1], "Sqrt"):
-            gains = [r for r in graph.readers(node.outputs[0]) if r.op == "Mul" and _has_constant(graph, r)]
-            for gain in gains:
-                biases = [r for r in graph.readers(gain.outputs[0]) if r.op == "Add" and _has_constant(graph, r)]
-                yield Tie([gain, *biases], "a fused norm")
+    """The centring before a spelled-out norm's FP32 variance, and the gain and bias after it.
+
+    ONNX Runtime fuses the whole across a Cast on either side of the variance. With a Cast on one side only
+    it still does, and then fails to load the model.
+    """
+    for division in graph.nodes:
+        if division.op != "Div" or not _producer(graph, division.inputs[1], "Sqrt"):
+            continue
+        nodes = []
+        if (centring := _producer(graph, division.inputs[0], "Sub")) and (
+            mean := _producer(graph, centring.inputs[1], "ReduceMean")
+        ):
+            nodes += [mean, *(reader for reader in graph.readers(mean.outputs[0]) if reader.op == "Sub")]
+        for gain in (r for r in graph.readers(division.outputs[0]) if r.op == "Mul" and _has_constant(graph, r)):
+            nodes += [gain, *(r for r in graph.readers(gain.outputs[0]) if r.op == "Add" and _has_constant(graph, r))]
+        yield Tie(nodes, "a fused norm")
 
 
 def _has_constant(graph: Graph, node: Node) -> bool:

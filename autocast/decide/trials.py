@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
+from autocast.decide.facts import Facts
 from autocast.decide.planner import Planner
+from autocast.graph import flow
 from autocast.graph.apply import apply
 from autocast.graph.index import Node
 from autocast.graph.ports import Port
 from autocast.measure.emulate import emulate
-from autocast.measure.gated import GatedTwin
+from autocast.measure.gated import Edge, GatedTwin
 from autocast.measure.runner import on_runtime
 from autocast.measure.verify import Verifier
 from autocast.plan import Plan
@@ -29,23 +32,27 @@ def trials(planner: Planner, plan: Plan, verifier: Verifier, feeds: Sequence[int
 
 def _emulated(planner: Planner, plan: Plan, verifier: Verifier, feeds: Sequence[int]) -> Iterator[Trial]:
     facts = planner.facts
-    touched = {node: facts.changing(node) for node in planner.low_nodes(plan)}
-    always = [
-        value
-        for node, ports in facts.ports.items()
-        for value, port in zip(node.operands, ports.inputs + ports.outputs, strict=True)
-        if port is Port.LOW
-    ]
-    graph, replays = verifier.replaying(facts.graph)
-    tensors = dict.fromkeys([*always, *(value for values in touched.values() for value in values)])
-    twin = GatedTwin(emulate(graph), tensors, plan.masks, facts.options.low)
-    with on_runtime(twin.graph.proto, graph.weights, verifier.reference.backend) as runner:
+    rounds = {node: _edges(facts, node, Port.FOLLOWS) for node in planner.low_nodes(plan)}
+    always = [edge for node in facts.ports for edge in _edges(facts, node, Port.LOW)]
+    edges = dict.fromkeys(itertools.chain(always, *rounds.values()))
+    twin = GatedTwin(emulate(facts.graph), edges, plan.masks, facts.options.low)
+    graph, replays = verifier.replaying(twin.graph)
+    with on_runtime(graph.proto, graph.weights, verifier.reference.backend) as runner:
 
         def trial(low: Collection[Node]) -> float:
-            rounded = {*always, *(value for node in low for value in touched[node])}
+            rounded = set(itertools.chain(always, *(rounds[node] for node in low)))
             return verifier.measure(runner, replays, feeds, twin.switches(rounded)).needed_tolerance
 
         yield trial
+
+
+def _edges(facts: Facts, node: Node, kind: Port) -> list[Edge]:
+    """The readings that round when the node's ports of this kind are low."""
+    ports = facts.ports[node]
+    read = [Edge(value, node.name) for value, port in zip(node.inputs, ports.inputs, strict=True) if port is kind]
+    written = [value for value, port in zip(node.outputs, ports.outputs, strict=True) if port is kind]
+    readers = ((value, reader) for value in written for reader in facts.graph.readers(value))
+    return read + [Edge(value, reader.name) for value, reader in readers if flow.carries_values(reader)]
 
 
 def _on_device(planner: Planner, plan: Plan, verifier: Verifier, feeds: Sequence[int]) -> Iterator[Trial]:

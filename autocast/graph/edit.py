@@ -47,11 +47,13 @@ class Edit:
         output: str,
         element_type: int | None = None,
         scope: int | None = None,
+        after: str | None = None,
         **attributes: Any,
     ) -> str:
-        """Add a node right after the last of its inputs, in their innermost scope unless one is given."""
-        home = max((self.homes[name] for name in inputs), default=0) if scope is None else scope
-        rank = max((self._made_at.get(name, -1) for name in inputs if self.homes[name] == home), default=-1)
+        """Add a node right after the last of its inputs and ``after``, in their innermost scope by default."""
+        needs = [*inputs, after] if after else inputs
+        home = max((self.homes[name] for name in needs), default=0) if scope is None else scope
+        rank = max((self._made_at.get(name, -1) for name in needs if self.homes[name] == home), default=-1)
         name = self._node_names.fresh(f"{output}_{op.lower()}")
         node = self.scopes[home].node.add(op_type=op, input=inputs, output=[output], name=name)
         node.attribute.extend(helper.make_attribute(key, value) for key, value in attributes.items())
@@ -148,7 +150,7 @@ class Edit:
     def finish(self) -> ModelProto:
         for scope in reversed(self.scopes):
             scope.node.sort(key=self._rank)
-            listed = {value.name for value in (*scope.input, *scope.output, *scope.initializer)}
+            listed = {value.name for value in (*scope.input, *scope.output)} | {t.name for t in scope.initializer}
             for position in reversed(range(len(scope.value_info))):
                 if scope.value_info[position].name in listed:
                     del scope.value_info[position]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 
 from autocast.graph import operators
 from autocast.graph.index import INPUT, Graph, Node
@@ -54,16 +54,27 @@ def varying(graph: Graph) -> set[str]:
     return sources | outputs_of(downstream(graph, sources, lambda _: True))
 
 
-def size_setters(graph: Graph) -> set[str]:
+def computed(graph: Graph) -> set[str]:
+    """The values that depend on what some heavy operator gives."""
+    heavy = outputs_of(node for node in graph.nodes if node.op in operators.HEAVY)
+    return heavy | outputs_of(downstream(graph, heavy, carries_values))
+
+
+def size_setters(graph: Graph, but: Container[str] = ()) -> set[str]:
     """The values that set the size of some tensor, through light arithmetic alone."""
     sizes = {
-        node.inputs[position]
+        value
         for node in graph.nodes
-        for position in operators.SIZES.get(node.op, ())
-        if position < len(node.inputs)
+        for position, value in enumerate(node.inputs)
+        if position in operators.SIZES.get(node.op, ()) and value not in but
     }
 
     def passes(node: Node) -> bool:
-        return carries_values(node) and node.op not in operators.HEAVY | operators.FILTERS
+        return carries_values(node) and node.op not in operators.HEAVY and node.op not in operators.FILTERS
 
     return sizes | {value for node in upstream(graph, sizes, passes) for value in node.inputs}
+
+
+def shape_tensors(graph: Graph) -> set[str]:
+    """The inputs whose values set a size that is known before any activation is."""
+    return size_setters(graph, but=computed(graph)).intersection(graph.inputs)

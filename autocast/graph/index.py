@@ -12,7 +12,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -59,6 +59,10 @@ class Node:
 
     def attribute(self, name: str, default: Any = None) -> Any:
         return default if self.proto is None else protos.attribute(self.proto, name, default)
+
+    def is_among(self, names: Container[str]) -> bool:
+        """A Carry also goes by the name of its If, Loop or Scan."""
+        return self.name in names or (self.op == CARRY and self.proto is not None and self.proto.name in names)
 
     def slot(self, position: int) -> Slot:
         return Slot(self.name, position) if self.slots is None else self.slots[position]

@@ -24,7 +24,7 @@ Use = tuple[Node, int]
 def rewrite(graph: Graph, ports: Solution, fp32: Container[str], options: Options) -> ModelProto:
     """The model with every node low that can be, except those named in ``fp32``."""
     edit, low = Edit(graph), options.low.onnx_type
-    lowered = {node for node, solved in ports.items() if solved.can_be_low and node.name not in fp32}
+    lowered = {node for node, solved in ports.items() if solved.can_be_low and not node.is_among(fp32)}
     for node in ports:
         if node in lowered:
             _set_type_attribute(edit, node, low)

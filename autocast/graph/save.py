@@ -50,7 +50,7 @@ def for_runtime(model: ModelProto, weights: Weights) -> tuple[bytes, Path | None
     model = protos.copy_of(model)
     placed = [(tensor, weights.place(tensor)) for tensor in filter(is_on_disk, protos.all_tensors(model))]
     if len({extent.path.anchor for _, extent in placed}) > 1:  # Windows drives share no folder
-        placed = [(tensor, weights.copy_to_scratch(tensor)) for tensor, _ in placed]
+        placed = [(tensor, weights.place(tensor, in_scratch=True)) for tensor, _ in placed]
     files = {extent.path for _, extent in placed}
     folder = Path(os.path.commonpath([file.parent for file in files])) if files else None
     locations = {file: file.relative_to(folder or "").as_posix() for file in files}

@@ -9,11 +9,10 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +23,7 @@ from autocast.files import Bytes, Spool
 
 SMALLEST_ON_DISK = 4096  # shape inference and ONNX Runtime need small tensors in the proto
 CHUNK_BYTES = 1 << 20
+_MOST_MAPPED_FILES = 32
 
 Array = NDArray[Any]
 
@@ -113,7 +113,6 @@ class Weights:
         self._recipes: list[_Recipe] = []
         self._placed: dict[_Recipe, Extent] = {}
         self._stamps: dict[Path, tuple[int, int]] = {}
-        self._mappings: WeakValueDictionary[Path, Array] = WeakValueDictionary()
         self._spool = Spool()
 
     @property
@@ -163,26 +162,23 @@ class Weights:
         recipe = self._recipe(tensor)
         return map(as_bytes, self.chunks(tensor)) if recipe.steps else self._read(recipe.source)
 
-    def place(self, tensor: TensorProto) -> Extent:
+    def place(self, tensor: TensorProto, *, in_scratch: bool = False) -> Extent:
         """Where a runtime can map the tensor's bytes. A changed weight is written to scratch space, once."""
         recipe = self._recipe(tensor)
-        if not recipe.steps:
+        if not recipe.steps and not in_scratch:
             return recipe.source
         if recipe not in self._placed:
             self._placed[recipe] = Extent(*self._spool.append(self.raw(tensor)), self.length(tensor))
         return self._placed[recipe]
 
-    def mapped(self, tensor: TensorProto) -> Array:
-        """The tensor as a view of its file. Views share a mapping, because each one holds a descriptor."""
-        extent = self.place(tensor)
-        whole = self._mappings.get(extent.path)
-        if whole is None or whole.size < extent.offset + extent.length:
-            whole = self._mappings[extent.path] = np.memmap(extent.path, mode="r")
-        values = whole[extent.offset : extent.offset + extent.length].view(numpy_type(tensor.data_type))
-        return np.asarray(values).reshape(tuple(tensor.dims))
-
-    def copy_to_scratch(self, tensor: TensorProto) -> Extent:
-        return Extent(*self._spool.append(self.raw(tensor)), self.length(tensor))
+    def mapped(self, tensors: Sequence[TensorProto]) -> list[Array]:
+        """The tensors as views of their files. A mapping holds a descriptor, so there are only a few."""
+        extents = [self.place(tensor, in_scratch=len(self._stamps) > _MOST_MAPPED_FILES) for tensor in tensors]
+        files = {path: np.asarray(np.memmap(path, mode="r")) for path in {extent.path for extent in extents}}
+        return [
+            np.ndarray(tuple(tensor.dims), numpy_type(tensor.data_type), files[extent.path].data, extent.offset)
+            for tensor, extent in zip(tensors, extents, strict=True)
+        ]
 
     def _assign(self, tensor: TensorProto, recipe: _Recipe) -> None:
         point_at(tensor, f"#{len(self._recipes)}")

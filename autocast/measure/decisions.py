@@ -41,9 +41,7 @@ def find_decisions(graph: Graph) -> list[Decision]:
     candidates = [node for node in graph.nodes if node.scope == 0 and operators.is_decision(graph, node)]
     if not candidates:
         return []
-    heavy = flow.outputs_of(node for node in graph.nodes if node.op in operators.HEAVY)
-    computed = heavy | flow.outputs_of(flow.downstream(graph, heavy, flow.carries_values))
-    sizes = flow.size_setters(graph)
+    computed, sizes = flow.computed(graph), flow.size_setters(graph)
     found = []
     for node in candidates:
         choice = node.outputs[-1]

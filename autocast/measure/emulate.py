@@ -18,12 +18,6 @@ from autocast.precision import FLOAT, LOW_TYPES
 _TYPE_ATTRIBUTES = {*operators.TYPE_ATTRIBUTES.values(), "precision", "softmax_precision", "stash_type"}
 
 
-def add_rounding(edit: Edit, source: str, target: str, low: int) -> str:
-    """Make ``target`` the FP32 value of ``source`` rounded to the low type."""
-    narrow = edit.add("Cast", [source], edit.name(f"{target}_narrow"), to=low)
-    return edit.add("Cast", [narrow], target, FLOAT, to=FLOAT)
-
-
 def emulate(graph: Graph) -> Graph:
     """The twin of any model. One without 16-bit tensors is its own twin."""
     low = {value: kind for value, kind in graph.types.items() if kind in LOW_TYPES}
@@ -46,7 +40,8 @@ def emulate(graph: Graph) -> Graph:
         if producer is not None and producer.op not in operators.EXACT:
             source, target = edit.intercept(value, "emulated")
             edit.set_type(source, FLOAT)
-            add_rounding(edit, source, target, kind)
+            narrow = edit.add("Cast", [source], edit.name(f"{value}_narrow"), to=kind)
+            edit.add("Cast", [narrow], target, FLOAT, to=FLOAT)
     return edit.to_graph()
 
 

@@ -3,66 +3,83 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Container
-from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
-from onnx import TensorProto
+from onnx import GraphProto, NodeProto, TensorProto, helper
 
-from autocast.errors import ModelError
-from autocast.graph import opset
 from autocast.graph.edit import Edit
 from autocast.graph.index import OUTPUT, Graph
-from autocast.graph.weights import Array, Clamp, Retype, Step, is_on_disk
-from autocast.measure.emulate import add_rounding
+from autocast.graph.weights import Array, Clamp, Retype, is_on_disk
 from autocast.precision import FLOAT, Format
 
-_FIRST_OPSET_WITH_CLIP_INPUTS = 11
+
+class Edge(NamedTuple):
+    """One node's reading of one tensor. It sees rounded values if the tensor's writer is low, or it is."""
+
+    value: str
+    reader: str
 
 
 class GatedTwin:
-    """An FP32 graph in which each of ``tensors`` may be rounded. ``masks`` are clamped when they are."""
+    """An FP32 graph in which each of ``edges`` may round. ``masks`` are clamped when they are rounded."""
 
-    def __init__(self, graph: Graph, tensors: Collection[str], masks: Container[str], low: Format) -> None:
-        with suppress(ModelError):
-            graph = opset.at_least(graph, _FIRST_OPSET_WITH_CLIP_INPUTS)
-        edit = Edit(graph)
-        self._gates: dict[str, str] = {}
-        fed = {}
-        for value in tensors:
-            if value not in graph.homes or not graph.uses(value):
-                continue
-            if value in graph.constants and is_on_disk(graph.constants[value]):
-                clamp = [Clamp(low.mask_limit)] if value in masks else []
-                fed[value] = self._feed_weight(edit, value, [*clamp, Retype(low.onnx_type), Retype(FLOAT)])
-                continue
-            source, target = edit.intercept(value, "gated")
-            held = source
-            if value in masks:
-                bounds = [edit.add_constant("limit", np.float32(sign * low.mask_limit)) for sign in (-1, 1)]
-                held = edit.add("Clip", [source, *bounds], edit.name(f"{value}_clamped"))
-            rounded = add_rounding(edit, held, edit.name(f"{value}_rounded"), low.onnx_type)
-            self._gates[value] = gate = edit.add_input(f"{value}_gate", TensorProto.BOOL, [])
-            edit.add("Where", [gate, rounded, source], target, FLOAT)
-        self.graph = edit.to_graph()
-        mapped = graph.weights.mapped  # only now that the scratch file has stopped growing
-        self._weights = {value: (name, mapped(exact), mapped(low)) for value, (name, exact, low) in fed.items()}
+    def __init__(self, graph: Graph, edges: Collection[Edge], masks: Container[str], low: Format) -> None:
+        self._edit, self._masks, self._low = Edit(graph), masks, low
+        self._gates: dict[Edge, str] = {}
+        fed: dict[Edge, tuple[str, TensorProto, TensorProto]] = {}
+        for value in dict.fromkeys(edge.value for edge in edges):
+            readers = [reader for reader in graph.readers(value) if Edge(value, reader.name) in edges]
+            source = self._edit.detach(value, "exact") if any(r.op == OUTPUT for r in readers) else value
+            for reader in graph.readers(value):
+                if (edge := Edge(value, reader.name)) not in edges:
+                    name = source
+                elif value in graph.constants and is_on_disk(graph.constants[value]):
+                    name, _, _ = fed[edge] = self._as_input(value)
+                else:
+                    name = self._gate(edge, source, value if reader.op == OUTPUT else self._edit.name(f"{value}_gated"))
+                for position in (i for i, read in enumerate(reader.inputs) if read == value and reader.op != OUTPUT):
+                    self._edit.rewire(reader, position, name)
+        self.graph = self._edit.to_graph()
+        mapped = graph.weights.mapped([tensor for _, *pair in fed.values() for tensor in pair])
+        self._weights = {edge: (fed[edge][0], mapped[2 * i], mapped[2 * i + 1]) for i, edge in enumerate(fed)}
 
-    def _feed_weight(self, edit: Edit, value: str, steps: list[Step]) -> tuple[str, TensorProto, TensorProto]:
-        """Choosing inside the graph would copy the weight on each run, so it becomes an input."""
-        graph, exact = edit.graph, edit.graph.constants[value]
-        rounded = TensorProto()
-        rounded.CopyFrom(exact)
-        graph.weights.change(rounded, *steps)
-        name = edit.add_input(f"{value}_fed", FLOAT, list(exact.dims))
-        for reader, position in graph.uses(value):
-            if reader.op != OUTPUT:
-                edit.rewire(reader, position, name)
-        for tensor in (exact, rounded):
-            graph.weights.place(tensor)
-        return name, exact, rounded
-
-    def switches(self, rounded: Container[str]) -> dict[str, Array]:
-        """The extra inputs that turn on the rounding of just these tensors."""
+    def switches(self, rounded: Container[Edge]) -> dict[str, Array]:
+        """The extra inputs that turn on the rounding of just these edges."""
         on, off = np.array(True), np.array(False)
-        gates = {gate: on if value in rounded else off for value, gate in self._gates.items()}
-        return gates | {name: low if value in rounded else exact for value, (name, exact, low) in self._weights.items()}
+        gates = {gate: on if edge in rounded else off for edge, gate in self._gates.items()}
+        return gates | {name: low if edge in rounded else exact for edge, (name, exact, low) in self._weights.items()}
+
+    def _as_input(self, value: str) -> tuple[str, TensorProto, TensorProto]:
+        """Choosing inside the graph would copy the weight on each run, so the caller feeds either form."""
+        graph = self._edit.graph
+        exact, rounded = graph.constants[value], TensorProto()
+        rounded.CopyFrom(exact)
+        clamp = [Clamp(self._low.mask_limit)] if value in self._masks else []
+        graph.weights.change(rounded, *clamp, Retype(self._low.onnx_type), Retype(FLOAT))
+        return self._edit.add_input(f"{value}_fed", FLOAT, list(exact.dims)), exact, rounded
+
+    def _gate(self, edge: Edge, source: str, target: str) -> str:
+        edit, held = self._edit, source
+        if edge.value in self._masks:
+            for op, sign in (("Max", -1), ("Min", 1)):
+                limit = edit.add_constant("limit", np.float32(sign * self._low.mask_limit))
+                held = edit.add(op, [held, limit], edit.name(f"{target}_clamped"))
+        narrow, rounded, same = (edit.name(f"{target}_{step}") for step in ("narrow", "rounded", "same"))
+        on = _branch(_node("Cast", held, narrow, to=self._low.onnx_type), _node("Cast", narrow, rounded, to=FLOAT))
+        self._gates[edge] = gate = edit.add_input(f"{target}_gate", TensorProto.BOOL, [])
+        off = _branch(_node("Identity", source, same))
+        edit.add("If", [gate], target, after=held, then_branch=on, else_branch=off)
+        edit.set_type(target, FLOAT, like=source)
+        return target
+
+
+def _node(op: str, source: str, target: str, **attributes: int) -> NodeProto:
+    node = helper.make_node(op, [source], [target], target)
+    node.attribute.extend(helper.make_attribute(name, value) for name, value in attributes.items())
+    return node
+
+
+def _branch(*nodes: NodeProto) -> GraphProto:
+    result = nodes[-1].output[0]
+    return helper.make_graph(nodes, result, [], [helper.make_tensor_value_info(result, FLOAT, None)])

@@ -53,7 +53,7 @@ def _read_from_table(edit: Edit, node: Node, generator: np.random.Generator) -> 
     (output,) = node.outputs
 
     def add(op: str, *inputs: str, **attributes: int) -> str:
-        return edit.add(op, inputs, edit.name(f"{output}_noise"), None, node.scope, **attributes)
+        return edit.add(op, inputs, edit.name(f"{output}_noise"), None, node.scope, None, **attributes)
 
     def constant(value: object, dtype: type = np.int64) -> str:
         return edit.add_constant(f"{output}_noise", np.array(value, dtype))

@@ -68,7 +68,7 @@ class _Prober:
                 self._tensors.setdefault(self._graph.homes[value], []).append(value)
 
     def add(self, op: str, scope: int, *inputs: str, **attributes: object) -> str:
-        return self._edit.add(op, inputs, self._edit.name("probe"), None, scope, **attributes)
+        return self._edit.add(op, inputs, self._edit.name("probe"), None, scope, None, **attributes)
 
     def probe_scope(self, scope: int) -> Lanes:
         parts = [self._probe_tensors(scope)] if scope in self._tensors else []

@@ -23,7 +23,7 @@ class InputTally:
     def __init__(self, graph: Graph) -> None:
         self.shapes: dict[str, Counter[Shape]] = {}
         self.values: dict[str, Counter[Shape]] = {}
-        self._shape_tensors = flow.size_setters(graph).intersection(graph.inputs)
+        self._shape_tensors = flow.shape_tensors(graph)
 
     def add(self, feed: Feed) -> None:
         for name, array in feed.items():

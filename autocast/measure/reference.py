@@ -59,7 +59,7 @@ class Reference:
             mend = (
                 "Set --input_shapes and --val_range, or give --calibration_data."
                 if self.feeds.random
-                else "Check that sample's sizes and values. If its first axis does not count samples, add one that does."
+                else "Check its sizes and values. If the data's first axis does not count samples, add one that does."
             )
             raise RunError(
                 f"{self.feeds.label(index)}: the original model fails on {shapes}: {error}. {mend}"

@@ -143,7 +143,7 @@ def planned_nodes(applied: Applied, plan: Plan, ranges: Ranges, work: Work) -> l
         if ports.obstacle:
             reason = f"{'interface' if node.proto is None else 'cannot be low'}: {ports.obstacle}"
         elif ports.can_be_low:
-            reason = (plan.fp32[node.name] or "by plan: the plan lists it") if node.name in plan.fp32 else ""
+            reason = (plan.fp32.get(node.name) or "by plan: the plan lists it") if node.is_among(plan.fp32) else ""
         elif Port.LOW in ports.inputs + ports.outputs:
             reason = ""
         else:

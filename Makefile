@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+# A software Vulkan driver, for machines without a GPU. Set VK_DRIVER_FILES to use another.
+MESA := $(CURDIR)/.venv-mesa
+SOFTWARE_DRIVER := $(MESA)/share/vulkan/icd.d/lvp_icd.$(shell uname -m).json
+VK_DRIVER_FILES ?= $(SOFTWARE_DRIVER)
+
+.PHONY: demo test lint test-webgpu benchmark
+
+demo: $(VENV)/installed
+	$(BIN)/python -m autocast --onnx_path calib_samples/digits.onnx --calibration_data calib_samples/digits.npz
+
+test: lint
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m "not webgpu"
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+test-webgpu: $(VENV)/installed-webgpu $(VK_DRIVER_FILES)
+	VK_DRIVER_FILES=$(VK_DRIVER_FILES) ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 $(BIN)/pytest -q -m webgpu
+
+benchmark: $(VENV)/installed
+	$(BIN)/python -m benchmarks
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/installed-dev: $(VENV)/installed
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@
+
+$(VENV)/installed-webgpu: $(VENV)/installed-dev
+	$(BIN)/python -m pip install --quiet --editable ".[webgpu]"
+	touch $@
+
+$(SOFTWARE_DRIVER):
+	micromamba create --yes --quiet --prefix $(MESA) --channel conda-forge "mesa-lavapipe>=26"

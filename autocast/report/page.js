@@ -1,0 +1,211 @@
+"use strict";
+// Names come from the model, so all text enters the page through textContent.
+const byId = (id) => document.getElementById(id);
+const report = JSON.parse(byId("report").textContent);
+const { verification, totals, nodes, format_limits: limits } = report;
+const LOW = limits.name.toUpperCase();
+const ROWS_AT_ONCE = 100;
+
+const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
+const percent = (share) => (share === null ? "–" : `${(100 * share).toFixed(1)}%`);
+const heading = (node) => (node.reason || "").split(": ")[0];
+
+function figure(value, digits = 3) {
+  if (value === null) return "–";
+  const x = Number(value);
+  if (!Number.isFinite(x)) return Number.isNaN(x) ? "NaN" : x > 0 ? "∞" : "-∞";
+  const isPlain = x === 0 || (Math.abs(x) >= 1e-4 && Math.abs(x) < 1e6);
+  return isPlain ? String(Number(x.toPrecision(digits))) : x.toExponential(1);
+}
+
+function size(bytes) {
+  const step = Math.min(3, Math.floor(Math.log10(Math.max(bytes, 1)) / 3));
+  return `${figure(bytes / 1000 ** step)} ${["B", "kB", "MB", "GB"][step]}`;
+}
+
+function add(parent, tag, text = "", className = "") {
+  return parent.appendChild(Object.assign(document.createElement(tag), { textContent: text, className }));
+}
+
+// A cell is its text, or its text and its class.
+function fillTable(id, titles, rows) {
+  const table = byId(id);
+  table.replaceChildren();
+  table.hidden = rows.length === 0;
+  const head = add(table, "tr");
+  titles.forEach((title) => add(head, "th", title));
+  for (const cells of rows) {
+    const row = add(table, "tr");
+    cells.forEach((cell) => add(row, "td", ...[cell].flat()));
+  }
+}
+
+function explanation() {
+  if (!verification) return `${report.not_verified[0].toUpperCase()}${report.not_verified.slice(1)}.`;
+  const where = verification.method === "emulation"
+    ? `by ${LOW} emulation, which assumes FP32 accumulation inside each node`
+    : `on ${verification.method}`;
+  const inputs = verification.random_inputs ? " of random inputs" : "";
+  const sentences = [`Measured on ${verification.feeds.length} feed(s)${inputs}, ${where}.`];
+  const { divergence, needed_tolerance: needed } = verification;
+  if (!report.passed && Number.isFinite(Number(needed))) sentences.push(`It needs a tolerance above ${figure(needed)}.`);
+  if (divergence) {
+    const how = divergence.overflows ? "overflows" : "diverges";
+    sentences.push(`It first ${how} at '${divergence.tensor}', from the ${divergence.op_type} '${divergence.node}'.`);
+  }
+  return sentences.join(" ");
+}
+
+function showVerdict() {
+  document.title = `autocast: ${report.converted}`;
+  byId("subject").textContent = `${report.original} → ${report.converted}`;
+  byId("verdict").className = !verification ? "" : report.passed ? "passed" : "failed";
+  byId("headline").textContent = !verification
+    ? "Not verified"
+    : `${report.passed ? "Passed" : "Failed"}: error ${figure(report.error, 2)}, tolerance ${figure(report.tolerance)}`;
+  byId("explanation").textContent = explanation();
+  const kept = nodes.filter((node) => node.precision === "fp32").length;
+  const figures = [
+    [`Multiply-adds in ${LOW}`, percent(totals.low_share)],
+    ["Nodes in FP32", `${kept.toLocaleString("en")} of ${nodes.length.toLocaleString("en")}`],
+    ["Casts", totals.casts.toLocaleString("en")],
+    [`Weights, from ${size(totals.weight_bytes.before)}`, size(totals.weight_bytes.after)],
+  ];
+  if (report.rescaling) figures.push(["Weights rescaled", Object.keys(report.rescaling.weights).length]);
+  for (const [label, value] of figures) {
+    const card = add(byId("figures"), "div");
+    add(card, "dt", label);
+    add(card, "dd", value);
+  }
+  report.warnings.forEach((warning) => add(byId("warnings"), "li", warning));
+}
+
+// Bars on a logarithmic axis from 10^first to 10^last, with dashed limits. Bars are {value, colour, tip}.
+function plot(id, bars, first, last, marks, onPick = () => {}) {
+  const canvas = byId(id);
+  const LEFT = 56, EDGE = 8;
+  const slot = () => Math.min((canvas.clientWidth - LEFT) / bars.length, 48);
+
+  function draw() {
+    const { clientWidth: width, clientHeight: height } = canvas;
+    Object.assign(canvas, { width: width * devicePixelRatio, height: height * devicePixelRatio });
+    const pen = canvas.getContext("2d");
+    pen.scale(devicePixelRatio, devicePixelRatio);
+    pen.font = "12px system-ui, sans-serif";
+    const level = (value) => {
+      const power = Math.min(Math.max(Math.log10(value), first), last);
+      return EDGE + (height - 2 * EDGE) * (last - power) / (last - first);
+    };
+    pen.textAlign = "right";
+    for (let power = last; power >= first; power -= Math.ceil((last - first) / 8)) {
+      pen.fillStyle = colour("line");
+      pen.fillRect(LEFT, level(10 ** power), width, 1);
+      pen.fillStyle = colour("faint");
+      pen.fillText(Math.abs(power) < 4 ? figure(10 ** power) : `1e${power}`, LEFT - 8, level(10 ** power) + 4);
+    }
+    // Where bars share a pixel, the colours that matter are drawn last.
+    const each = slot();
+    for (const name of ["low", "fp32", "bad"]) {
+      pen.fillStyle = colour(name);
+      bars.forEach((bar, index) => {
+        const top = level(bar.value), thickness = Math.max(each > 4 ? each * 0.8 : each, 1);
+        if (bar.colour === name) pen.fillRect(LEFT + index * each, top, thickness, height - EDGE - top + 1);
+      });
+    }
+    for (const [value, label] of marks.filter(([value]) => value >= 10 ** first && value <= 10 ** last)) {
+      const room = pen.measureText(label).width + 10;
+      pen.fillStyle = colour("bad");
+      for (let x = LEFT; x < width; x += 9) pen.fillRect(x, level(value), 5, 1.2);
+      pen.fillStyle = colour("card");
+      pen.fillRect(width - room, level(value) - 8, room, 16);
+      pen.fillStyle = colour("bad");
+      pen.fillText(label, width - 4, level(value) + 4);
+    }
+  }
+
+  const barAt = (event) => bars[Math.floor((event.offsetX - LEFT) / slot())];
+  canvas.onmousemove = (event) => { byId(`${id}-tip`).textContent = barAt(event)?.tip ?? ""; };
+  canvas.onclick = (event) => barAt(event) && onPick(barAt(event));
+  addEventListener("resize", draw);
+  draw();
+}
+
+function bounds(node) {
+  const values = Object.values(node.outputs).flat().map(Number);
+  return values.length ? [Math.min(...values), Math.max(...values)] : null;
+}
+
+function showRanges() {
+  byId("low-label").textContent = LOW;
+  const bars = nodes.filter(bounds).map((node) => {
+    const value = Math.max(...bounds(node).map(Math.abs));
+    const tip = `${node.name} (${node.op_type}) reaches ${figure(value)}`;
+    return { node, value, tip, colour: node.precision === "fp32" ? "fp32" : "low" };
+  });
+  // A mask near -3e38 would flatten all the rest.
+  const highest = bars.reduce((most, bar) => (bar.value < 1e14 ? Math.max(most, bar.value) : most), 1e5);
+  const marks = [[limits.largest, `largest ${LOW}`], [limits.smallest_normal, `smallest normal ${LOW}`]];
+  plot("ranges", bars, -6, Math.ceil(Math.log10(highest) + 0.3), marks, ({ node }) => {
+    byId("search").value = node.name;
+    byId("filter").value = "";
+    showNodes();
+    byId("table").scrollIntoView({ behavior: "smooth" });
+  });
+}
+
+function showAccuracy() {
+  byId("accuracy").hidden = !verification;
+  if (!verification) return;
+  const tolerance = Math.min(Number(report.tolerance), 1e3);
+  const bars = verification.feeds.map(({ source, error }) => ({
+    value: Number(error), colour: Number(error) > tolerance ? "bad" : "low", tip: `${source}: ${figure(error)}`,
+  }));
+  const powers = bars.map((bar) => Math.log10(bar.value)).filter(Number.isFinite).concat(Math.log10(tolerance));
+  const first = Math.floor(powers.reduce((a, b) => Math.min(a, b)) - 0.3);
+  const last = Math.ceil(powers.reduce((a, b) => Math.max(a, b)) + 0.1);
+  plot("errors", bars, first, last, [[tolerance, "tolerance"]]);
+  fillTable("outputs", ["Output", "Error", "Worst", "Worst sample", "Cosine", "Top-1 agreement"],
+    verification.outputs.map((output) => [
+      [output.name, "name"], figure(output.error), figure(output.worst_error),
+      [output.worst_sample + (output.fault ? `: ${output.fault}` : ""), "text"],
+      figure(output.cosine_similarity, 7), percent(output.top1_agreement),
+    ]));
+  fillTable("decisions", ["Decision", "Falls the other way", "Error of its input"],
+    verification.decisions.map((d) => [[d.node, "name"], `${d.flipped} of ${d.total}`, figure(d.input_error)]));
+}
+
+const searchable = nodes.map((node) => `${node.name}\n${node.op_type}\n${node.reason ?? ""}`.toLowerCase());
+const groupsOf = (node) => [node.precision.toUpperCase(), ...(node.reason ? [`FP32: ${heading(node)}`] : [])];
+
+function showNodes(most = ROWS_AT_ONCE) {
+  const words = byId("search").value.toLowerCase().split(/\s+/), group = byId("filter").value;
+  const found = nodes.filter((node, index) =>
+    (!group || groupsOf(node).includes(group)) && words.every((word) => searchable[index].includes(word)));
+  fillTable("nodes", ["Node", "Operator", "Type", "Output range", "Work", "Why FP32"],
+    found.slice(0, most).map((node) => [
+      [node.name, "name"], node.op_type, [node.precision.toUpperCase(), node.precision === "fp32" ? "fp32" : "low"],
+      bounds(node)?.map((bound) => figure(bound)).join(" … ") ?? "–", node.work ? percent(node.work) : "",
+      [node.reason ?? "", "text"],
+    ]));
+  byId("count").textContent = `${found.length.toLocaleString("en")} of ${nodes.length.toLocaleString("en")} nodes`;
+  byId("more").hidden = found.length <= most;
+  byId("more").onclick = () => showNodes(most * 3);
+}
+
+function showControls() {
+  const counts = new Map();
+  nodes.flatMap(groupsOf).forEach((group) => counts.set(group, (counts.get(group) ?? 0) + 1));
+  add(byId("filter"), "option", "All nodes").value = "";
+  for (const group of [...counts.keys()].sort()) add(byId("filter"), "option", `${group} (${counts.get(group)})`).value = group;
+  byId("search").oninput = byId("filter").onchange = () => showNodes();
+}
+
+showVerdict();
+showRanges();
+showAccuracy();
+showControls();
+showNodes();
+byId("next").hidden = !report.trtexec;
+byId("trtexec").textContent = report.trtexec;
+const { options, versions, rescaling, calibration } = report;
+byId("details").textContent = JSON.stringify({ options, versions, rescaling, calibration }, null, 2);

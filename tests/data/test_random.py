@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+
+import autocast
+from autocast.data.random import random_feeds
+from autocast.graph.load import load
+from autocast.options import Options
+from tests.support.models import dense, parse, rows
+
+TEXT = """g (int64[batch,seq] input_ids, int64[batch,seq] attention_mask, int64[batch,seq] position_ids,
+            float[batch,3,H,W] image, float speed, bool flag, int64[2] size) => (float[batch,seq,16] y, float[A,B] z) {
+    y = Gather (table, input_ids)  z = Expand (speed, size) }"""
+
+
+def feeds(**options):
+    made = random_feeds(load(parse(TEXT, {"table": rows(50)["x"]})), Options.of(**options))
+    return [made[index] for index in range(len(made))]
+
+
+def test_inputs_get_sensible_values(caplog):
+    first, second, *_ = feeds()
+    assert 1 < first["input_ids"].max() < 50 and first["input_ids"].min() >= 0
+    assert first["attention_mask"].tolist() == [[1] * 32]
+    assert first["position_ids"].tolist() == [list(range(32))]
+    assert first["image"].shape == (1, 3, 224, 224) and -1 <= first["image"].min() < 0
+    assert first["speed"].shape == () and first["speed"] > 0
+    assert first["flag"] != second["flag"]
+    assert (first["size"] > 0).all()
+    assert "random inputs" in caplog.text and "32 for 'seq'" in caplog.text
+
+
+def test_shapes_and_ranges_take_polygraphys_syntax():
+    feed = feeds(input_shapes=["*_ids:[2,5]", "image:[2,3,8,8]", "size:[6,7]"], val_range=["[10,20]", "input_*:[3,4]"])[
+        0
+    ]
+    assert feed["input_ids"].shape == feed["attention_mask"].shape == (2, 5)
+    assert set(feed["input_ids"].flat) == {3, 4}
+    assert 10 <= feed["image"].min() < feed["image"].max() <= 20
+    assert feed["size"].tolist() == [6, 7]
+
+
+def test_a_seed_repeats_and_neighbouring_seeds_share_nothing():
+    def images(seed):
+        return [feed["image"].tobytes() for feed in feeds(seed=seed, input_shapes={"image": [1, 3, 2, 2]})]
+
+    assert images(1) == images(1)
+    assert len({*images(1), *images(2)}) == 2 * len(images(1))
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"input_shapes": "imag:[1,3,8,8]"}, "Did you mean 'image'"),
+        ({"val_range": "nothing*:[0,1]"}, "matches no input"),
+        ({"input_shapes": "image:[1,4,8,8]"}, r"the model takes \[batch, 3, H, W\]"),
+        ({"input_shapes": "image:1x3x8x8"}, "Write 'name:"),
+        ({"val_range": "[2,1]"}, "low first"),
+        ({"val_range": "input_ids:[0.2,0.8]"}, "holds no value"),
+    ],
+)
+def test_a_wrong_shape_or_range_is_refused(options, words):
+    with pytest.raises(ValueError, match=words):
+        feeds(**options)
+
+
+def test_the_report_says_that_the_verdict_rests_on_random_inputs():
+    report = autocast.convert(dense(batch=4)).report.to_dict()
+    assert report["passed"] and report["verification"]["random_inputs"]
+    assert np.isfinite(report["error"]) and "random inputs" in report["warnings"][0]

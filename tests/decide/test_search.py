@@ -1,0 +1,81 @@
+import numpy as np
+import onnx
+import pytest
+
+import autocast
+from autocast import ToleranceError
+from tests.cases.kit import Draw
+from tests.support.commands import cli
+from tests.support.models import dense, low_nodes, measure, parse, reasons, rows, split, write_dense
+
+
+def chain(layers=24, culprit=None, width=64):
+    """Rotations, which hand each rounding error on unchanged. A culprit layer adds and removes 500."""
+    d, lines = Draw(), []
+    for i in range(layers):
+        detour = f"[up] u = Add (x{i}, big)  [down] d = Sub (u, big)" if i == culprit else ""
+        lines.append(f"{detour} [layer{i}] x{i + 1} = MatMul ({'d' if detour else f'x{i}'}, w{i})")
+    text = f"g (float[1,{width}] x0) => (float[1,{width}] x{layers}) <float big = {{500}}> {{ {' '.join(lines)} }}"
+    return parse(text, {f"w{i}": np.linalg.qr(d.normal(width, width))[0] for i in range(layers)})
+
+
+def inputs(count, seed):
+    return {"x0": Draw(seed).normal(count, 64)}
+
+
+def test_the_search_promotes_the_culprit_and_nothing_heavy():
+    model = chain(culprit=13)
+    result = autocast.convert(model, inputs(16, 1))
+    assert {name for name, why in reasons(result).items() if why.startswith("tolerance")} <= {"up", "down"}
+    verdict = measure(model, result, split(inputs(16, 2)))
+    assert verdict.low_macs == 1 and verdict.error < 0.01
+
+
+def test_a_heavy_culprit_is_found_among_its_like():
+    model = chain()
+    onto_ones = np.linalg.qr(Draw(7).normal(64, 64))[0] + 40 * (Draw(8).normal(64, 1) @ np.ones((1, 64), np.float32))
+    centring = np.eye(64, dtype=np.float32) - np.float32(1 / 64)
+    for index, values in ((9, onto_ones), (10, centring)):
+        model.graph.initializer[index + 1].CopyFrom(onnx.numpy_helper.from_array(values, f"w{index}"))
+    result = autocast.convert(model, inputs(16, 1))
+    assert {name for name in reasons(result) if name.startswith("layer")} == {"layer9", "layer10"}
+
+
+def test_tighter_tolerances_hold_on_unseen_data_with_ever_less_in_16_bits():
+    model, shares = chain(), []
+    for tolerance in (2e-3, 1.2e-3, 8e-4):
+        verdict = measure(model, autocast.convert(model, inputs(32, 1), tolerance=tolerance), split(inputs(32, 2)))
+        assert verdict.error <= tolerance
+        shares.append(verdict.low_macs)
+    assert shares[0] == 1 and shares[0] > shares[1] > 0.3 and shares[1] > shares[2] > 0.1
+
+
+def test_a_tolerance_that_nothing_meets_gives_the_original_and_says_so(caplog):
+    result = autocast.convert(dense(), rows(), tolerance=1e-9)
+    assert result.report.passed and not low_nodes(result)
+    assert "No node went to FP16" in caplog.text
+
+
+def test_an_overflow_that_the_rules_were_told_to_ignore_is_still_caught():
+    model = parse("g (float[1,16] x) => (float[1,16] y) { [square] s = Mul (x, x)  y = Log (s) }")
+    result = autocast.convert(model, rows(scale=400), data_max=float("inf"))
+    assert "overflow" in reasons(result)["square"] and result.report.passed
+
+
+def test_forced_nodes_that_rule_the_tolerance_out_warn_by_default_and_fail_when_it_is_explicit(caplog):
+    model, data = chain(4, culprit=1), inputs(8, 1)
+    result = autocast.convert(model, data, nodes_to_include="up")
+    assert result.report.passed is False and "forced to 16 bits" in caplog.text
+    with pytest.raises(ToleranceError, match="would pass"):
+        autocast.convert(model, data, nodes_to_include="up", tolerance=0.01)
+
+
+def test_a_missed_tolerance_gives_exit_3_and_no_file(tmp_path):
+    model, data = write_dense(tmp_path)
+    ended = cli("--onnx_path", model, "-d", data, "-opi", "MatMul", "--tolerance", "1e-6")
+    assert ended.code == 3 and not list(tmp_path.glob("*.fp16.onnx"))
+
+
+def test_the_same_request_gives_the_same_bytes():
+    first, second = (autocast.convert(chain(), inputs(16, 1), tolerance=1e-3).to_proto() for _ in range(2))
+    assert first.SerializeToString() == second.SerializeToString()

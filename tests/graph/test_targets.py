@@ -1,0 +1,73 @@
+import numpy as np
+import onnx
+import pytest
+
+import autocast
+from tests.cases.kit import Draw
+from tests.support.models import dense, low_nodes, measure, parse, reasons, rows, split
+
+IMAGES = {"x": Draw().normal(4, 2, 8, 8)}
+
+
+def cnn(pool, opset=17):
+    text = f"""g (float[1,2,8,8] x) => (float[1,2,4,4] y) {{
+        [conv] h = Conv <pads = [1, 1, 1, 1]> (x, w)  [pool] y = {pool} <kernel_shape = [2, 2], strides = [2, 2]> (h) }}"""
+    return parse(text, {"w": Draw().kernel(2, 2, 3, 3)}, opset=opset)
+
+
+def opset_of(result):
+    return result.to_proto().opset_import[0].version
+
+
+@pytest.mark.parametrize(("target", "is_low"), [("any", False), ("cuda", False), ("tensorrt", True)])
+def test_a_node_goes_low_only_where_the_target_has_a_kernel(target, is_low):
+    model = parse("g (float[1,16] x) => (float[1,16] y) { [odd] y = Atan (x) }")
+    result = autocast.convert(model, rows(), target=target, op_types_to_include="Atan")
+    assert ("odd" in low_nodes(result)) == is_low
+    assert is_low or "CUDA provider has no FP16 kernel for Atan" in reasons(result)["odd"]
+
+
+def test_bf16_leaves_operators_that_the_schema_allows_but_cuda_lacks():
+    text = "g (float[1,16] x) => (float[1,16] y) { [dense] h = MatMul (x, w)  [leak] y = LeakyRelu (h) }"
+    result = autocast.convert(parse(text, {"w": Draw().matrix()}), rows(), low_precision_type="bf16")
+    assert "dense" in low_nodes(result) and "no BF16 kernel" in reasons(result)["leak"]
+
+
+def test_the_opset_rises_where_bf16_needs_it_and_nothing_is_lost():
+    model = cnn("AveragePool", opset=11)
+    model.metadata_props.add(key="k", value="v")
+    result = autocast.convert(model, IMAGES, low_precision_type="bf16")
+    assert opset_of(result) == 22 and "conv" in low_nodes(result)
+    assert result.to_proto().metadata_props == model.metadata_props
+    assert measure(model, result, split(IMAGES)).error < 0.05
+
+
+def test_the_opset_stays_where_an_operator_would_lose_its_kernel(caplog):
+    result = autocast.convert(cnn("MaxPool"), IMAGES, low_precision_type="bf16")
+    assert opset_of(result) == 17 and "conv" in reasons(result)
+    assert "'MaxPool' would have no kernel. Pass --opset 22" in caplog.text
+    for options in ({"opset": 22}, {"target": "tensorrt"}):
+        assert "conv" in low_nodes(autocast.convert(cnn("MaxPool"), IMAGES, low_precision_type="bf16", **options))
+
+
+def test_the_opset_flag_is_a_floor():
+    assert [opset_of(autocast.convert(dense(), rows(), opset=opset)) for opset in (13, 21)] == [18, 21]
+
+
+def test_raising_an_ir_3_model_does_not_make_its_weights_overridable():
+    text = "g (float[1,16] x, float[16,16] w) => (float[1,16] y) { [dense] y = MatMul (x, w) }"
+    model = parse(text, {"w": Draw().matrix()}, opset=9, ir_version=3)
+    converted = autocast.convert(model, rows(), low_precision_type="bf16", keep_io_types=True).to_proto()
+    assert [value.name for value in converted.graph.input] == ["x"]
+    assert converted.graph.initializer[0].data_type == onnx.TensorProto.BFLOAT16
+
+
+def test_bf16_keeps_large_values_that_fp16_cannot():
+    result = autocast.convert(dense(), rows(scale=1e6), low_precision_type="bf16", tolerance=0.5)
+    assert "first" in low_nodes(result)
+    assert np.isfinite(result.report.error)
+
+
+def test_an_unknown_target_is_refused_with_the_near_one():
+    with pytest.raises(ValueError, match="Did you mean 'tensorrt'"):
+        autocast.convert(dense(), rows(), target="tensorRT10")
