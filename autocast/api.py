@@ -139,7 +139,7 @@ def _calibrate_share(model: Graph | str, data: Any, options: Options, first: int
     graph = load(model) if isinstance(model, str) else model
     backend = select(options.reference_providers, options.trt_plugins)
     feeds = pipeline.open_feeds(graph, data, options)
-    feeds.check(share := range(first, len(feeds), step))
+    share = range(first, len(feeds), step)
     return calibration.calibrate(
         Reference(graph, feeds, backend, options.seed), share, model=calibration.fingerprint(graph)
     )

@@ -28,9 +28,8 @@ def compare(request: Request, converted: Graph) -> Report:
     options = replace(request.options, low_precision_type=(BF16 if BF16.onnx_type in kinds else FP16).name)
     backend, device = select(options.reference_providers, options.trt_plugins), open_device(options)
     feeds = open_feeds(original, request.data, options)
-    feeds.check(every := range(len(feeds)))
     reference = Reference(original, feeds, backend, options.seed)
-    statistics = calibrate(reference, every, keep=len(feeds) <= options.verify_samples)
+    statistics = calibrate(reference, range(len(feeds)), keep=len(feeds) <= options.verify_samples)
     verifier = Verifier(reference, choose_feeds(len(feeds), options.verify_samples, statistics), device)
     verdict, tolerance, divergence = verifier.verify(converted), options.allowed_error, None
     if verdict.needed_tolerance > tolerance:

@@ -128,11 +128,12 @@ def gather_evidence(request: Request) -> Evidence:
         if unknown and not any(provider.kind == "trt" for provider in backend.providers):
             raise NoKernelError(f"Nothing here can run the operator {unknown[0]} (see --trt_plugins).")
         feeds = feeds or open_feeds(source, None, options)
-        feeds.check(every := range(len(feeds)))
-        reference = Reference(source, feeds, backend, options.seed)
+        reference, every = Reference(source, feeds, backend, options.seed), range(len(feeds))
         if statistics is None:
             statistics = calibration.calibrate(reference, every, keep=len(feeds) <= options.verify_samples)
-        elif statistics.feeds < len(feeds):
+        else:
+            feeds.check(every)
+        if statistics.feeds < len(feeds):
             warn(f"The statistics cover {statistics.feeds} feeds, but the data has {len(feeds)}. Is a shard missing?")
     except NoKernelError as error:
         warn(f"{error} Calibration and verification were not possible: only the graph and its weights were read.")

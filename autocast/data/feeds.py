@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,11 +77,11 @@ class Feeds:
             f"{part.label}, sample {first}" if count == 1 else f"{part.label}, samples {first} to {first + count - 1}"
         )
 
-    def check(self, indices: Sequence[int]) -> None:
+    def check(self, indices: Sequence[int], visit: Callable[[Feed], object] = len) -> None:
         """Read every feed once, so that a bad sample is refused before anything slow starts."""
         with progress("Checking the data", len(indices), "feed") as step:
             for index in indices:
-                self[index]
+                visit(self[index])
                 step()
         self.close()
 

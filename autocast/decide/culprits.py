@@ -10,6 +10,7 @@ import bisect
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from autocast.decide.planner import Planner
 from autocast.decide.trials import Trial
@@ -48,6 +49,7 @@ class Suspects:
             unit for group in planner.groups if (unit := [n for n in group if n in low and n not in planner.forced])
         ]
         self._elements = sum(self._size(node) for node in planner.nodes) or 1.0
+        self._finest = _FINEST_COST if self._facts.work.total > _COSTLY_RUN else 0.0
         self._floor = trial(self._forced)
 
     def rank(self, target: float, most_trials: int) -> list[Span]:
@@ -57,9 +59,8 @@ class Suspects:
             ops = {node.op for node in unit}
             kinds.setdefault((bool(ops & operators.HEAVY), bool(ops & {INPUT, OUTPUT})), []).append(unit)
         spans = [self._span(units) for units in kinds.values()]
-        finest = _FINEST_COST if self._facts.work.total > _COSTLY_RUN else 0.0
         for _ in range(most_trials // 2):
-            divisible = (span for span in spans if len(span.units) > 1 and span.cost > finest)
+            divisible = (span for span in spans if len(span.units) > 1 and span.cost > self._finest)
             worst = max(divisible, key=lambda span: span.squared_error, default=None)
             if worst is None or worst.squared_error < target**2 * _NEGLIGIBLE:
                 break
@@ -70,19 +71,24 @@ class Suspects:
     def choose(self, ranking: Sequence[Span], target: float, at_least: int) -> tuple[list[Span], int]:
         """The spans to promote, and how far down the ranking that went."""
 
-        def suffices(promoted: Sequence[Span]) -> bool:
+        @cache
+        def error(promoted: tuple[Span, ...]) -> float:
             kept = [node for span in ranking if span not in promoted for node in span.nodes]
-            return self._trial([*self._forced, *kept]) <= target
+            return self._trial([*self._forced, *kept])
 
+        counts = range(len(ranking))
         count = bisect.bisect_left(
-            range(len(ranking)), True, min(at_least, len(ranking)), key=lambda n: suffices(ranking[:n])
+            counts, True, min(at_least, len(ranking)), key=lambda n: error(tuple(ranking[:n])) <= target
         )
-        chosen = list(ranking[:count])
+        chosen = tuple(ranking[:count])
         # The last span may have done enough to make earlier ones needless.
         for span in sorted(chosen[:-1], key=lambda span: -span.cost)[:_MOST_REPRIEVES]:
-            if suffices(fewer := [other for other in chosen if other is not span]):
+            is_hopeless = math.isfinite(span.squared_error) and span.squared_error / 2 > target**2 - error(chosen) ** 2
+            if self._finest and (span.cost < self._finest / 4 or is_hopeless):
+                continue
+            if error(fewer := tuple(other for other in chosen if other is not span)) <= target:
                 chosen = fewer
-        return chosen, count
+        return list(chosen), count
 
     def _size(self, node: Node) -> float:
         return sum(map(self._facts.work.elements, self._facts.changing(node)))

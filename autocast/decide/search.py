@@ -19,7 +19,7 @@ from autocast.measure.verify import Verifier
 from autocast.plan import Plan
 
 STEERING_FEEDS = 4
-MOST_TRIALS, MOST_TRIALS_ON_A_DEVICE = 72, 24  # to rank the suspects; choosing among them takes some more
+MOST_TRIALS, MOST_TRIALS_ON_A_DEVICE = 64, 24  # to rank the suspects; choosing among them takes some more
 MOST_ROUNDS = 6
 _LEAST_SHARE, _SHARE_WITH_FEW_FEEDS, _MOST_SHARE = 0.4, 0.7, 0.95  # of the tolerance, as a goal
 

@@ -104,18 +104,19 @@ def _rejoining(graph: Graph, centre: Node, source: str) -> list[Node]:
 
 
 def _layer_norms(graph: Graph) -> Iterator[Tie]:
-    """The centring before a spelled-out norm's FP32 variance, and the gain and bias after it.
+    """What comes before a spelled-out norm's FP32 variance, and the gain and bias after it.
 
-    ONNX Runtime fuses the whole across a Cast on either side of the variance. With a Cast on one side only
-    it still does, and then fails to load the model.
+    ONNX Runtime fuses the whole norm, with any Cast at its input or around its variance. If the input
+    and the gain then differ in type, the fused model fails to load.
     """
     for division in graph.nodes:
         if division.op != "Div" or not _producer(graph, division.inputs[1], "Sqrt"):
             continue
-        nodes = []
+        nodes: list[Node] = []
         if (centring := _producer(graph, division.inputs[0], "Sub")) and (
             mean := _producer(graph, centring.inputs[1], "ReduceMean")
         ):
+            nodes += filter(None, [graph.producers.get(mean.inputs[0])])
             nodes += [mean, *(reader for reader in graph.readers(mean.outputs[0]) if reader.op == "Sub")]
         for gain in (r for r in graph.readers(division.outputs[0]) if r.op == "Mul" and _has_constant(graph, r)):
             nodes += [gain, *(r for r in graph.readers(gain.outputs[0]) if r.op == "Add" and _has_constant(graph, r))]

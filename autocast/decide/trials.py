@@ -37,7 +37,7 @@ def _emulated(planner: Planner, plan: Plan, verifier: Verifier, feeds: Sequence[
     edges = dict.fromkeys(itertools.chain(always, *rounds.values()))
     twin = GatedTwin(emulate(facts.graph), edges, plan.masks, facts.options.low)
     graph, replays = verifier.replaying(twin.graph)
-    with on_runtime(graph.proto, graph.weights, verifier.reference.backend) as runner:
+    with on_runtime(graph.proto, graph.weights, verifier.reference.backend, len(feeds)) as runner:
 
         def trial(low: Collection[Node]) -> float:
             rounded = set(itertools.chain(always, *(rounds[node] for node in low)))

@@ -49,6 +49,7 @@ CASTS = _set("Cast CastLike")
 SHAPE_READERS = _set("Shape Size")
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 RANDOM = _set("RandomNormal RandomNormalLike RandomUniform RandomUniformLike")
+DRAWING = RANDOM | _set("Bernoulli Multinomial")
 
 ROUNDING = _set("Floor Ceil Round")
 COMPARING = _set("Equal Greater GreaterOrEqual Less LessOrEqual")

@@ -32,10 +32,13 @@ def to_proto(model: ModelProto, weights: Weights) -> ModelProto:
     return whole
 
 
+def bytes_on_disk(model: ModelProto, weights: Weights) -> int:
+    return sum(map(weights.length, filter(is_on_disk, protos.all_tensors(model))))
+
+
 def is_too_large(model: ModelProto, weights: Weights) -> bool:
     """Whether the model needs external data."""
-    on_disk = sum(map(weights.length, filter(is_on_disk, protos.all_tensors(model))))
-    return model.ByteSize() + on_disk > MAX_SINGLE_FILE
+    return model.ByteSize() + bytes_on_disk(model, weights) > MAX_SINGLE_FILE
 
 
 def save(model: ModelProto, weights: Weights, path: Path, *, external_data: bool) -> None:

@@ -20,6 +20,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 from autocast.errors import ModelError, brief
 from autocast.files import Bytes, Spool
+from autocast.precision import BFLOAT16, FLOAT, FLOAT16
+from autocast.runtime import halves
 
 SMALLEST_ON_DISK = 4096  # shape inference and ONNX Runtime need small tensors in the proto
 CHUNK_BYTES = 1 << 20
@@ -51,6 +53,9 @@ class Retype:
     onnx_type: int
 
     def __call__(self, values: Array) -> Array:
+        source = FLOAT if self.onnx_type == FLOAT16 else FLOAT16
+        if values.size >= SMALLEST_ON_DISK and self.onnx_type != BFLOAT16 and values.dtype == numpy_type(source):
+            return halves.cast(values, source, self.onnx_type)
         return values.astype(numpy_type(self.onnx_type))
 
 

@@ -11,7 +11,6 @@ from autocast.errors import ModelError
 from autocast.graph.edit import Edit
 from autocast.graph.index import Graph
 from autocast.graph.weights import Array, as_bytes, is_on_disk
-from autocast.log import progress
 from autocast.measure.probes import SHAPE_END, Probes, add_probes
 from autocast.measure.profile import InputTally
 from autocast.measure.reference import Reference
@@ -40,18 +39,12 @@ def calibrate(reference: Reference, indices: Sequence[int], *, keep: bool = Fals
     if keep:
         reference.expose(edit)
     extremes, inputs = _Extremes(probes), InputTally(graph)
+    feeds.check(indices, inputs.add)
     try:
-        with (
-            on_runtime(edit.finish(), graph.weights, reference.backend) as runner,
-            progress("Calibrating", len(indices), "feed") as step,
-        ):
-            for index in indices:
-                outputs = reference.run(runner, index, feed := feeds[index])
-                extremes.add(outputs, index)
-                inputs.add(feed)
-                if keep:
-                    reference.store(index, outputs)
-                step()
+        for index, outputs in reference.run(edit.finish(), indices, "Calibrating"):
+            extremes.add(outputs, index)
+            if keep:
+                reference.store(index, outputs)
     except ModelError:
         # If the model fails without its probes too, that message names the user's own nodes.
         with on_runtime(graph.proto, graph.weights, reference.backend):

@@ -20,11 +20,10 @@ from autocast.precision import FLOAT
 
 TABLE_SIZE = 65_521  # a prime, so that the noise does not line up with a tensor's rows
 _FIRST_OPSET_WITH_RANGE = 11
-_DRAWING = operators.RANDOM | {"Bernoulli"}
 
 
 def _is_random(node: Node) -> bool:
-    return node.op in _DRAWING or node.op == "Multinomial" or (node.op == "Dropout" and any(node.inputs[2:]))
+    return node.op in operators.DRAWING or (node.op == "Dropout" and any(node.inputs[2:]))
 
 
 def fix_noise(graph: Graph, seed: int) -> Graph:

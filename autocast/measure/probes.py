@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -60,6 +61,7 @@ class _Prober:
         self._flat = edit.add_constant("probe_flat", np.array([-1], np.int64))
         self._first_axis = edit.add_constant("probe_axis", np.array([0], np.int64))
         self._tensors: dict[int, list[str]] = {}
+        self._counts: dict[int, str] = {}
         self._owners: dict[int, list[Node]] = {}
         for node in self._graph.nodes:
             if node.bodies:
@@ -85,11 +87,17 @@ class _Prober:
     def _probe_tensors(self, scope: int) -> Lanes:
         tensors = self._tensors[scope]
         flats = [self.add("Reshape", scope, value, self._flat) for value in tensors]
-        vectors = [
-            self.add("Concat", scope, *(self.add(probe, scope, flat) for flat in flats), axis=0)
-            for probe, _, _ in _LANES
-        ]
+        lanes = [[self.add(probe, scope, flat) for flat in flats] for probe, _, _ in _LANES[:-1]]
+        lanes.append([self._count(scope, value, flat) for value, flat in zip(tensors, flats, strict=True)])
+        vectors = [self.add("Concat", scope, *lane, axis=0) for lane in lanes]
         return Lanes(tensors, [*vectors[:-1], self.add("Cast", scope, vectors[-1], to=FLOAT)])
+
+    def _count(self, scope: int, value: str, flat: str) -> str:
+        if (shape := self._graph.static_shape(value)) is None:
+            return self.add("Shape", scope, flat)
+        if (count := math.prod(shape)) not in self._counts:
+            self._counts[count] = self._edit.add_constant("probe_count", np.array([count], np.int64))
+        return self._counts[count]
 
     def _out_of_branches(self, owner: Node) -> Iterator[Lanes]:
         """Each branch gives its own lanes, and blank ones in place of the other's."""

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+from onnx import ModelProto
 
 from autocast.data.columns import Column, spooled
 from autocast.data.feeds import Feeds
-from autocast.data.inputs import Feed, show
+from autocast.data.inputs import show
 from autocast.errors import RunError
 from autocast.files import Spool
 from autocast.graph.edit import Edit
@@ -20,7 +21,7 @@ from autocast.log import progress
 from autocast.measure.decisions import find_decisions
 from autocast.measure.emulate import emulate
 from autocast.measure.noise import fix_noise
-from autocast.measure.runner import Outputs, Runner, on_runtime
+from autocast.measure.runner import Outputs, on_runtime
 from autocast.runtime.providers import Backend
 
 
@@ -51,19 +52,27 @@ class Reference:
             if value not in self.graph.outputs:
                 edit.add_output(value, edit.graph.types[value])
 
-    def run(self, runner: Runner, index: int, feed: Feed) -> Outputs:
-        try:
-            return runner.run(feed)
-        except RunError as error:
-            shapes = ", ".join(f"'{k}' {show(v.shape)}" for k, v in list(feed.items())[:8] if hasattr(v, "shape"))
-            mend = (
-                "Set --input_shapes and --val_range, or give --calibration_data."
-                if self.feeds.random
-                else "Check its sizes and values. If the data's first axis does not count samples, add one that does."
-            )
-            raise RunError(
-                f"{self.feeds.label(index)}: the original model fails on {shapes}: {error}. {mend}"
-            ) from error
+    def run(self, model: ModelProto, indices: Sequence[int], title: str) -> Iterator[tuple[int, Outputs]]:
+        """Run a form of the original, which must not fail."""
+        with (
+            on_runtime(model, self.graph.weights, self.backend, len(indices)) as runner,
+            progress(title, len(indices), "feed") as step,
+        ):
+            for index, outputs in zip(indices, runner.each(self.feeds[index] for index in indices), strict=True):
+                if isinstance(outputs, RunError):
+                    raise self._failure(index, outputs) from outputs
+                yield index, outputs
+                step()
+
+    def _failure(self, index: int, error: RunError) -> RunError:
+        arrays = [(name, array) for name, array in self.feeds[index].items() if isinstance(array, np.ndarray)]
+        shapes = ", ".join(f"'{name}' {show(array.shape)}" for name, array in arrays[:8])
+        mend = (
+            "Set --input_shapes and --val_range, or give --calibration_data."
+            if self.feeds.random
+            else "Check its sizes and values. If the data's first axis does not count samples, add one that does."
+        )
+        return RunError(f"{self.feeds.label(index)}: the original model fails on {shapes}: {error}. {mend}")
 
     def store(self, index: int, outputs: Outputs) -> None:
         names = dict.fromkeys((*self.graph.outputs, *self._hidden))
@@ -74,13 +83,8 @@ class Reference:
         if not (missing := [index for index in indices if index not in self._stored]):
             return
         self.expose(edit := Edit(self.runnable))
-        with (
-            on_runtime(edit.finish(), self.graph.weights, self.backend) as runner,
-            progress("Running the original", len(missing), "feed") as step,
-        ):
-            for index in missing:
-                self.store(index, self.run(runner, index, self.feeds[index]))
-                step()
+        for index, outputs in self.run(edit.finish(), missing, "Running the original"):
+            self.store(index, outputs)
 
     def value(self, index: int, name: str) -> Array:
         return self._stored[index][name].read()

@@ -61,13 +61,13 @@ class Verifier:
     @contextmanager
     def open(self, converted: Graph) -> Iterator[tuple[Runner, list[Replay]]]:
         graph, replays = self.replaying(converted)
-        with self.start(graph, replays) as runner:
+        with self.start(graph, replays, len(self.indices)) as runner:
             yield runner, replays
 
     @contextmanager
-    def start(self, graph: Graph, replays: Sequence[Replay]) -> Iterator[Runner]:
+    def start(self, graph: Graph, replays: Sequence[Replay], feeds: int = 1) -> Iterator[Runner]:
         if self.device is None:
-            opened = on_runtime(emulate(graph).proto, graph.weights, self.reference.backend)
+            opened = on_runtime(emulate(graph).proto, graph.weights, self.reference.backend, feeds)
         elif self.device.providers[0].kind != "trt":
             opened = on_runtime(with_fp32_interface(graph).proto, graph.weights, self.device)
         else:
@@ -95,12 +95,11 @@ class Verifier:
         outputs: dict[str, list[Difference]] = {name: [] for name in reference.graph.outputs}
         flips = {replay.decision.node.name: Flips() for replay in replays}
         evidence_errors = []
-        for index in indices:
-            try:
-                actual = runner.run({**self.feed(index, replays), **(extra or {})})
-            except RunError as error:
+        runs = runner.each({**self.feed(index, replays), **(extra or {})} for index in indices)
+        for index, actual in zip(indices, runs, strict=True):
+            if isinstance(actual, RunError):
                 for entries in outputs.values():
-                    entries.append(Difference(fault=f"the run fails: {error}"))
+                    entries.append(Difference(fault=f"the run fails: {actual}"))
                 evidence_errors.append(0.0)
                 continue
             for name, entries in outputs.items():

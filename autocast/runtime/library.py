@@ -7,6 +7,8 @@ from functools import cache
 from importlib import metadata
 from typing import Any
 
+from onnx import helper
+
 from autocast.errors import ProviderError, brief
 
 WHEELS = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-directml")
@@ -24,6 +26,13 @@ def onnxruntime() -> Any:
     except (ImportError, AttributeError) as error:
         raise ProviderError(f"ONNX Runtime does not import: {brief(error)}. {_reinstall(WHEELS[:2])}") from error
     return module
+
+
+def one_node_model(op: str, source: int, target: int, **attributes: Any) -> bytes:
+    """A serialised model from a vector x to a vector y, of these element types."""
+    x, y = (helper.make_tensor_value_info(name, kind, [None]) for name, kind in (("x", source), ("y", target)))
+    graph = helper.make_graph([helper.make_node(op, ["x"], ["y"], **attributes)], op, [x], [y])
+    return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)]).SerializeToString()
 
 
 def _reinstall(wheels: tuple[str, ...]) -> str:

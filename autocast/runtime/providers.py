@@ -11,11 +11,10 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from onnx import TensorProto, helper
-
 from autocast.errors import ProviderError, brief
 from autocast.log import warn
-from autocast.runtime.library import FATAL_ONLY, onnxruntime, wheel_clash
+from autocast.precision import FLOAT
+from autocast.runtime.library import FATAL_ONLY, one_node_model, onnxruntime, wheel_clash
 from autocast.syntax import Provider
 
 CPU = Provider("cpu")
@@ -87,13 +86,6 @@ def create_session(model: bytes, settings: Any, backend: Backend) -> Any:
     return session
 
 
-def _trial_model() -> bytes:
-    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1]) for name in "xy")
-    graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "trial", [x], [y])
-    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)])
-    return bytes(model.SerializeToString())
-
-
 def _fault(provider: Provider, plugins: tuple[str, ...]) -> str | None:
     """Why the provider does not load, if it does not."""
     ort = onnxruntime()
@@ -104,7 +96,7 @@ def _fault(provider: Provider, plugins: tuple[str, ...]) -> str | None:
         with redirect_stdout(io.StringIO()):
             if provider.kind in ("cuda", "trt"):
                 ort.preload_dlls()
-            create_session(_trial_model(), ort.SessionOptions(), Backend((provider,), plugins))
+            create_session(one_node_model("Relu", FLOAT, FLOAT), ort.SessionOptions(), Backend((provider,), plugins))
     except ProviderError as error:
         return str(error)
     except Exception as error:  # ONNX Runtime's errors share no base class

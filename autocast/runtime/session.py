@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +16,19 @@ from autocast.runtime.library import FATAL_ONLY, onnxruntime
 from autocast.runtime.providers import Backend, create_session
 
 _NO_KERNEL = re.compile(r"NOT_IMPLEMENTED|not a registered function/op|No Op registered|Provider type for")
-# The optimiser's time grows faster than the graph, and beyond this it costs more than it saves.
-MAX_NODES_TO_OPTIMISE = 10_000
+_MOST_THREADS = 32
+
+
+@dataclass(frozen=True)
+class Tuning:
+    optimise: bool
+    pack: bool
+    lanes: int  # how many runs go on at once
+
+
+def _cores() -> int:
+    """Those that this process may use, which under Slurm are fewer than the machine has."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class _Runner(OnnxrtRunner):  # type: ignore[misc]
@@ -25,17 +38,18 @@ class _Runner(OnnxrtRunner):  # type: ignore[misc]
         return dict(zip(names, self.sess.run(None, feed_dict), strict=True))
 
 
-def _settings(folder: Path | None, optimise: bool, prepack: bool) -> Any:
+def _settings(folder: Path | None, tuning: Tuning) -> Any:
     ort = onnxruntime()
     settings = ort.SessionOptions()
     settings.log_severity_level = FATAL_ONLY
     # In this order a probe runs right after its tensor is made, which can then be freed.
     settings.execution_order = ort.ExecutionOrder.PRIORITY_BASED
-    if not optimise:
+    settings.intra_op_num_threads = max(min(_cores(), _MOST_THREADS) - tuning.lanes + 1, 1)
+    if not tuning.optimise:
         settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     # Integer kernels would stand in for the float arithmetic of Q/DQ groups, which is what is measured.
     settings.add_session_config_entry("session.disable_quant_qdq", "1")
-    settings.add_session_config_entry("session.disable_prepacking", "0" if prepack else "1")
+    settings.add_session_config_entry("session.disable_prepacking", "0" if tuning.pack else "1")
     if folder is not None:
         settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
     return settings
@@ -50,10 +64,10 @@ def _runtime_message(error: Exception) -> str:
 class Session:
     """A loaded model. Its external weights lie under ``folder``, and are mapped rather than copied."""
 
-    def __init__(self, model: bytes, folder: Path | None, backend: Backend, *, optimise: bool, prepack: bool) -> None:
-        for optimised in (True, False) if optimise else (False,):
+    def __init__(self, model: bytes, folder: Path | None, backend: Backend, tuning: Tuning) -> None:
+        for optimised in (True, False) if tuning.optimise else (False,):
             try:
-                session = create_session(model, _settings(folder, optimised, prepack), backend)
+                session = create_session(model, _settings(folder, replace(tuning, optimise=optimised)), backend)
                 break
             except (AutocastError, MemoryError):
                 raise

@@ -1,5 +1,3 @@
-from collections import Counter
-
 import numpy as np
 import onnx
 import onnxruntime as ort
@@ -40,12 +38,12 @@ FUSED = {
 }
 
 
-def fused_operators(model, folder):
+def optimised_nodes(model, folder):
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     options.optimized_model_filepath = str(folder / "optimised.onnx")
     session(model, options)
-    return Counter(node.op_type for node in onnx.load(folder / "optimised.onnx").graph.node)
+    return {node.name for node in onnx.load(folder / "optimised.onnx").graph.node}
 
 
 def around(kind, exclude):
@@ -63,7 +61,11 @@ NEIGHBOURS_IN_FP32 = [[], ["before"], ["after"], ["before", "after"]]
 @pytest.mark.parametrize("exclude", NEIGHBOURS_IN_FP32)
 @pytest.mark.parametrize("kind", ["LayerNormalization", "Gelu"])
 def test_onnx_runtime_still_fuses_what_it_fused_in_the_original(kind, exclude, tmp_path):
-    assert [fused_operators(model, tmp_path)[kind] for model in around(kind, exclude)] == [1, 1]
+    for model in around(kind, exclude):
+        # The CPU provider expands an FP16 Gelu again once it is fused, but not into the original's nodes.
+        left = optimised_nodes(model, tmp_path)
+        assert any(name.startswith(("before", "after")) for name in left)
+        assert not left & {"make_p", "make_n", "make_d", "make_e"}
 
 
 @pytest.mark.parametrize("exclude", NEIGHBOURS_IN_FP32)
@@ -71,3 +73,9 @@ def test_onnx_runtime_still_fuses_what_it_fused_in_the_original(kind, exclude, t
 def test_no_cast_splits_what_only_a_gpu_provider_fuses_in_fp16(kind, may_cast, exclude):
     _, converted = around(kind, exclude)
     assert {node.input[0] for node in converted.graph.node if node.op_type == "Cast"} <= {"x", "w", "y_fp32", *may_cast}
+
+
+@pytest.mark.parametrize("kind", FUSED)
+def test_the_result_loads_with_every_fusion_on_whichever_node_is_excluded(kind):
+    for node in around(kind, [])[0].graph.node:
+        assert session(around(kind, [f"{node.name}$"])[1]).get_outputs()
