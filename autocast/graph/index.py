@@ -15,7 +15,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, numpy_helper
@@ -81,6 +81,7 @@ class Graph:
         self.constants: dict[str, TensorProto] = {}  # initializers and Constant nodes, less the overridable
         self.homes: dict[str, int] = {}  # the scope in which each value is defined
         self.writers: dict[str, str] = {}  # the name of the proto node that writes each value
+        self._shapes: dict[str, DeclaredShape | None] = {}
         self._names = Names(node.name for node in protos.all_nodes(proto))
 
         main = proto.graph
@@ -117,14 +118,16 @@ class Graph:
         return [value for value in values if self.types.get(value) == FLOAT]
 
     def shape(self, value: str) -> DeclaredShape | None:
-        if value in self.constants:
-            return tuple(self.constants[value].dims)
-        return protos.declared_shape(self.declared[value]) if value in self.declared else None
+        if value not in self._shapes:
+            if value in self.constants:
+                self._shapes[value] = tuple(self.constants[value].dims)
+            else:
+                self._shapes[value] = protos.declared_shape(self.declared[value]) if value in self.declared else None
+        return self._shapes[value]
 
     def static_shape(self, value: str) -> tuple[int, ...] | None:
         shape = self.shape(value)
-        sizes = tuple(size for size in shape or () if isinstance(size, int))
-        return sizes if sizes == shape else None
+        return cast(tuple[int, ...], shape) if shape is not None and {int}.issuperset(map(type, shape)) else None
 
     def small_constant(self, value: str) -> Array | None:
         """The values of a small constant, seen through Casts and changes of shape."""

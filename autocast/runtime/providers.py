@@ -74,8 +74,6 @@ def create_session(model: bytes, settings: Any, backend: Backend) -> Any:
             settings.add_provider_for_devices(devices[:1], {})
         else:
             listed.append((_NAMES[provider.kind], provider_options(provider, backend.plugins)))
-    if any(provider.kind == "dml" for provider in backend.providers):
-        settings.enable_mem_pattern = False
     session = onnxruntime().InferenceSession(
         model, settings, providers=None if settings.has_providers() else listed, enable_fallback=0
     )
@@ -92,11 +90,13 @@ def _fault(provider: Provider, plugins: tuple[str, ...]) -> str | None:
     if provider.kind != "webgpu" and _NAMES[provider.kind] not in ort.get_available_providers():
         return f"The provider '{provider}' is not in this build of ONNX Runtime. {_MENDS[provider.kind]}"
     ort.set_default_logger_severity(FATAL_ONLY)
+    settings = ort.SessionOptions()
+    settings.enable_mem_pattern = False  # as in every session here
     try:
         with redirect_stdout(io.StringIO()):
             if provider.kind in ("cuda", "trt"):
                 ort.preload_dlls()
-            create_session(one_node_model("Relu", FLOAT, FLOAT), ort.SessionOptions(), Backend((provider,), plugins))
+            create_session(one_node_model("Relu", FLOAT, FLOAT), settings, Backend((provider,), plugins))
     except ProviderError as error:
         return str(error)
     except Exception as error:  # ONNX Runtime's errors share no base class

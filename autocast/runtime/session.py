@@ -44,6 +44,8 @@ def _settings(folder: Path | None, tuning: Tuning) -> Any:
     settings.log_severity_level = FATAL_ONLY
     # In this order a probe runs right after its tensor is made, which can then be freed.
     settings.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+    # Planning memory for each new input shape takes time that is quadratic in the probes. DirectML forbids it.
+    settings.enable_mem_pattern = False
     settings.intra_op_num_threads = max(min(_cores(), _MOST_THREADS) - tuning.lanes + 1, 1)
     if not tuning.optimise:
         settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
