@@ -61,7 +61,7 @@ class Pool:
             for number, (arguments, gpu) in enumerate(zip(tasks, needs_gpu, strict=True))
         }
         while pending:
-            with suppress(TimeoutError):
+            with suppress(TimeoutError), self._client.as_current():
                 wait(list(pending), timeout=2, return_when="FIRST_COMPLETED")
             finished = [future for future in pending if future.done()]
             for future in finished:

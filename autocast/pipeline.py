@@ -7,13 +7,13 @@ from typing import Any
 
 from autocast.data.feeds import Feeds, read_feeds
 from autocast.data.random import random_feeds
-from autocast.decide import limits, wishes
+from autocast.decide import wishes
 from autocast.decide.facts import Facts, after_rescaling, gather
 from autocast.decide.planner import Planner
 from autocast.decide.search import search
 from autocast.errors import ModelError, NoKernelError, ToleranceError, UsageError
 from autocast.graph import opset, ports, targets
-from autocast.graph.apply import Applied, apply
+from autocast.graph.apply import apply
 from autocast.graph.check import check
 from autocast.graph.index import Graph
 from autocast.log import warn
@@ -71,8 +71,10 @@ def convert(request: Request) -> tuple[Graph, Plan, Report]:
     else:
         applied = apply(graph, plan := replace(request.plan, options=options))
         facts = after_rescaling(gather(graph, options, evidence.statistics), applied.rescaled)
-        _check_weights(plan, applied, facts)
-        verdict = verifier.verify(applied.converted) if verifier else None
+        if verifier is None:
+            _check_weights(plan, facts)
+        else:
+            verdict = verifier.verify(applied.converted)
 
     check(applied.converted.proto, source.proto)
     judged = _judge(request, evidence, verdict)
@@ -147,14 +149,14 @@ def gather_evidence(request: Request) -> Evidence:
     )
 
 
-def _check_weights(plan: Plan, applied: Applied, facts: Facts) -> None:
+def _check_weights(plan: Plan, facts: Facts) -> None:
     """Retrained weights may have left the format, which must not pass for want of data."""
     for node, value in facts.operands():
-        is_low = node.name not in plan.fp32 and value in facts.graph.constants and value not in plan.masks
-        if is_low and limits.is_too_large(facts, value):
-            warn(
-                f"'{value}' reaches {facts.seen[value].peak:.3g}, and {plan.origin} makes it infinite. "
-                f"List '{node.name}' under \"fp32\" there, or make a new plan."
+        is_low = not node.is_among(plan.fp32) and value in facts.graph.constants and value not in plan.masks
+        if is_low and facts.seen[value].peak > plan.options.low.largest:
+            raise ToleranceError(
+                f"The weight '{value}' reaches {facts.seen[value].peak:.3g}, and {plan.origin} would make it "
+                f"infinite. List '{node.name}' under \"fp32\" there, or verify with --calibration_data."
             )
 
 

@@ -1,0 +1,62 @@
+import numpy as np
+import onnx
+import pytest
+from onnxruntime.transformers.float16 import convert_float_to_float16
+
+import autocast
+from tests.decide.test_rescaling import IDS, block
+from tests.support.commands import cli, refusal
+from tests.support.models import dense, parse, rows
+
+
+@pytest.fixture
+def models(here):
+    onnx.save(block(), "m.onnx")
+    onnx.save(convert_float_to_float16(block(), keep_io_types=True), "theirs.onnx")
+    np.savez("c.npz", **IDS)
+    autocast.convert("m.onnx", "c.npz", output_path="ours.onnx")
+
+
+def test_our_result_passes(models):
+    ended = cli("compare", "-d", "c.npz", "m.onnx", "ours.onnx", "--report", "r.json", "--report", "r.html")
+    assert ended.code == 0 and "passed" in ended.out
+    assert autocast.Report.load("r.json").error == pytest.approx(
+        autocast.convert("m.onnx", "c.npz").report.error, rel=0.01
+    )
+
+
+def test_another_converters_overflow_is_named(models):
+    ended = cli("compare", "m.onnx", "theirs.onnx", "--calibration_data", "c.npz")
+    assert ended.code == 3 and "no tolerance would pass" in ended.out
+    assert "Breaks at 'both', from the Mul 'make_both', which overflows" in ended.out
+
+
+def test_the_tolerance_that_is_offered_does_pass(models):
+    ended = cli("compare", "m.onnx", "ours.onnx", "-d", "c.npz", "--tolerance", "1e-5")
+    offered = ended.out.partition("--tolerance ")[2].split()[0]
+    assert ended.code == 3 and cli("compare", "m.onnx", "ours.onnx", "-d", "c.npz", "--tolerance", offered).code == 0
+
+
+def test_a_divergence_without_overflow_is_named():
+    wrong = autocast.convert(dense(), rows()).to_proto()
+    wrong.graph.node[1].op_type = "Sigmoid"
+    report = autocast.compare(dense(), wrong, rows())
+    found = report.to_dict()["verification"]["divergence"]
+    assert report.passed is False and (found["node"], found["overflows"]) == ("bend", False)
+
+
+def test_bf16_is_recognised_and_gets_its_own_default_tolerance():
+    report = autocast.compare(dense(), autocast.convert(dense(), rows(), low_precision_type="bf16"), rows())
+    assert report.passed and report.error > 1e-3 and report.to_dict()["tolerance"] == 0.05
+
+
+def test_a_model_whose_types_disagree_does_not_pass_for_its_twin():
+    broken = autocast.convert(dense(), rows()).to_proto()
+    broken.graph.initializer[0].CopyFrom(dense().graph.initializer[0])
+    with pytest.raises(autocast.ModelError, match="not a valid model"):
+        autocast.compare(dense(), broken, rows())
+
+
+def test_unrelated_models_are_refused(models):
+    onnx.save(parse("g (float[1] a) => (float[1] b) { b = Neg (a) }"), "other.onnx")
+    assert "has the inputs 'a'" in refusal("compare", "m.onnx", "other.onnx", "-d", "c.npz")

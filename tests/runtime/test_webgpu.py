@@ -1,0 +1,57 @@
+"""Real FP16 kernels. `make test-webgpu` sets them up, on a software driver where there is no GPU."""
+
+from importlib.util import find_spec
+
+import pytest
+from onnxruntime.transformers.float16 import convert_float_to_float16
+
+import autocast
+from tests.cases import flow, numeric
+from tests.decide.test_rescaling import IDS, block
+from tests.decide.test_search import chain, inputs
+from tests.support.commands import process
+from tests.support.models import SAMPLE, SAMPLE_DATA, dense, reasons, rows, run, split
+
+pytestmark = [
+    pytest.mark.webgpu,
+    pytest.mark.skipif(not find_spec("onnxruntime_ep_webgpu"), reason="needs the extra 'webgpu'"),
+]
+
+
+def test_the_sample_is_calibrated_and_verified_on_the_device(tmp_path):
+    flags = ["--providers", "webgpu", "--verify_on", "webgpu", "--output_path", tmp_path / "o.onnx"]
+    ended = process("--onnx_path", SAMPLE, "-d", SAMPLE_DATA, *flags)
+    assert ended.code == 0 and "on 64 feeds, on webgpu" in ended.out and "100.0% of multiply-adds" in ended.out
+
+
+def test_the_device_ruins_a_plain_conversion_that_the_cpu_passes_and_not_ours():
+    plain, feed = convert_float_to_float16(block(), keep_io_types=True), split(IDS)[0]
+    assert run(plain, feed)[0] == pytest.approx(run(block(), feed)[0], abs=2)
+    assert not autocast.compare(block(), plain, IDS, verify_on="webgpu").passed
+    assert autocast.compare(block(), autocast.convert(block(), IDS), IDS, verify_on="webgpu").passed
+
+
+def test_the_device_calibrates_as_the_cpu_does():
+    on_device, on_cpu = (
+        autocast.calibrate(dense(), rows(), providers=p).to_dict()["ranges"] for p in ("webgpu", "cpu")
+    )
+    assert {k: v["max"] for k, v in on_device.items()} == pytest.approx(
+        {k: v["max"] for k, v in on_cpu.items()}, rel=1e-4
+    )
+
+
+def test_the_search_runs_on_the_device():
+    result = autocast.convert(chain(6, culprit=3), inputs(8, 1), verify_on="webgpu")
+    assert result.report.passed and set(reasons(result)) == {"up", "down"}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [numeric.mask_times_lowest_float, numeric.rms_norm_overflow, numeric.rotary_positions, flow.if_reads_outer_scope],
+)
+def test_hazards_hold_on_the_device(make):
+    case = make()
+    report = autocast.compare(
+        case.model, autocast.convert(case.model, case.calibration), case.evaluation, verify_on="webgpu"
+    )
+    assert report.passed and report.error > 0

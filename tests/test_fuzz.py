@@ -1,0 +1,133 @@
+"""Our parsers, on damaged and made-up input: only our own errors may come out.
+
+FUZZ_EXAMPLES sets how many inputs each test tries.
+"""
+
+import io
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.numpy import save as safetensors_bytes
+
+import autocast
+from autocast.batch.jobs import KEYS, read_jobs
+from autocast.data.feeds import read_feeds
+from autocast.errors import explain
+from autocast.graph.load import load
+from autocast.options import Options
+from tests.cases import flow
+from tests.support.models import SAMPLE, dense, rows
+
+STORED = Path(__file__).parent / "stored"
+fuzz = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", "100")))
+EDITS = st.lists(st.tuples(st.integers(-400, 400), st.integers(0, 3), st.binary(max_size=3)), min_size=1, max_size=3)
+VALUES = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats()
+    | st.text(max_size=8)
+    | st.sampled_from(["Infinity", "rms"]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=4), inner, max_size=2),
+    max_leaves=4,
+)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("fuzz")
+
+
+def only_our_errors(attempt):
+    try:
+        attempt()
+    except autocast.AutocastError as error:
+        assert explain(error)[0] in (2, 3), error
+
+
+def damaged(raw, edits):
+    """Edits fall near either end, where the headers are."""
+    raw = bytearray(raw)
+    for place, length, new in edits:
+        raw[place % len(raw) : place % len(raw) + length] = new
+    return bytes(raw)
+
+
+def saved(save, *arrays, **named):
+    save(file := io.BytesIO(), *arrays, **named)
+    return file.getvalue()
+
+
+DATA = {
+    "stored.npz": saved(np.savez, **rows(2)),
+    "compressed.npz": saved(np.savez_compressed, **rows(2)),
+    "c.npy": saved(np.save, rows(2)["x"]),
+    "c.safetensors": safetensors_bytes(rows(2)),
+    "input_0.pb": onnx.numpy_helper.from_array(rows(1)["x"]).SerializeToString(),
+    "c.json": json.dumps([{"x": [[1] * 16]}]).encode(),
+}
+
+
+@fuzz
+@pytest.mark.parametrize("name", DATA)
+@given(edits=EDITS)
+def test_data_files(folder, name, edits):
+    (folder / name).write_bytes(damaged(DATA[name], edits))
+
+    def attempt():
+        feeds = read_feeds(load(dense()), folder / name)
+        feeds.check(range(len(feeds)))
+
+    only_our_errors(attempt)
+
+
+@fuzz
+@pytest.mark.parametrize("model", [dense(32), flow.loop_with_nested_if().model], ids=["on disk", "nested"])
+@given(edits=EDITS)
+def test_model_files(folder, model, edits):
+    (folder / "m.onnx").write_bytes(damaged(model.SerializeToString(), edits))
+    only_our_errors(lambda: load(folder / "m.onnx"))
+
+
+@fuzz
+@given(
+    st.sampled_from(["input_shapes", "val_range", "trt_plugins_precision", "providers", "nodes_to_exclude"]),
+    st.text("x:[],-.019e*( fp16nai²", max_size=14),
+)
+def test_flags(flag, text):
+    only_our_errors(lambda: Options.of(**{flag: text}))
+
+
+def with_one_value_changed(document, data):
+    holder = document
+    while True:
+        key = data.draw(st.sampled_from(list(holder) if isinstance(holder, dict) else range(len(holder))))
+        if not (isinstance(holder[key], dict | list) and holder[key] and data.draw(st.integers(0, 4))):
+            holder[key] = data.draw(VALUES)
+            return document
+        holder = holder[key]
+
+
+@fuzz
+@pytest.mark.parametrize("kind", ["plan", "statistics"])
+@given(data=st.data())
+def test_plans_and_statistics(folder, kind, data):
+    document = with_one_value_changed(json.loads((STORED / f"{kind}-1.json").read_text()), data)
+    (folder / "stored.json").write_text(json.dumps(document))
+    only_our_errors(lambda: autocast.convert(SAMPLE, **{kind: folder / "stored.json"}))
+
+
+@fuzz
+@given(st.sampled_from(sorted(KEYS)), VALUES, EDITS | st.just([]))
+def test_job_files(folder, key, value, edits):
+    text = f'[defaults]\n{key} = {json.dumps(value).replace(":", "=")}\n[[job]]\nonnx_path = "m.onnx"\n'
+    with suppress(UnicodeError):
+        (folder / "jobs.toml").write_bytes(damaged(text.encode(), edits))
+    only_our_errors(lambda: read_jobs(folder / "jobs.toml"))

@@ -1,0 +1,90 @@
+"""What is released stays. A name may be added to these lists, but none may leave or move."""
+
+import inspect
+
+import pytest
+
+import autocast
+from autocast.cli.flags import flags_of
+from autocast.errors import explain
+from tests.support.models import dense, rows
+
+RANDOM = "input_shapes val_range seed"
+SHARED = f"""output_path low_precision_type keep_io_types tolerance target opset nodes_to_exclude nodes_to_include
+    op_types_to_exclude op_types_to_include data_max init_max init_conversion_max_bytes max_depth_of_reduction no_rescale
+    external_data verify_samples verify_on providers trt_plugins trt_plugins_precision {RANDOM} statistics plan save_plan
+    report calibrate_per_node use_standalone_type_inference"""
+CALIBRATE = f"output_path providers trt_plugins {RANDOM} shard workers scheduler"
+COMPARE = f"tolerance verify_samples verify_on providers trt_plugins {RANDOM} report"
+
+
+def test_the_public_names():
+    names = """AutocastError CalibrationDataError ModelError ProviderError ToleranceError NodeRuleBase Plan Report Statistics
+        __version__ calibrate compare configure_logging convert convert_to_f16 convert_to_mixed_precision"""
+    assert set(autocast.__all__) == set(names.split())
+    assert all(hasattr(autocast, name) for name in autocast.__all__)
+
+
+@pytest.mark.parametrize(
+    ("function", "positional", "keywords"),
+    [
+        ("convert", "model calibration_data", f"{SHARED} custom_rule"),
+        ("calibrate", "model calibration_data", CALIBRATE),
+        ("compare", "original converted calibration_data", COMPARE),
+        ("configure_logging", "level log_file", ""),
+        (
+            "convert_to_mixed_precision",
+            """onnx_path low_precision_type nodes_to_exclude op_types_to_exclude nodes_to_include op_types_to_include data_max
+            init_max keep_io_types calibration_data custom_rule init_conversion_max_bytes providers trt_plugins
+            trt_plugins_precision max_depth_of_reduction opset use_standalone_type_inference calibrate_per_node""",
+            "",
+        ),
+        (
+            "convert_to_f16",
+            """model low_precision_type keep_io_types op_block_list tensor_block_dict trt_plugins
+            use_standalone_type_inference opset nodes_to_exclude""",
+            "target",
+        ),
+    ],
+)
+def test_the_signatures(function, positional, keywords):
+    parameters = inspect.signature(getattr(autocast, function)).parameters.values()
+    assert [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD] == positional.split()
+    assert {p.name for p in parameters if p.kind is p.KEYWORD_ONLY} == set(keywords.split())
+
+
+@pytest.mark.parametrize(
+    ("command", "flags"),
+    [
+        ("convert", f"onnx_path calibration_data {SHARED}"),
+        ("calibrate", f"onnx_path calibration_data {CALIBRATE}"),
+        ("compare", f"calibration_data {COMPARE}"),
+        ("batch", "report shard workers scheduler"),
+    ],
+)
+def test_the_flags(command, flags):
+    assert set(flags_of(command)) == {*flags.split(), "log_level"}
+
+
+def test_the_members_of_results():
+    result = autocast.convert(dense(), rows())
+    assert {name for name in dir(result) if not name.startswith("_")} == {"plan", "report", "save", "to_proto"}
+    assert isinstance(result.plan, autocast.Plan) and isinstance(result.report, autocast.Report)
+    for kind, more in ((autocast.Plan, ()), (autocast.Statistics, ("merge",)), (autocast.Report, ("passed", "error"))):
+        assert all(hasattr(kind, name) for name in ("save", "load", "to_dict", *more))
+
+
+@pytest.mark.parametrize(
+    ("name", "code", "is_value_error"),
+    [
+        ("AutocastError", 1, False),
+        ("ModelError", 2, True),
+        ("CalibrationDataError", 2, True),
+        ("ProviderError", 2, False),
+        ("ToleranceError", 3, False),
+    ],
+)
+def test_the_errors_and_their_exit_codes(name, code, is_value_error):
+    error = getattr(autocast, name)("why")
+    assert isinstance(error, autocast.AutocastError) and isinstance(error, ValueError) == is_value_error
+    assert explain(error) == (code, "why")

@@ -1,0 +1,40 @@
+"""Files that releases wrote. They are never regenerated: every later version must open them whole."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import autocast
+from tests.support.commands import cli
+from tests.support.models import SAMPLE, SAMPLE_DATA, low_nodes
+
+STORED = Path(__file__).parent / "stored"
+
+
+@pytest.mark.parametrize("kind", ["Plan", "Statistics", "Report"])
+def test_version_1_opens_whole(kind, tmp_path):
+    path = STORED / f"{kind.lower()}-1.json"
+    getattr(autocast, kind).load(path).save(tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(path.read_text())
+
+
+def test_a_version_1_plan_and_statistics_still_fit_their_model():
+    replayed = autocast.convert(SAMPLE, SAMPLE_DATA, plan=STORED / "plan-1.json")
+    planned = autocast.convert(SAMPLE, statistics=STORED / "statistics-1.json")
+    assert replayed.report.passed and "dense_0" in low_nodes(replayed) & low_nodes(planned)
+
+
+def test_a_version_1_report_still_makes_a_page(tmp_path):
+    report = autocast.Report.load(STORED / "report-1.json")
+    report.save(tmp_path / "r.html")
+    assert report.passed and "norm_square" in (tmp_path / "r.html").read_text(encoding="utf-8")
+
+
+def test_a_version_1_job_file_runs_and_its_summary_keeps_its_keys(here):
+    for path in (SAMPLE, SAMPLE_DATA, STORED / "jobs-1.toml"):
+        shutil.copy(path, here)
+    assert cli("batch", "jobs-1.toml", "--report", "b.json").code == 0
+    now, then = (json.loads(path.read_text()) for path in (here / "b.json", STORED / "batch-1.json"))
+    assert then.keys() <= now.keys() and then["jobs"][0].keys() <= now["jobs"][0].keys()
