@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from autocast.decide.facts import HEADROOM, Facts, Pin
+from autocast.decide.facts import Facts, Pin
 from autocast.graph import flow, operators
 from autocast.graph.index import Graph, Node
 
@@ -77,7 +77,7 @@ def guards(facts: Facts) -> Iterator[Pin]:
 
 def _divides_safely(facts: Facts, node: Node) -> bool:
     """Whether the node multiplies by an inverse that a guard keeps within the format."""
-    limit = facts.options.low.largest / HEADROOM
+    limit = facts.options.low.largest
     return node.op == "Mul" and any(0 < _bound(facts.graph, value) <= limit for value in node.inputs)
 
 

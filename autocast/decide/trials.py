@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from autocast.decide.facts import Facts
 from autocast.decide.planner import Planner
-from autocast.graph import flow
+from autocast.graph import flow, operators
 from autocast.graph.apply import apply
 from autocast.graph.index import Node
 from autocast.graph.ports import Port
@@ -50,6 +50,10 @@ def _edges(facts: Facts, node: Node, kind: Port) -> list[Edge]:
     """The readings that round when the node's ports of this kind are low."""
     ports = facts.ports[node]
     read = [Edge(value, node.name) for value, port in zip(node.inputs, ports.inputs, strict=True) if port is kind]
+    if node.op in operators.MOVING:
+        # Rounding what comes out of a weight is the same as rounding the weight, and far cheaper.
+        masks = [mask.source for mask in facts.masks]
+        read = [edge for edge in read if edge.value not in facts.graph.constants or edge.value in masks]
     written = [value for value, port in zip(node.outputs, ports.outputs, strict=True) if port is kind]
     readers = ((value, reader) for value in written for reader in facts.graph.readers(value))
     return read + [Edge(value, reader.name) for value, reader in readers if flow.carries_values(reader)]

@@ -54,8 +54,9 @@ class Reference:
 
     def run(self, model: ModelProto, indices: Sequence[int], title: str) -> Iterator[tuple[int, Outputs]]:
         """Run a form of the original, which must not fail."""
+        # Tuning changes the last digit, so a shard is tuned as the whole run would be.
         with (
-            on_runtime(model, self.graph.weights, self.backend, len(indices)) as runner,
+            on_runtime(model, self.graph.weights, self.backend, len(self.feeds)) as runner,
             progress(title, len(indices), "feed") as step,
         ):
             for index, outputs in zip(indices, runner.each(self.feeds[index] for index in indices), strict=True):
