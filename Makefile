@@ -23,7 +23,7 @@ lint: $(VENV)/installed-dev
 test-webgpu: $(VENV)/installed-webgpu $(VK_DRIVER_FILES)
 	VK_DRIVER_FILES=$(VK_DRIVER_FILES) ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 $(BIN)/pytest -q -m webgpu
 
-benchmark: $(VENV)/installed
+benchmark: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks
 
 $(VENV)/installed: pyproject.toml

@@ -6,13 +6,17 @@ in FP32 and rounds each tensor that the model declares as FP16 or BF16: 16-bit s
 FP32 arithmetic inside a node. It is a yardstick, apart from the product on purpose.
 
 low_macs and traffic count the main graph only.
+
+    python -m benchmarks.judge ORIGINAL CONVERTED SAMPLES
 """
 
 from __future__ import annotations
 
+import json
+import sys
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
@@ -244,13 +248,13 @@ def judge(original: Path, converted: Path, feeds: list[Feed]) -> Verdict:
     )
 
 
-def data(home: Path, name: str) -> Path:
-    """The folder or the .npz file of that name."""
-    return home / name if (home / name).is_dir() else home / f"{name}.npz"
-
-
 def samples(path: Path) -> list[Feed]:
     if path.is_dir():
         return [dict(np.load(file)) for file in sorted(path.glob("*.npz"))]
     arrays = dict(np.load(path))
     return [{k: v[i : i + 1] for k, v in arrays.items()} for i in range(len(next(iter(arrays.values()))))]
+
+
+if __name__ == "__main__":
+    original, converted, evaluation = map(Path, sys.argv[1:])
+    print(json.dumps(asdict(judge(original, converted, samples(evaluation)))))

@@ -1,0 +1,26 @@
+"""Builds the models, installs the peers, and prints the tables of docs/benchmarks.md."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from benchmarks import growth, peers, tolerances
+from benchmarks.workspace import Workspace
+
+_PARTS = {"peers": peers.run, "growth": growth.run, "tolerances": tolerances.run}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("--folder", type=Path, default=".benchmarks", help="for environments, models and results")
+    parser.add_argument("--parts", nargs="+", choices=_PARTS, default=list(_PARTS))
+    parser.add_argument("--models", nargs="+", choices=peers.MODELS, default=peers.MODELS)
+    arguments = parser.parse_args()
+    space = Workspace(arguments.folder.absolute())
+    for part in arguments.parts:
+        print(f"## {part}\n\n{_PARTS[part](space, arguments.models)}\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+"""Runs one converter on one model, and judges the result on data that it never saw."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.process import Cost, measure
+from benchmarks.workspace import HERE, Workspace, data
+
+OURS, MODELOPT, ONNXRUNTIME = "autocast", "ModelOpt", "ORT float16"
+_FLOAT16_SCRIPT = """
+import sys, onnx
+from onnxruntime.transformers.float16 import convert_float_to_float16
+onnx.save(convert_float_to_float16(onnx.load(sys.argv[1]), keep_io_types=True), sys.argv[2])
+"""
+
+
+@dataclass(frozen=True)
+class Run:
+    """``quality`` holds the judge's figures, and ``fault`` says why there are none."""
+
+    converter: str
+    model: str
+    cost: Cost
+    quality: dict[str, float]
+    fault: str | None
+
+
+def flags(home: Path, output: Path, samples: Path | None = None) -> list[str | Path]:
+    """The command line that ModelOpt and autocast share."""
+    source = ["--onnx_path", home / "model.onnx", "--calibration_data", samples or data(home, "calib")]
+    return [*source, "--output_path", output, "--keep_io_types"]
+
+
+def ours(home: Path, output: Path, *more: str, samples: Path | None = None) -> list[str | Path]:
+    return [sys.executable, "-m", "autocast", *flags(home, output, samples), *more]
+
+
+def convert(space: Workspace, converter: str, model: str, *more: str) -> Run:
+    home, output = space.model(model), space.scratch("converted.onnx")
+    if converter == OURS:
+        command = ours(home, output, *more)
+    elif converter == MODELOPT:
+        command = [space.python("modelopt"), "-m", "modelopt.onnx.autocast", *flags(home, output)]
+    else:
+        command = [space.python("onnxruntime"), "-c", _FLOAT16_SCRIPT, home / "model.onnx", output]
+    print(f"Running {converter} on {model}", *more, file=sys.stderr)
+    output.unlink(missing_ok=True)
+    cost = measure(command, space.scratch(f"{model}.{converter}.log"))
+    quality, fault = ({}, cost.failure) if cost.failure else _judge(home, output)
+    return Run(converter, model, cost, quality, fault)
+
+
+def _judge(home: Path, converted: Path) -> tuple[dict[str, float], str | None]:
+    command = [sys.executable, "-m", "benchmarks.judge", home / "model.onnx", converted, data(home, "eval")]
+    judged = subprocess.run(command, capture_output=True, text=True, cwd=HERE.parent)
+    if judged.returncode:
+        return {}, "invalid model"
+    verdict = json.loads(judged.stdout)
+    quality = {key: verdict[key] for key in ("error", "low_macs", "traffic", "size")}
+    if verdict["mismatched"]:
+        return quality, "wrong length"
+    return quality, "not finite" if verdict["error"] == float("inf") else None
