@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from autocast.decide.facts import Facts
@@ -12,7 +12,7 @@ from autocast.graph.apply import Applied
 from autocast.graph.index import Graph
 from autocast.log import warn, warnings_so_far
 from autocast.measure.profile import profile
-from autocast.measure.ranges import complete
+from autocast.measure.ranges import Ranges, complete
 from autocast.measure.statistics import Shape, Statistics
 from autocast.measure.work import Work
 from autocast.options import Options
@@ -66,7 +66,7 @@ def _report(subject: Subject, kind: str, verdict: record.Section, converted: Gra
 
 def conversion(subject: Subject, verdict: record.Section, plan: Plan, applied: Applied, facts: Facts) -> Report:
     totals = record.totals(subject.original, applied.converted, _work_of(applied.converted, facts.graph, facts.shapes))
-    nodes = record.planned_nodes(applied, plan, facts.seen, Work(applied.prepared, facts.shapes))
+    nodes = record.planned_nodes(applied, plan, _after_clamping(facts, plan), Work(applied.prepared, facts.shapes))
     _warn_of_surprises(subject, totals, nodes)
     return _report(
         subject,
@@ -79,6 +79,15 @@ def conversion(subject: Subject, verdict: record.Section, plan: Plan, applied: A
         masks=list(plan.masks),
         nodes=nodes,
     )
+
+
+def _after_clamping(facts: Facts, plan: Plan) -> Ranges:
+    limit = plan.options.low.mask_limit
+    masked = {value for mask in facts.masks if mask.source in plan.masks for value in mask.signs}
+    return {
+        value: replace(found, low=max(found.low, -limit), high=min(found.high, limit)) if value in masked else found
+        for value, found in facts.seen.items()
+    }
 
 
 def _warn_of_surprises(subject: Subject, totals: record.Section, nodes: list[record.Section]) -> None:

@@ -46,7 +46,8 @@ function explanation() {
     ? `by ${LOW} emulation, which assumes FP32 accumulation inside each node`
     : `on ${verification.method}`;
   const inputs = verification.random_inputs ? " of random inputs" : "";
-  const sentences = [`Measured on ${verification.feeds.length} feed(s)${inputs}, ${where}.`];
+  const count = verification.feeds.length;
+  const sentences = [`Measured on ${count} feed${count === 1 ? "" : "s"}${inputs}, ${where}.`];
   const { divergence, needed_tolerance: needed } = verification;
   if (!report.passed && Number.isFinite(Number(needed))) sentences.push(`It needs a tolerance above ${figure(needed)}.`);
   if (divergence) {
@@ -83,8 +84,8 @@ function showVerdict() {
 // Bars on a logarithmic axis from 10^first to 10^last, with dashed limits. Bars are {value, colour, tip}.
 function plot(id, bars, first, last, marks, onPick = () => {}) {
   const canvas = byId(id);
-  const LEFT = 56, EDGE = 8;
-  const slot = () => Math.min((canvas.clientWidth - LEFT) / bars.length, 48);
+  const LEFT = 56, RIGHT = 104, EDGE = 8;
+  const slot = () => Math.min((canvas.clientWidth - LEFT - RIGHT) / bars.length, 48);
 
   function draw() {
     const { clientWidth: width, clientHeight: height } = canvas;
@@ -99,7 +100,7 @@ function plot(id, bars, first, last, marks, onPick = () => {}) {
     pen.textAlign = "right";
     for (let power = last; power >= first; power -= Math.ceil((last - first) / 8)) {
       pen.fillStyle = colour("line");
-      pen.fillRect(LEFT, level(10 ** power), width, 1);
+      pen.fillRect(LEFT, level(10 ** power), width - LEFT - RIGHT, 1);
       pen.fillStyle = colour("faint");
       pen.fillText(Math.abs(power) < 4 ? figure(10 ** power) : `1e${power}`, LEFT - 8, level(10 ** power) + 4);
     }
@@ -112,14 +113,10 @@ function plot(id, bars, first, last, marks, onPick = () => {}) {
         if (bar.colour === name) pen.fillRect(LEFT + index * each, top, thickness, height - EDGE - top + 1);
       });
     }
+    Object.assign(pen, { textAlign: "left", fillStyle: colour("bad") });
     for (const [value, label] of marks.filter(([value]) => value >= 10 ** first && value <= 10 ** last)) {
-      const room = pen.measureText(label).width + 10;
-      pen.fillStyle = colour("bad");
-      for (let x = LEFT; x < width; x += 9) pen.fillRect(x, level(value), 5, 1.2);
-      pen.fillStyle = colour("card");
-      pen.fillRect(width - room, level(value) - 8, room, 16);
-      pen.fillStyle = colour("bad");
-      pen.fillText(label, width - 4, level(value) + 4);
+      for (let x = LEFT; x < width - RIGHT; x += 9) pen.fillRect(x, level(value), 5, 1.2);
+      pen.fillText(label, width - RIGHT + 8, level(value) + 4);
     }
   }
 
@@ -144,7 +141,7 @@ function showRanges() {
   });
   // A mask near -3e38 would flatten all the rest.
   const highest = bars.reduce((most, bar) => (bar.value < 1e14 ? Math.max(most, bar.value) : most), 1e5);
-  const marks = [[limits.largest, `largest ${LOW}`], [limits.smallest_normal, `smallest normal ${LOW}`]];
+  const marks = [[limits.largest, `largest ${LOW}`], [limits.smallest_normal, "smallest normal"]];
   plot("ranges", bars, -6, Math.ceil(Math.log10(highest) + 0.3), marks, ({ node }) => {
     byId("search").value = node.name;
     byId("filter").value = "";

@@ -111,5 +111,5 @@ def _reasons(record: Record) -> Iterator[str]:
     for heading, nodes in sorted(groups.items(), key=lambda group: -len(group[1])):
         example = max(nodes, key=lambda node: node["work"])
         detail = example["reason"].partition(": ")[2]
-        line = f"  {len(nodes):>5}  {heading}{', such as' if len(nodes) > 1 else ':'} '{example['name']}'"
+        line = f"  {len(nodes):>5}  {heading}{', such as' if len(nodes) > 1 else ', in'} '{example['name']}'"
         yield f"{line}: {detail}" if detail else line
