@@ -21,8 +21,9 @@ from autocast.plan import Plan
 _BYTES_AGAINST_WORK = 0.1  # the cost of having every tensor in FP32, where that of every MatMul is 1
 _INTERFACE_COST = 0.02
 _NEGLIGIBLE = 1 / 32  # of the allowed squared error
+_GLARING = 1 / 4  # of all the squared error: such a culprit is found however little that saves
 _MOST_REPRIEVES = 12
-_COSTLY_RUN, _FINEST_COST = 1e8, 0.01  # above so many multiply-adds, a cheaper span is not worth two trials
+_COSTLY_RUN, _FINEST_COST = 1e8, 0.015  # above so many multiply-adds, a smaller saving is not worth two trials
 
 Unit = Sequence[Node]  # nodes that are tied
 
@@ -40,8 +41,23 @@ class Span:
         return [node for unit in self.units for node in unit]
 
 
+def _best_buy_first(spans: Sequence[Span]) -> list[Span]:
+    return sorted(spans, key=lambda span: (-span.squared_error / span.cost, span.cost))
+
+
+def _price(spans: Sequence[Span], target: float) -> float:
+    """The cost of a unit of squared error, in the dearest span that the target calls for."""
+    kept = 0.0
+    for span in reversed(_best_buy_first(spans)):
+        if (kept := kept + span.squared_error) > target**2:
+            return span.cost / span.squared_error
+    return math.inf
+
+
 class Suspects:
-    def __init__(self, planner: Planner, plan: Plan, trial: Trial) -> None:
+    """Where feeds scatter widely, trials are noisy too, and fine spans would fit the noise: hence ``coarseness``."""
+
+    def __init__(self, planner: Planner, plan: Plan, trial: Trial, coarseness: float) -> None:
         self._facts, self._trial = planner.facts, trial
         low = set(planner.low_nodes(plan))
         self._forced = [node for node in planner.nodes if node in planner.forced]
@@ -49,7 +65,7 @@ class Suspects:
             unit for group in planner.groups if (unit := [n for n in group if n in low and n not in planner.forced])
         ]
         self._elements = sum(self._size(node) for node in planner.nodes) or 1.0
-        self._finest = _FINEST_COST if self._facts.work.total > _COSTLY_RUN else 0.0
+        self._finest = _FINEST_COST * coarseness if self._facts.work.total > _COSTLY_RUN else 0.0
         self._floor = trial(self._forced)
 
     def rank(self, target: float, most_trials: int) -> list[Span]:
@@ -60,13 +76,25 @@ class Suspects:
             kinds.setdefault((bool(ops & operators.HEAVY), bool(ops & {INPUT, OUTPUT})), []).append(unit)
         spans = [self._span(units) for units in kinds.values()]
         for _ in range(most_trials // 2):
-            divisible = (span for span in spans if len(span.units) > 1 and span.cost > self._finest)
-            worst = max(divisible, key=lambda span: span.squared_error, default=None)
-            if worst is None or worst.squared_error < target**2 * _NEGLIGIBLE:
+            if (worst := self._worth_splitting(spans, target)) is None:
                 break
             middle, place = len(worst.units) // 2, spans.index(worst)
             spans[place : place + 1] = [self._span(worst.units[:middle]), self._span(worst.units[middle:])]
-        return sorted(spans, key=lambda span: (-span.squared_error / span.cost, span.cost))
+        return _best_buy_first(spans)
+
+    def _worth_splitting(self, spans: Sequence[Span], target: float) -> Span | None:
+        """The span whose halves could save the most, if that is worth two trials."""
+        price = _price(spans, target)
+        glaring = max(target**2, _GLARING * sum(span.squared_error for span in spans if span.squared_error < math.inf))
+
+        def saving(span: Span) -> float:
+            return span.cost if span.squared_error > target**2 else min(span.cost, price * span.squared_error)
+
+        def is_worth_it(span: Span) -> bool:
+            matters = span.squared_error > target**2 * _NEGLIGIBLE
+            return span.squared_error > glaring or (matters and saving(span) >= self._finest)
+
+        return max((span for span in spans if len(span.units) > 1 and is_worth_it(span)), key=saving, default=None)
 
     def choose(self, ranking: Sequence[Span], target: float, at_least: int) -> tuple[list[Span], int]:
         """The spans to promote, and how far down the ranking that went."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from autocast.decide.culprits import Span, Suspects
@@ -13,7 +13,7 @@ from autocast.decide.trials import trials
 from autocast.errors import counted
 from autocast.graph.apply import Applied, apply
 from autocast.graph.index import Node
-from autocast.log import logger, progress
+from autocast.log import logger
 from autocast.measure.verdict import Verdict
 from autocast.measure.verify import Verifier
 from autocast.plan import Plan
@@ -21,7 +21,7 @@ from autocast.plan import Plan
 STEERING_FEEDS = 4
 MOST_TRIALS, MOST_TRIALS_ON_A_DEVICE = 64, 24  # to rank the suspects; choosing among them takes some more
 MOST_ROUNDS = 6
-_LEAST_SHARE, _SHARE_WITH_FEW_FEEDS, _MOST_SHARE = 0.4, 0.7, 0.95  # of the tolerance, as a goal
+_LEAST_SHARE, _SHARE_WITH_FEW_FEEDS, _MOST_SHARE = 0.3, 0.7, 0.95  # of the tolerance, as a goal
 
 
 @dataclass(frozen=True)
@@ -83,15 +83,8 @@ def _promote(
     target, reach = math.inf, 0
     for _ in range(MOST_ROUNDS):
         verdict = tried[-1].verdict
-        with trials(planner, first.plan, verifier, steering) as run, progress("Searching", None, "trial") as step:
-
-            def trial(
-                low: Collection[Node], run: Callable[[Collection[Node]], float] = run, step: Callable[[], object] = step
-            ) -> float:
-                step()
-                return run(low)
-
-            suspects = Suspects(planner, first.plan, trial)
+        with trials(planner, first.plan, verifier, steering) as trial:
+            suspects = Suspects(planner, first.plan, trial, coarseness=tolerance / goal(first.verdict, tolerance))
             # The steering feeds are not typical, so aim at the share of their error that all feeds must lose.
             steered, wanted = trial(planner.low_nodes(tried[-1].plan)), 0.97 * goal(verdict, tolerance)
             shrink = wanted / verdict.needed_tolerance

@@ -13,6 +13,7 @@ from autocast.graph import flow, operators
 from autocast.graph.apply import apply
 from autocast.graph.index import Node
 from autocast.graph.ports import Port
+from autocast.log import progress
 from autocast.measure.emulate import emulate
 from autocast.measure.gated import Edge, GatedTwin
 from autocast.measure.runner import on_runtime
@@ -26,7 +27,12 @@ Trial = Callable[[Collection[Node]], float]
 def trials(planner: Planner, plan: Plan, verifier: Verifier, feeds: Sequence[int]) -> Iterator[Trial]:
     """A trial may lower any of the nodes that are low in ``plan``."""
     start = _emulated if verifier.device is None else _on_device
-    with contextmanager(start)(planner, plan, verifier, feeds) as trial:
+    with contextmanager(start)(planner, plan, verifier, feeds) as run, progress("Searching", None, "trial") as step:
+
+        def trial(low: Collection[Node]) -> float:
+            step()
+            return run(low)
+
         yield trial
 
 

@@ -26,7 +26,9 @@ class GatedTwin:
 
     def __init__(self, graph: Graph, edges: Collection[Edge], masks: Container[str], low: Format) -> None:
         self._edit, self._masks, self._low = Edit(graph), masks, low
-        self._gates: dict[Edge, str] = {}
+        self._gated: list[Edge] = []
+        # One vector for all gates: ONNX Runtime checks a feed in time that is quadratic in its inputs.
+        self._gates = self._edit.add_input("gates", TensorProto.BOOL)
         fed: dict[Edge, tuple[str, TensorProto, TensorProto]] = {}
         for value in dict.fromkeys(edge.value for edge in edges):
             readers = [reader for reader in graph.readers(value) if Edge(value, reader.name) in edges]
@@ -46,8 +48,7 @@ class GatedTwin:
 
     def switches(self, rounded: Container[Edge]) -> dict[str, Array]:
         """The extra inputs that turn on the rounding of just these edges."""
-        on, off = np.array(True), np.array(False)
-        gates = {gate: on if edge in rounded else off for edge, gate in self._gates.items()}
+        gates = {self._gates: np.array([edge in rounded for edge in self._gated], bool)}
         return gates | {name: low if edge in rounded else exact for edge, (name, exact, low) in self._weights.items()}
 
     def _as_input(self, value: str) -> tuple[str, TensorProto, TensorProto]:
@@ -67,7 +68,9 @@ class GatedTwin:
                 held = edit.add(op, [held, limit], edit.name(f"{target}_clamped"))
         narrow, rounded, same = (edit.name(f"{target}_{step}") for step in ("narrow", "rounded", "same"))
         on = _branch(_node("Cast", held, narrow, to=self._low.onnx_type), _node("Cast", narrow, rounded, to=FLOAT))
-        self._gates[edge] = gate = edit.add_input(f"{target}_gate", TensorProto.BOOL, [])
+        place = edit.add_constant(f"{target}_place", np.int64(len(self._gated)))
+        gate = edit.add("Gather", [self._gates, place], edit.name(f"{target}_gate"))
+        self._gated.append(edge)
         off = _branch(_node("Identity", source, same))
         edit.add("If", [gate], target, after=held, then_branch=on, else_branch=off)
         edit.set_type(target, FLOAT, like=source)
