@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from autocast import cluster, comparison, pipeline, syntax
 from autocast.data.objects import named_paths
 from autocast.data.paths import files_at
-from autocast.errors import UsageError
+from autocast.errors import UsageError, listing
 from autocast.files import AnyPath, check_outputs, default_output
 from autocast.graph import save
 from autocast.graph.index import Graph
 from autocast.graph.load import ModelSource, load, name_of
-from autocast.log import keeping_warnings
+from autocast.log import keeping_warnings, warn
 from autocast.measure import calibrate as calibration
 from autocast.measure.reference import Reference
-from autocast.measure.statistics import Statistics
+from autocast.measure.statistics import Statistics, left_over
 from autocast.options import OPTION_NAMES, NodeRule, Options
 from autocast.plan import Plan
 from autocast.report.report import Report, check_suffix
@@ -130,6 +131,7 @@ def calibrate(
             count = pool.size(options.needs_gpu)
             shares = [(os.path.abspath(model), paths, options, first + i * step, step * count) for i in range(count)]
             statistics = Statistics.merge(*pool.results(_calibrate_share, shares, options.needs_gpu))
+    statistics = replace(statistics, shards=left_over([(first, step)]))
     if output_path is not None:
         statistics.save(output_path)
     return statistics
@@ -189,6 +191,8 @@ def _several(given: Any) -> list[Any]:
 def _path(given: object, name: str) -> Path:
     if not isinstance(given, str | os.PathLike) or not os.fspath(given):
         raise UsageError(f"The path of {name} cannot be {given!r:.60}.")
+    if os.fspath(given).endswith(("/", os.sep)):
+        raise UsageError(f"{given}: this names a folder. Give the name of a file.")
     return Path(given)
 
 
@@ -203,6 +207,9 @@ def _statistics(given: Any) -> Statistics | None:
     merged = Statistics.merge(*parts) if parts else None
     if merged is not None and not merged.feeds:
         raise UsageError(f"{merged.origin} covers no feed. Give the statistics of the other shards too.")
+    if merged is not None and merged.shards:
+        left = listing(f"{first}/{step}" for first, step in merged.shards)
+        warn(f"The statistics are not of whole runs: {left} is left over. Is a shard missing, or given twice?")
     return merged
 
 

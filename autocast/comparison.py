@@ -31,7 +31,8 @@ def compare(request: Request, converted: Graph) -> Report:
     reference = Reference(original, feeds, backend, options.seed)
     statistics = calibrate(reference, range(len(feeds)), keep=len(feeds) <= options.verify_samples)
     verifier = Verifier(reference, choose_feeds(len(feeds), options.verify_samples, statistics), device)
-    verdict, tolerance, divergence = verifier.verify(converted), options.allowed_error, None
+    tolerance = options.allowed_error
+    verdict, divergence = verifier.verify(converted, tolerance), None
     if verdict.needed_tolerance > tolerance:
         # Inner tensors are often a little off without harm, so look for one that is off like the output.
         threshold = max(tolerance, min(max(verdict.feed_errors), 1.0) / 4)

@@ -143,7 +143,7 @@ def _positive(value: Any, flag: str) -> float:
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not is_number or not value > 0:
         raise _wrong(flag, value, "a number above 0")
-    return math.inf if value > 1e308 else float(value)
+    return math.inf if isinstance(value, int) and value > 1e308 else float(value)
 
 
 def _texts(value: Any, flag: str) -> tuple[str, ...]:

@@ -74,7 +74,7 @@ def convert(request: Request) -> tuple[Graph, Plan, Report]:
         if verifier is None:
             _check_weights(plan, facts)
         else:
-            verdict = verifier.verify(applied.converted)
+            verdict = verifier.verify(applied.converted, options.allowed_error)
 
     check(applied.converted.proto, source.proto)
     judged = _judge(request, evidence, verdict)
@@ -135,8 +135,8 @@ def gather_evidence(request: Request) -> Evidence:
             statistics = calibration.calibrate(reference, every, keep=len(feeds) <= options.verify_samples)
         else:
             feeds.check(every)
-        if statistics.feeds < len(feeds):
-            warn(f"The statistics cover {statistics.feeds} feeds, but the data has {len(feeds)}. Is a shard missing?")
+        if statistics.feeds < len(feeds) and not statistics.shards:
+            warn(f"The statistics cover {statistics.feeds} feeds, but the data has {len(feeds)}.")
     except NoKernelError as error:
         warn(f"{error} Calibration and verification were not possible: only the graph and its weights were read.")
         return Evidence(statistics, gap="the model cannot run here, so calibration and verification were not possible")
@@ -168,8 +168,14 @@ def _judge(request: Request, evidence: Evidence, verdict: Verdict | None) -> rec
     if not judged["passed"]:
         if request.plan is not None:
             raise ToleranceError(f"With {request.plan.origin}, {summary.failure(judged)}. Or convert without the plan.")
+        options = request.options
+        if not (options.nodes_to_include or options.op_types_to_include or options.trt_plugins_precision):
+            raise ToleranceError(
+                f"Even in FP32, {summary.failure(judged)}. The cause is not precision, but a change of opset, "
+                "the device, or a model that does not repeat itself."
+            )
         message = f"With the nodes that are forced to 16 bits, {summary.failure(judged)}. Or include fewer nodes."
-        if request.options.tolerance is not None:
+        if options.tolerance is not None:
             raise ToleranceError(message)
         warn(message)
     return judged

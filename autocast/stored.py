@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -32,6 +33,13 @@ def strict(value: Any) -> Any:
 
 def header(kind: str, version: int) -> dict[str, Any]:
     return {"format": f"autocast-{kind}", "version": version}
+
+
+def is_ours(path: Path) -> bool:
+    """Whether the file begins as those that are written here do."""
+    with suppress(OSError), path.open("rb") as file:
+        return b'"format": "autocast-' in file.read(64)
+    return False
 
 
 def _layout(value: Any, depth: int) -> str:

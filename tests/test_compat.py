@@ -3,13 +3,13 @@
 import numpy as np
 import onnx
 import pytest
-from onnxruntime.quantization import QuantFormat, quantize_static
+from onnxruntime.quantization import QuantFormat, quantize_dynamic, quantize_static
 
 import autocast
 from tests.cases.kit import Draw
 from tests.data.test_feeds import Reader
 from tests.support.commands import cli
-from tests.support.models import dense, low_nodes, measure, parse, rows, run, split, types, weight
+from tests.support.models import SAMPLE, SAMPLE_DATA, dense, low_nodes, measure, parse, rows, run, split, types, weight
 
 FP32, FP16 = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16
 IMAGES = {"x": Draw(1).normal(16, 3, 8, 8)}
@@ -61,6 +61,28 @@ def test_a_scale_that_the_format_cannot_hold_stays_exact(scale):
     converted = autocast.convert_to_f16(parse(text, {**weights, "v": Draw().matrix()}, opset=19))
     assert weight(converted, "scale") == np.float32(scale)
     assert low_nodes(converted) & {"faint", "head"} == {"head"} and casts_inside_groups(converted) == []
+
+
+@pytest.mark.parametrize("kind", ["static", "dynamic"])
+def test_what_a_quantized_graph_shows_of_its_ranges_is_heeded_without_data(kind, tmp_path):
+    feeds = split(dict(np.load(SAMPLE_DATA)))[:20]
+    if kind == "static":
+        quantize_static(SAMPLE, tmp_path / "q.onnx", Reader(feeds))
+    else:
+        quantize_dynamic(SAMPLE, tmp_path / "q.onnx")
+    source = onnx.load(tmp_path / "q.onnx")
+    assert measure(source, autocast.convert_to_f16(source), feeds).error < 0.05
+
+
+def test_a_model_that_amplifies_the_last_digit_is_still_equal_to_itself(caplog):
+    # Fusing the Mul into a MatMul changes the last digit, and the Sin makes that the first.
+    text = """g (float[1,16] x) => (float[1,16] y) <float a = {1.2345e6}> {
+        h = MatMul (x, w)  m = Mul (h, a)  p = MatMul (m, w)  s = Sin (p)  [head] y = MatMul (s, w) }"""
+    model = parse(text, {"w": Draw().matrix()})
+    assert autocast.compare(model, model, rows()).error == 0
+    result = autocast.convert(model, rows())
+    assert result.report.passed and "head" in low_nodes(result)
+    assert "amplifies the smallest rounding" in caplog.text
 
 
 def with_plugins():

@@ -47,6 +47,8 @@ def read_jobs(path: Path) -> list[Job]:
     except (ValueError, RecursionError) as error:
         hint = " Write a Windows path in 'single quotes', or with forward slashes." if "\\" in text else ""
         raise UsageError(f"{path}: this is not valid TOML: {brief(error)}.{hint}") from error
+    if stray := next((key for key in root.value if key.replace("-", "_") in KEYS), None):
+        root.refuse(f"has the key '{stray}' outside any table. Put it under [defaults] or a [[job]].")
     root.check_keys(("version", "defaults", "job"))
     if "version" in root.value:
         root["version"].check_version(VERSION)
@@ -57,7 +59,7 @@ def read_jobs(path: Path) -> list[Job]:
     jobs = []
     for number, table in enumerate(root.value["job"], 1):
         entry = stored.Entry(table, str(path), f"job {number}")
-        jobs.append(_job(number, defaults | _table(table=entry, folder=folder), entry))
+        jobs.append(_job(number, defaults | _table(entry, folder), entry))
     _check_outputs(jobs, path)
     return jobs
 
@@ -67,6 +69,8 @@ def _table(table: stored.Entry, folder: Path) -> dict[str, Any]:
     if len(values) < len(table.value):
         table.refuse("has a key twice, with hyphens and with underscores.")
     table = stored.Entry(values, table.file, table.place)
+    if "model" in values:
+        table.refuse("has the unknown key 'model'. Did you mean 'onnx_path'?")
     table.check_keys(sorted(KEYS))
 
     def absolute(entry: stored.Entry) -> str:

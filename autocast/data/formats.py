@@ -43,13 +43,13 @@ def _npy(path: Path, _: Context) -> Iterator[Source]:
 
 
 def _npz(path: Path, context: Context) -> Iterator[Source]:
-    columns = npy.open_npz(path, context.spool)
     names = {spec.name for spec in context.inputs}
 
     def key(name: str) -> str | int:
         unnamed = re.fullmatch(r"arr_([0-9]{1,9})", name)
         return int(unnamed[1]) if unnamed and name not in names else name
 
+    columns = npy.open_npz(path, context.spool, lambda name: name in names or isinstance(key(name), int))
     yield Source(str(path), {key(name): column for name, column in columns.items()})
 
 

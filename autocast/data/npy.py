@@ -8,6 +8,7 @@ import struct
 import tokenize
 import warnings
 import zipfile
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -63,8 +64,9 @@ def open_npy(path: Path) -> Column:
     return OnDisk(header, path, offset)
 
 
-def open_npz(path: Path, spool: Spool) -> dict[str, Column]:
-    columns: dict[str, Column] = {}
+def open_npz(path: Path, spool: Spool, is_wanted: Callable[[str], bool]) -> dict[str, Column | list[Column]]:
+    """A member that is not wanted may hold anything. Only its name is kept, for a note or a suggestion."""
+    columns: dict[str, Column | list[Column]] = {}
     with path.open("rb") as file, zipfile.ZipFile(file) as archive:
         for member in archive.infolist():
             name = member.filename
@@ -75,6 +77,9 @@ def open_npz(path: Path, spool: Spool) -> dict[str, Column]:
             if not name.endswith(".npy") or re.match(r"__MACOSX/", name) or PurePosixPath(name).name[:2] == "._":
                 continue
             key, stored = name.removesuffix(".npy"), member.compress_type == zipfile.ZIP_STORED
+            if not is_wanted(key):
+                columns[key] = []
+                continue
             size = min(member.file_size, member.compress_size) if stored else member.file_size
             with archive.open(member) as stream:
                 header, offset = read_header(stream, size, f"{path}: '{key}'")

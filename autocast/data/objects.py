@@ -92,7 +92,10 @@ def _from_object(data: Any, label: str, context: Context) -> Iterator[Source]:
             f"{label} is a {type(data).__name__}. Give a path, a dict of arrays, or an iterable of such dicts."
         )
     for number, item in enumerate(items):
-        yield _from_item(item, f"{label}, feed {number}", context, copy=not in_memory)
+        if isinstance(item, os.PathLike):  # as from Path.glob
+            yield from read_sources(item, context)
+        else:
+            yield _from_item(item, f"{label}, feed {number}", context, copy=not in_memory)
 
 
 def _until_none(reader: Any) -> Iterator[Any]:

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from autocast import stored
 from autocast.data.columns import Source
 from autocast.data.formats import READERS, TEST_DATA_INPUT, Context, NotDataError, read_file
 from autocast.errors import CalibrationDataError, brief, listing
@@ -49,7 +50,7 @@ def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
 def _is_data(path: Path) -> bool:
     if path.suffix.lower() == ".pb":
         return TEST_DATA_INPUT.fullmatch(path.name) is not None
-    return path.suffix.lower() in READERS
+    return path.suffix.lower() in READERS and not (path.suffix.lower() == ".json" and stored.is_ours(path))
 
 
 def _candidates(text: str) -> list[Path]:

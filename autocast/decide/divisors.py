@@ -8,12 +8,14 @@ import numpy as np
 
 from autocast.decide.facts import Facts, Pin
 from autocast.graph import flow, operators
-from autocast.graph.index import Graph, Node
+from autocast.graph.index import INPUT, Graph, Node
 
 _LONGEST_FORMULA = 8  # nodes, between a square and its root, or a guard and its division
 _RESHAPING = operators.VIEWS | operators.CASTS | {"Expand", "Transpose"}
 _GUARDING = frozenset({"Add", "Sum", "Max", "Clip", "Where"})
-_IN_A_VARIANCE = _RESHAPING | _GUARDING | operators.AVERAGING | {"Sub", "Mul", "Div", "Relu", "Abs"}
+_IN_A_DIVISOR = _RESHAPING | _GUARDING | operators.AVERAGING | {"Mul", "Div"}
+_IN_A_VARIANCE = _IN_A_DIVISOR | {"Sub", "Relu", "Abs"}
+_FARTHEST_MEAN = 32  # in deviations; beyond it, rounding a value costs a hundredth of one
 
 
 def variances(facts: Facts) -> Iterator[Pin]:
@@ -22,7 +24,7 @@ def variances(facts: Facts) -> Iterator[Pin]:
     for root in graph.nodes:
         if operators.power(graph, root) not in (0.5, -0.5) or not (before := _from_squares(graph, root.inputs[0])):
             continue
-        after = [node for node in _to_division(graph, root) if not _divides_safely(facts, node)]
+        after = [node for node in to_division(graph, root) if not _divides_safely(facts, node)]
         if any(node.op == "Sub" for node in before):
             # A difference of two near-equal means needs the digits of all that goes into either.
             operands = [value for node in (*before, *after) for value in node.inputs]
@@ -36,7 +38,7 @@ def _from_squares(graph: Graph, value: str, steps: int = _LONGEST_FORMULA) -> li
     """The nodes on the ways from squares to this value."""
     if (node := graph.producers.get(value)) is None or not steps:
         return []
-    if operators.power(graph, node) == 2 or node.op == "ReduceSumSquare":
+    if operators.power(graph, node) == 2 or node.op == "ReduceSumSquare" or _is_self_product(node):
         return [node]
     if node.op not in _IN_A_VARIANCE:
         return []
@@ -44,22 +46,27 @@ def _from_squares(graph: Graph, value: str, steps: int = _LONGEST_FORMULA) -> li
     return [*found, node] if found else []
 
 
-def _to_division(graph: Graph, node: Node, inverted: bool = False, steps: int = _LONGEST_FORMULA) -> list[Node]:
+def _is_self_product(node: Node) -> bool:
+    return node.op == "Einsum" and len(node.inputs) == 2 and node.inputs[0] == node.inputs[1]
+
+
+def to_division(
+    graph: Graph, node: Node, inverted: bool = False, steps: int = _LONGEST_FORMULA, *, as_numerator: bool = False
+) -> list[Node]:
     """The nodes on the ways from this one to where its result divides, or is logged or rooted."""
     numerator = graph.scalar(node.inputs[0]) if node.op == "Div" else None
     inverted ^= (operators.power(graph, node) or 1) < 0 or numerator is not None
     found = []
     for reader, position in graph.uses(node.outputs[0]) if steps else ():
-        divides = (reader.op, position) == ("Div", 1)
-        if (
-            (divides and graph.scalar(reader.inputs[0]) is None)
-            or reader.op == "Log"
-            or (inverted and reader.op == "Mul")
-        ):
+        divides = reader.op == "Div" and (position == 1 or as_numerator)
+        is_inverse = divides and graph.scalar(reader.inputs[0]) is not None
+        if (divides and not is_inverse) or reader.op == "Log" or (inverted and reader.op == "Mul"):
             found.append(reader)
-        elif divides or (position == 0 and (operators.power(graph, reader) or 1) < 1):
-            found += [reader, *_to_division(graph, reader, inverted, steps - 1)]
-        elif reader.op in _RESHAPING | _GUARDING and (rest := _to_division(graph, reader, inverted, steps - 1)):
+        elif is_inverse or (position == 0 and (operators.power(graph, reader) or 1) < 1):
+            found += [reader, *to_division(graph, reader, inverted, steps - 1)]
+        elif reader.op in _IN_A_DIVISOR and (
+            rest := to_division(graph, reader, inverted, steps - 1, as_numerator=as_numerator)
+        ):
             found += [reader, *rest]
     return found
 
@@ -70,9 +77,26 @@ def guards(facts: Facts) -> Iterator[Pin]:
     for node in facts.ports:
         for value in graph.floats(node.inputs) if node.op in _GUARDING else ():
             guard = graph.small_constant(value)
-            if guard is not None and 0 < (size := np.abs(guard).max()) < tiny and (after := _to_division(graph, node)):
+            if guard is not None and 0 < (size := np.abs(guard).max()) < tiny and (after := to_division(graph, node)):
                 reason = f"guard: the {size:.2g} in '{node.name}' keeps a value from zero"
                 yield from (Pin(member, reason) for member in (node, *after) if not _divides_safely(facts, member))
+
+
+def standardizations(facts: Facts) -> Iterator[Pin]:
+    """Fixed statistics that need FP32: a mean that dwarfs its deviation, or a variance with few digits."""
+    graph = facts.graph
+    for node in facts.ports:
+        if node.op == "BatchNormalization" and (variance := facts.seen.get(node.inputs[4])) is not None:
+            if variance.low + node.attribute("epsilon", 1e-5) < facts.options.low.smallest_normal / 16:
+                yield Pin(node, f"variance: '{node.inputs[4]}' holds {variance.low:.2g}, with hardly an epsilon")
+        elif node.op == "Div" and (centring := graph.producers.get(node.inputs[0])) and centring.op == "Sub":
+            mean, deviation = (graph.small_constant(member.inputs[1]) for member in (centring, node))
+            if mean is None or deviation is None or len({mean.size, deviation.size} - {1}) > 1:
+                continue
+            if (np.abs(mean).reshape(-1) > _FARTHEST_MEAN * np.abs(deviation).reshape(-1)).any():
+                before = flow.upstream(graph, centring.inputs, lambda n: n.op in operators.MOVING or n.op == INPUT)
+                reason = f"variance: '{centring.name}' takes away a mean that dwarfs its deviation"
+                yield from (Pin(member, reason) for member in (*before, centring))
 
 
 def _divides_safely(facts: Facts, node: Node) -> bool:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-import numpy as np
-
 from autocast.decide.facts import Facts, Pin
 from autocast.graph import operators
 from autocast.graph.index import Node
@@ -17,17 +15,20 @@ _SATURATED = 20  # Tanh, Sigmoid and Erf are flat beyond this
 _LONGEST_WAY_TO_SATURATION = 6
 
 
+def _limit(facts: Facts, value: str) -> float:
+    is_weight = value in facts.graph.constants or value in facts.graph.defaults
+    return (facts.options.init_max or facts.options.low.largest) if is_weight else facts.activation_limit
+
+
 def is_too_large(facts: Facts, value: str) -> bool:
-    if (found := facts.ranges.get(value)) is None:
+    if (found := facts.ranges.get(value)) is None or found.peak <= _limit(facts, value):
         return False
     if value in facts.graph.constants or value in facts.graph.defaults:
-        return found.peak > (facts.options.init_max or facts.options.low.largest)
-    if found.peak <= facts.activation_limit:
-        return False
-    return facts.options.data_max is not None or not _only_saturates(facts, value, facts.options.low.largest)
+        return True
+    return facts.options.data_max is not None or not only_saturates(facts, value, facts.options.low.largest)
 
 
-def _only_saturates(facts: Facts, value: str, least: float, steps: int = _LONGEST_WAY_TO_SATURATION) -> bool:
+def only_saturates(facts: Facts, value: str, least: float, steps: int = _LONGEST_WAY_TO_SATURATION) -> bool:
     """Whether any size from ``least`` up, infinity too, has the same effect, as with x^3 in a GELU."""
 
     def saturates(node: Node, position: int) -> bool:
@@ -40,7 +41,7 @@ def _only_saturates(facts: Facts, value: str, least: float, steps: int = _LONGES
             left = least * abs(facts.graph.scalar(other) or 0)
         else:
             left = least - (facts.ranges[other].peak if other in facts.ranges else math.inf)
-        return left >= _SATURATED and _only_saturates(facts, node.outputs[0], left, steps - 1)
+        return left >= _SATURATED and only_saturates(facts, node.outputs[0], left, steps - 1)
 
     # A sum that overflows on its way may end at the wrong infinity, or NaN.
     is_sum = facts.graph.producers[value].op in operators.HEAVY
@@ -49,12 +50,10 @@ def _only_saturates(facts: Facts, value: str, least: float, steps: int = _LONGES
 
 def too_large(facts: Facts) -> Iterator[Pin]:
     """A tensor must fit the format, an activation with room to spare."""
-    options = facts.options
     for node, value in facts.operands():
         if is_too_large(facts, value):
-            is_weight = value in facts.graph.constants or value in facts.graph.defaults
-            limit = (options.init_max or options.low.largest) if is_weight else facts.activation_limit
-            yield Pin(node, f"too large: '{value}' reaches {facts.ranges[value].peak:.3g}, above {limit:.5g}")
+            peak, limit = facts.ranges[value].peak, _limit(facts, value)
+            yield Pin(node, f"too large: '{value}' reaches {peak:.3g}, above {limit:.5g}")
         elif value in facts.ranges and facts.ranges[value].nan:
             yield Pin(node, f"range unknown: '{value}' holds NaN in the original")
 
@@ -80,14 +79,3 @@ def unobserved(facts: Facts) -> Iterator[Pin]:
         for node, value in facts.operands():
             if value not in facts.ranges:
                 yield Pin(node, f"range unknown: calibration never saw a value in '{value}'")
-
-
-def quantization_scales(facts: Facts) -> Iterator[Pin]:
-    """A scale multiplies a whole tensor, so each one must keep all its digits."""
-    graph, low = facts.graph, facts.options.low
-    for node in facts.ports:
-        if node.op in (operators.QUANTIZE, operators.DEQUANTIZE) and (scale := node.inputs[1]) in graph.constants:
-            for values in graph.weights.chunks(graph.constants[scale]):
-                sizes = np.abs(values[values != 0].astype(np.float64))
-                if (unfit := sizes[(sizes < low.smallest_normal) | (sizes > low.largest)]).size:
-                    yield Pin(node, f"quantization scale: {low.label} cannot hold the {unfit[0]:.3g} in '{scale}'")

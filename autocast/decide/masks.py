@@ -1,16 +1,19 @@
-"""Masks: huge negative constants on their way into a Softmax, which are not overflows."""
+"""Masks: huge negative constants or inputs on their way into a Softmax, which are not overflows."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from autocast.graph import operators
-from autocast.graph.index import CARRY, Graph, Node
+from onnx import TensorProto
+
+from autocast.graph import flow, operators
+from autocast.graph.index import CARRY, INPUT, Graph, Node
 from autocast.measure.ranges import Ranges
 from autocast.precision import Format
 
 # A clamped mask may shrink by this much and still give a weight of exactly zero.
 _MOST_SHRINKING = 128
+_FIRST_OPSET_TO_CLAMP = 8  # before it, Max does not broadcast
 _PASSING = operators.MOVING | operators.CASTS | {"Add", "Sum", "Min", "Max", "Clip", "ScatterND", CARRY}
 _MASK_INPUTS = {"Attention": (3, 5), "MultiHeadAttention": (5,), "GroupQueryAttention": (10,)}
 
@@ -24,9 +27,8 @@ class Mask:
 
 
 def find_masks(graph: Graph, ranges: Ranges, low: Format) -> list[Mask]:
-    fills = [node.outputs[0] for node in graph.nodes if node.op == "ConstantOfShape"]
-    masks = []
-    for source in graph.floats([*graph.constants, *fills]):
+    masks = [mask for name in graph.floats(graph.inputs) if (mask := _given_mask(graph, ranges, name, low))]
+    for source in graph.literals():
         values = ranges[source]
         negative = values.low < -low.largest / 4 or values.infinite
         if negative != (values.high > low.largest / 4) and (
@@ -34,6 +36,21 @@ def find_masks(graph: Graph, ranges: Ranges, low: Format) -> list[Mask]:
         ):
             masks.append(Mask(source, *traced, needs_clamp=values.peak > low.mask_limit))
     return masks
+
+
+def _given_mask(graph: Graph, ranges: Ranges, name: str, low: Format) -> Mask | None:
+    """An input that is added to attention's scores is a mask, even if calibration saw it mask nothing."""
+    values = ranges.get(name)
+    is_bias = values is not None and values.low < values.high and values.low >= -low.largest / 4
+    if is_bias or graph.opset < _FIRST_OPSET_TO_CLAMP or name in graph.outputs:
+        return None
+    if (traced := _trace(graph, ranges, name, -1, low)) is None:
+        return None
+    signs, nodes = traced[0], [node for node in traced[1] if node.op != INPUT]
+    added = {value for node in nodes if node.op == "Add" for value in node.inputs if value not in signs}
+    meets_scores = any(node.op in _MASK_INPUTS for node in nodes) or not added.isdisjoint(flow.computed(graph))
+    only_passes = not any(node.op in ("Mul", "Div", "Sub", "Neg") for node in nodes)
+    return Mask(name, signs, nodes, needs_clamp=True) if meets_scores and only_passes else None
 
 
 def _trace(
@@ -67,10 +84,7 @@ def _only_tests(graph: Graph, node: Node, position: int, low: Format) -> bool:
     if node.op in operators.COMPARING:
         other = graph.scalar(node.inputs[1 - position])
         return other is not None and (abs(other) < low.mask_limit / _MOST_SHRINKING or abs(other) == float("inf"))
-    return node.op in operators.SHAPE_READERS or (node.op == "Cast" and node.attribute("to") == _BOOL)
-
-
-_BOOL = 9
+    return node.op in operators.SHAPE_READERS or (node.op == "Cast" and node.attribute("to") == TensorProto.BOOL)
 
 
 def _turn(graph: Graph, ranges: Ranges, node: Node, position: int) -> int:
@@ -88,15 +102,8 @@ def _turn(graph: Graph, ranges: Ranges, node: Node, position: int) -> int:
         return int(factor is not None and factor.low >= 1 and factor.high <= _MOST_SHRINKING)
     # A factor is a padding mask of zeros and ones, which calibration may have seen as all zeros.
     if factor is None or factor.peak == 0:
-        return (
-            -1
-            if (
-                node.inputs[position] in graph.constants
-                and ranges[node.inputs[position]].low > 0
-                and _is_negative(graph, node.inputs[1 - position])
-            )
-            else 1
-        )
+        is_positive = node.inputs[position] in graph.constants and ranges[node.inputs[position]].low > 0
+        return -1 if is_positive and _is_negative(graph, node.inputs[1 - position]) else 1
     if not 1 / _MOST_SHRINKING <= factor.peak <= 1:
         return 0
     return 1 if factor.low >= 0 else -1 if factor.high <= 0 else 0

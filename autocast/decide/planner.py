@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 
 from autocast.decide import limits, wishes
 from autocast.decide.facts import Facts, after_rescaling, gather
+from autocast.decide.masks import Mask
 from autocast.decide.partition import FP32, LOW, partition
 from autocast.decide.rescaling import choose_exponents
 from autocast.decide.rules import RULES
@@ -63,10 +64,14 @@ class Planner:
             elif len(free) < len(group) or any(map(_belongs_low, free)):
                 fixed |= dict.fromkeys(free, LOW)
         reasons |= dict.fromkeys(partition(self.facts, fixed, self.groups), _CHEAPER)
-        masks = [m.source for m in self.facts.masks if m.needs_clamp and any(n not in reasons for n in m.nodes)]
+        masks = [m.source for m in self.facts.masks if m.needs_clamp and self._is_rounded(m, reasons)]
         # What no plan can change is not the plan's to list.
         fp32 = {node.name: reasons[node] for node in self.nodes if node in reasons and node not in self.obstacles}
         return Plan(self._source, self.facts.options, fp32, self._exponents, tuple(masks))
+
+    def _is_rounded(self, mask: Mask, fp32: Container[Node]) -> bool:
+        source = self.facts.graph.producers.get(mask.source)
+        return any(node not in fp32 for node in (*mask.nodes, source) if node is not None)
 
     def untouched(self, reason: str) -> Plan:
         """The plan that leaves in FP32 all that the user did not force low."""

@@ -40,7 +40,8 @@ class _Chooser:
             peak = max(self._facts.ranges[v].peak for v in self._regions[first] if v in self._facts.ranges)
             if math.isfinite(peak):
                 least = math.ceil(math.log2(peak / self._facts.activation_limit))
-                _ = self._want(first, least + 1) or self._want(first, least)  # spare room, if the digits allow
+                if not self._want(first, least + 1):  # spare room, if the digits allow
+                    self._want(first, least)
         for node in reversed(self._kinds):
             if self._kinds[node] is Passage.PRODUCT and not self._absorbs(node):
                 self._pass_back(node)

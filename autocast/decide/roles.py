@@ -12,6 +12,7 @@ MOST_WORK_FOR_A_LENGTH = 0.25
 
 _PERIODIC = ("Sin", "Cos", "Tan", "Mod")
 _IN_A_TOTAL = operators.MOVING | operators.CASTS | {"Add", "Sub", "Sum", "Mul", "Clip", "Min", "Max", CARRY}
+_IN_A_LIKELIHOOD = (_IN_A_TOTAL - {CARRY}) | operators.AVERAGING | {"Div"}
 _SIXTEEN_BIT_INSIDE = ("ReduceLogSumExp", "MeanVarianceNormalization")
 
 
@@ -65,18 +66,35 @@ def lengths(facts: Facts) -> Iterator[Pin]:
     if not (decisions := [node for node in graph.nodes if operators.is_decision(graph, node)]):
         return
     filters = [node for node in graph.nodes if node.op in operators.FILTERS]
-    conditions = [value for node in filters for value in node.inputs[node.op == "Compress" :]]
+    conditions = [node.inputs[1] if node.op == "Compress" else value for node in filters for value in node.inputs]
     logic = flow.upstream(graph, conditions, lambda node: flow.carries_values(node) and node.op not in operators.HEAVY)
     setters = flow.size_setters(graph) | flow.outputs_of([*filters, *logic])
     pinned: set[Node] = set()
-    for decision in reversed(decisions):
-        if decision not in pinned and not setters.isdisjoint(decision.outputs):
-            feeding = flow.upstream(graph, decision.inputs, flow.carries_values)
-            if facts.work.share(feeding) < MOST_WORK_FOR_A_LENGTH:
-                pinned.update(feeding)
-                yield from (
-                    Pin(node, f"length: it leads to '{decision.name}', which sets a length") for node in feeding
-                )
+    too_dear: set[Node] = set()
+    spent = 0.0
+    for decision in decisions:
+        if decision in too_dear or setters.isdisjoint(decision.outputs):
+            continue
+        feeding = flow.upstream(graph, decision.inputs, lambda node: flow.carries_values(node) and node not in pinned)
+        if (share := spent + facts.work.share(feeding)) < MOST_WORK_FOR_A_LENGTH:
+            spent = share
+            pinned.update(feeding)
+            yield from (Pin(node, f"length: it leads to '{decision.name}', which sets a length") for node in feeding)
+        else:
+            too_dear.update(
+                flow.downstream(graph, decision.inputs, lambda n: flow.carries_values(n) and n not in too_dear)
+            )
+
+
+def log_probabilities(facts: Facts) -> Iterator[Pin]:
+    """A confident model's probabilities round to 0 and 1, and their logarithms are then infinite."""
+    graph = facts.graph
+    for log in (node for node in facts.ports if node.op == "Log"):
+        between = flow.upstream(graph, log.inputs, lambda node: node.op in _IN_A_LIKELIHOOD, floats_only=True)
+        read = (graph.producers.get(value) for node in (log, *between) for value in node.inputs)
+        if sources := [node for node in read if node is not None and node.op in ("Softmax", "Sigmoid")]:
+            reason = f"guard: it takes a probability to the Log '{log.name}'"
+            yield from (Pin(node, reason) for node in (*sources, *between, log))
 
 
 def running_sums(facts: Facts) -> Iterator[Pin]:

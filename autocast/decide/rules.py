@@ -1,18 +1,25 @@
 """Every rule, in order of precedence: a node's reason is that of the first rule that pins it."""
 
-from autocast.decide import divisors, limits, roles, wishes
+from autocast.decide import divisors, growth, limits, quantization, roles, wishes
 from autocast.decide.facts import Rule
 
 RULES: tuple[Rule, ...] = (
     wishes.excluded,
     wishes.deep_reductions,
-    limits.quantization_scales,
+    quantization.scales,
+    quantization.integer_sums,
+    quantization.spans,
     divisors.variances,
     divisors.guards,
+    divisors.standardizations,
     roles.running_sums,
     roles.exact_values,
     roles.lengths,
+    roles.log_probabilities,
+    growth.positions,
+    growth.long_sums,
     limits.too_large,
+    growth.dormant_values,
     limits.too_small,
     limits.unobserved,
 )

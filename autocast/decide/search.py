@@ -51,7 +51,7 @@ def search(planner: Planner, verifier: Verifier) -> Candidate:
 
     def judge(plan: Plan) -> Candidate:
         applied = apply(planner.graph, plan)
-        return Candidate(plan, applied, verifier.verify(applied.converted))
+        return Candidate(plan, applied, verifier.verify(applied.converted, tolerance))
 
     first = judge(planner.plan())
     if _is_good(first, tolerance) or set(planner.low_nodes(first.plan)) <= planner.forced:
@@ -87,8 +87,8 @@ def _promote(
             suspects = Suspects(planner, first.plan, trial, coarseness=tolerance / goal(first.verdict, tolerance))
             # The steering feeds are not typical, so aim at the share of their error that all feeds must lose.
             steered, wanted = trial(planner.low_nodes(tried[-1].plan)), 0.97 * goal(verdict, tolerance)
-            shrink = wanted / verdict.needed_tolerance
-            target = min(0.95 * target, steered * shrink if math.isfinite(steered) and shrink > 0.25 else wanted)
+            ratio = steered / verdict.needed_tolerance
+            target = min(0.95 * target, wanted * ratio if 0 < ratio < math.inf else wanted)
             ranking = ranking or suspects.rank(target, most_trials)
             chosen, reach = suspects.choose(ranking, target, max(reach, 1))
         tried.append(judge(planner.plan(_reasons(chosen))))

@@ -6,9 +6,10 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from autocast.errors import UsageError, suggestion
+from autocast.graph.clamp import clamp_masks
 from autocast.graph.index import Graph
 from autocast.graph.ports import Solution, solve
-from autocast.graph.rescale import Rescaled, clamp_masks, rescale
+from autocast.graph.rescale import Rescaled, rescale
 from autocast.graph.rewrite import rewrite
 from autocast.plan import Plan
 
@@ -26,8 +27,7 @@ def apply(graph: Graph, plan: Plan) -> Applied:
     _require(plan, "rescaled", plan.exponents, set(graph.floats(graph.producers)), "FP32 activation")
     rescaled = rescale(graph, plan.exponents)
     graph = rescaled.graph
-    fills = [node.outputs[0] for node in graph.nodes if node.op == "ConstantOfShape"]
-    _require(plan, "masks", plan.masks, set(graph.floats([*graph.constants, *fills])), "FP32 constant")
+    _require(plan, "masks", plan.masks, {*graph.literals(), *graph.floats(graph.inputs)}, "FP32 constant or input")
     _require(plan, "fp32", plan.fp32, graph.by_name, "node")
     graph = clamp_masks(graph, plan.masks, plan.options.low.mask_limit)
     ports = solve(graph, plan.options)

@@ -9,10 +9,8 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from autocast.graph import protos
-from autocast.graph.index import OUTPUT, Graph, Node
+from autocast.graph.index import FIRST_IR_WITH_OVERRIDES, OUTPUT, Graph, Node
 from autocast.graph.weights import Array
-
-_FIRST_IR_WITHOUT_WEIGHT_INPUTS = 4
 
 
 class Edit:
@@ -68,7 +66,7 @@ class Edit:
         copy = self._initializers[name] = self.proto.graph.initializer.add()
         copy.CopyFrom(tensor)
         copy.name, self.homes[name] = name, 0
-        if self.proto.ir_version < _FIRST_IR_WITHOUT_WEIGHT_INPUTS:
+        if self.proto.ir_version < FIRST_IR_WITH_OVERRIDES:
             self._declare(self.proto.graph.input, name, tensor.data_type, list(tensor.dims))
         return copy
 

@@ -27,7 +27,7 @@ from autocast.graph.weights import Array, Weights, is_on_disk
 from autocast.precision import FLOAT
 
 INPUT, OUTPUT, CARRY = "Input", "Output", "Carry"
-_FIRST_IR_WITH_OVERRIDES = 4
+FIRST_IR_WITH_OVERRIDES = 4  # before it, every weight had to be listed as an input; since, that makes it overridable
 _KEEP_VALUES = ("Identity", "Cast", "CastLike", "Reshape", "Unsqueeze", "Squeeze", "Expand")
 
 
@@ -86,7 +86,7 @@ class Graph:
 
         main = proto.graph
         defaults = {tensor.name: tensor for tensor in main.initializer}
-        can_override = proto.ir_version >= _FIRST_IR_WITH_OVERRIDES
+        can_override = proto.ir_version >= FIRST_IR_WITH_OVERRIDES
         self.inputs = [v.name for v in main.input if can_override or v.name not in defaults]
         self.defaults = {name: defaults[name] for name in self.inputs if name in defaults}
         self.outputs = [value.name for value in main.output]
@@ -116,6 +116,14 @@ class Graph:
     def floats(self, values: Iterable[str]) -> list[str]:
         """Those of the values that are FP32 tensors."""
         return [value for value in values if self.types.get(value) == FLOAT]
+
+    def literals(self) -> list[str]:
+        """The FP32 values that the model spells out: its constants, and what ConstantOfShape fills in."""
+        return self.floats([*self.constants, *(node.outputs[0] for node in self.nodes if node.op == "ConstantOfShape")])
+
+    def is_loop(self, node: Node) -> bool:
+        """Before opset 9 a Scan had another signature, and its values stay as they are."""
+        return node.op == "Loop" or (node.op == "Scan" and self.opset >= 9)
 
     def shape(self, value: str) -> DeclaredShape | None:
         if value not in self._shapes:
@@ -217,7 +225,7 @@ class Graph:
         if node.op == "If":
             for position, name in enumerate(node.outputs):
                 yield carry([Slot(body, position) for body in node.bodies], name)
-        elif node.op == "Loop" or (node.op == "Scan" and self.opset >= 9):
+        elif self.is_loop(node):
             (body,) = node.bodies
             inner = [value.name for value in self.scopes[body].input]
             # A Loop's body takes a counter and a condition before its state, and gives a condition.

@@ -25,6 +25,7 @@ ModelSource = AnyPath | ModelProto
 _TOO_DEEP = f"its subgraphs are nested more than {wire.MAX_SUBGRAPH_DEPTH} deep, which is the limit."
 _RAW_DATA, _FLOAT_DATA = 9, 4
 _HAS_WHOLE_BYTES = {*range(1, 8), *range(9, 21)}  # the element types that are not strings or packed
+_KNOWN_TYPES = frozenset(TensorProto.DataType.values())
 _LEFT_IN_PLACE = "autocast:offset"
 
 
@@ -213,9 +214,6 @@ def _check_header(tensor: TensorProto) -> None:
         _check_length(tensor, len(tensor.raw_data))
     elif tensor.data_type == TensorProto.FLOAT and not is_on_disk(tensor):
         _check_length(tensor, 4 * len(tensor.float_data))
-
-
-_KNOWN_TYPES = frozenset(TensorProto.DataType.values())
 
 
 def _check_length(tensor: TensorProto, length: int) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from onnx import TensorProto
+
 from autocast.graph.index import CARRY, Graph, Node
 from autocast.precision import FLOAT_TYPES
 
@@ -22,6 +24,7 @@ REARRANGING = VIEWS | _set("Transpose Concat Expand Tile DepthToSpace SpaceToDep
 # The output holds some values of the float inputs, and perhaps zeros.
 SELECTING = _set("Slice Split Gather GatherElements GatherND Compress Where Pad Trilu")
 MOVING = REARRANGING | SELECTING
+SCATTERS = _set("ScatterND ScatterElements")
 LOOKUPS = _set("Gather GatherElements GatherND")
 # Values pass through these without being rounded.
 EXACT = MOVING | _set("Relu MaxPool GlobalMaxPool Neg Abs Max Min ReduceMax ReduceMin") | {CARRY}
@@ -54,6 +57,8 @@ DRAWING = RANDOM | _set("Bernoulli Multinomial")
 ROUNDING = _set("Floor Ceil Round")
 COMPARING = _set("Equal Greater GreaterOrEqual Less LessOrEqual")
 _CHOOSING = _set("ArgMax ArgMin TopK NonZero NonMaxSuppression Hardmax Sign Multinomial")
+_DECIDING = ROUNDING | COMPARING | _CHOOSING | CASTS
+_WHOLE_TYPES = {number for name, number in TensorProto.DataType.items() if "INT" in name or name == "BOOL"}
 
 # The attribute that sets the type of an output that no input binds.
 TYPE_ATTRIBUTES = {
@@ -95,22 +100,11 @@ SIZES = {
 FILTERS = _set("NonZero Compress NonMaxSuppression Unique")
 
 
-def truncates(graph: Graph, node: Node) -> bool:
-    """Whether the node is a Cast to an integer or a boolean."""
-    return node.op in CASTS and graph.types.get(node.outputs[0]) in _INTEGER_TYPES
-
-
-_INTEGER_TYPES = (2, 3, 4, 5, 6, 7, 9, 12, 13)
-
-
 def is_decision(graph: Graph, node: Node) -> bool:
     """Whether the node turns floats into a choice, which the smallest error can change."""
     if node.op not in _DECIDING or not node.inputs or graph.types.get(node.inputs[0]) not in FLOAT_TYPES:
         return False
-    return node.op not in CASTS or truncates(graph, node)
-
-
-_DECIDING = ROUNDING | COMPARING | _CHOOSING | CASTS
+    return node.op not in CASTS or graph.types.get(node.outputs[0]) in _WHOLE_TYPES
 
 
 def power(graph: Graph, node: Node) -> float | None:

@@ -8,18 +8,19 @@ from onnx import ModelProto, helper
 
 from autocast.errors import ModelError, UsageError, brief, counted, listing
 from autocast.graph import operators, ports, protos, targets
-from autocast.graph.index import Graph
+from autocast.graph.index import FIRST_IR_WITH_OVERRIDES, INPUT, OUTPUT, Graph, Node
 from autocast.graph.prepare import prepare
 from autocast.log import logger, warn
 from autocast.options import Options
 
 # The opsets that brought BF16, Q/DQ with 16-bit scales, and BF16 convolutions.
 _MILESTONES = (13, 19, 22)
-_WORTH_RAISING_FOR = operators.HEAVY | {operators.QUANTIZE, operators.DEQUANTIZE}
+_WORTH_RAISING_FOR = operators.HEAVY | {operators.QUANTIZE, operators.DEQUANTIZE, INPUT, OUTPUT}
+_SET_ASIDE = "autocast.set_aside"
 
 
 def at_least(graph: Graph, opset: int | None) -> Graph:
-    if opset is None or opset <= graph.opset or "" not in graph.opsets:
+    if opset is None or opset <= graph.opset:
         return graph
     if opset > (newest := onnx.defs.onnx_opset_version()):
         raise UsageError(f"--opset {opset} does not exist: the newest that the installed onnx knows is {newest}.")
@@ -36,9 +37,6 @@ def at_least(graph: Graph, opset: int | None) -> Graph:
             f"Export it at opset {opset}."
         ) from error
     return Graph(prepare(_with_nodes_of(converted, graph, opset), graph.weights), graph.weights)
-
-
-_SET_ASIDE = "autocast.set_aside"
 
 
 def _with_nodes_of(converted: ModelProto, graph: Graph, opset: int) -> ModelProto:
@@ -58,11 +56,26 @@ def _with_nodes_of(converted: ModelProto, graph: Graph, opset: int) -> ModelProt
         if entry.domain in ("", "ai.onnx"):
             entry.version = opset
     model.ir_version = max(model.ir_version, helper.find_min_ir_version_for([helper.make_opsetid("", opset)]))
-    # Before IR 4 every weight had to be listed as an input. Afterwards that would make it overridable.
     for position in reversed(range(len(model.graph.input))):
-        if model.ir_version >= 4 and model.graph.input[position].name not in graph.inputs:
+        if model.ir_version >= FIRST_IR_WITH_OVERRIDES and model.graph.input[position].name not in graph.inputs:
             del model.graph.input[position]
     return model
+
+
+def _is_misconverted(graph: Graph, node: Node, opset: int) -> bool:
+    """ONNX's converter rounds the other way in a nearest Resize that shrinks, and breaks a GroupNormalization."""
+    if node.op == "Resize" and graph.opset < 11 and node.attribute("mode", b"nearest") == b"nearest":
+        return (scales := graph.small_constant(node.inputs[1])) is None or bool(scales.min() < 1)
+    return node.op == "GroupNormalization" and graph.opset < 21 <= opset
+
+
+def _harm(graph: Graph, target: str, opset: int) -> str | None:
+    ops = dict.fromkeys(node.op for node in graph.nodes)
+    if changed := [node.name for node in graph.nodes if _is_misconverted(graph, node, opset)]:
+        return f"ONNX's converter may change what {listing(changed)} computes. Export the model at opset {opset}"
+    if losers := [op for op in ops if targets.loses_kernel(target, op, graph.opset, opset)]:
+        return f"{listing(losers)} would have no kernel. Pass --opset {opset} to accept that"
+    return None
 
 
 def raise_where_useful(graph: Graph, options: Options) -> Graph:
@@ -77,12 +90,8 @@ def raise_where_useful(graph: Graph, options: Options) -> Graph:
     for opset in _MILESTONES:
         if opset <= graph.opset or not fewest or (count := blocked(opset)) >= fewest:
             continue
-        ops = dict.fromkeys(node.op for node in graph.nodes)
-        if losers := [op for op in ops if targets.loses_kernel(options.target, op, graph.opset, opset)]:
-            warn(
-                f"{counted(fewest - count, 'heavy or Q/DQ node')} could be {options.low.label} at opset {opset}, "
-                f"where {listing(losers)} would have no kernel. Pass --opset {opset} to accept that."
-            )
+        if harm := _harm(graph, options.target, opset):
+            warn(f"{counted(fewest - count, 'more node')} could be {options.low.label} at opset {opset}, where {harm}.")
         else:
             best, fewest = opset, count
     if best == graph.opset:

@@ -87,35 +87,42 @@ def _plugin(graph: Graph, node: Node, types: syntax.PluginTypes) -> Ports:
 
 
 def _solve(graph: Graph, node: Node, options: Options) -> Ports:
-    if node.is_boundary and node.op != CARRY:
-        if node.op == OUTPUT and node.inputs[0] in graph.constants:
-            return _uniform(graph, node, Port.FP32, "it is a constant")
-        if options.keep_io_types:
-            return _uniform(graph, node, Port.FP32, "--keep_io_types is given")
-        return _uniform(graph, node, Port.FOLLOWS)
-    assert node.proto is not None
-    blocked = options.tensor_block_dict.get(node.proto.op_type)
+    blocked = options.tensor_block_dict.get(node.proto.op_type) if node.proto is not None else None
     if blocked is not None and signature_of(graph, node) is None:
-        ports = _uniform(graph, node, Port.LOW)
-        inputs, outputs = (
-            tuple(Port.FP32 if port and i in blocked.get(key, ()) else port for i, port in enumerate(side))
-            for key, side in (("inp", ports.inputs), ("out", ports.outputs))
-        )
-        return Ports(inputs, outputs)
+        return _holding(_uniform(graph, node, Port.LOW), blocked)
     if reason := obstacle(graph, node, options, graph.opset):
         return _uniform(graph, node, Port.FP32, reason)
-    if node.op == CARRY:
+    if node.is_boundary:
         return _uniform(graph, node, Port.FOLLOWS)
     ports = _by_type_variable(graph, node, options)
-    for key, side in (("inp", ports.inputs), ("out", ports.outputs)):
-        if blocked and any(port not in (None, Port.FP32) for i, port in enumerate(side) if i in blocked.get(key, ())):
-            return _uniform(graph, node, Port.FP32, "tensor_block_dict holds one of its tensors")
+    if blocked and _holding(ports, blocked) != ports:
+        return _uniform(graph, node, Port.FP32, "tensor_block_dict holds one of its tensors")
     return ports
+
+
+def _holding(ports: Ports, blocked: Mapping[str, tuple[int, ...]]) -> Ports:
+    """The ports, with those that ``tensor_block_dict`` lists in FP32."""
+    inputs, outputs = (
+        tuple(Port.FP32 if port and i in blocked.get(key, ()) else port for i, port in enumerate(side))
+        for key, side in (("inp", ports.inputs), ("out", ports.outputs))
+    )
+    return Ports(inputs, outputs)
+
+
+def _interface_obstacle(graph: Graph, node: Node, options: Options, opset: int) -> str | None:
+    if node.op == OUTPUT and node.inputs[0] in graph.constants:
+        return "it is a constant"
+    if options.keep_io_types:
+        return "--keep_io_types is given"
+    if (cast := signature("", "Cast", opset)) is None or options.low.schema_type not in cast.types(cast.output(0)):
+        return f"Cast has no {options.low.label} form at opset {opset}"
+    return None
 
 
 def obstacle(graph: Graph, node: Node, options: Options, opset: int) -> str | None:
     """Why the node would have no 16-bit form if the model had this opset."""
-    assert node.proto is not None
+    if node.proto is None:
+        return _interface_obstacle(graph, node, options, opset)
     known, low, op = signature_of(graph, node, opset), options.low, node.proto.op_type
     if known is None:
         return f"the types that {op} takes are unknown (see --trt_plugins_precision)"
@@ -125,6 +132,8 @@ def obstacle(graph: Graph, node: Node, options: Options, opset: int) -> str | No
         return "it works on a sequence, an optional or a value of unknown type"
     if node.op not in operators.CASTS and any(graph.types.get(value) in FLOAT_TYPES[1:] for value in node.operands):
         return "it already has operands of another float type"
+    if node.op in operators.SCATTERS and node.attribute("reduction", b"none") != b"none":
+        return f"{op} with a reduction has no {low.label} kernel on the CPU, and elsewhere rounds each step"
     main = known.output(0) if graph.floats(node.outputs[:1]) or node.op == CARRY else known.input(0)
     if node.op != CARRY and not graph.floats(node.outputs[:1] + node.inputs[:1]):
         return "its FP32 inputs only steer it"

@@ -17,10 +17,11 @@ from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorPro
 
 from autocast.errors import ModelError, brief
 from autocast.graph.annotate import annotate
-from autocast.graph.protos import Names, all_nodes, attribute, bodies, scopes, set_attribute
+from autocast.graph.protos import Names, all_nodes, attribute, bodies, opsets, scopes, set_attribute
 from autocast.graph.weights import SMALLEST_ON_DISK, Weights, embed, is_on_disk
 
 MAX_DENSE_ELEMENTS = 1 << 28
+_ADDED_OPSET = 13
 _PLAIN_CONSTANTS = {
     "value_float": np.float32,
     "value_floats": np.float32,
@@ -32,6 +33,8 @@ _PLAIN_CONSTANTS = {
 def prepare(model: ModelProto, weights: Weights) -> ModelProto:
     if model.functions:
         model = _inline_functions(model)
+    if "" not in opsets(model):  # as in a model of ai.onnx.ml operators alone, which Casts and probes need
+        model.opset_import.add(domain="", version=_ADDED_OPSET)
     model.graph.name = model.graph.name or "main"
     for scope in list(scopes(model.graph)):
         _make_constants_dense(scope, weights)

@@ -1,4 +1,4 @@
-"""Holds chosen tensors divided by powers of two, and clamps masks, while the graph is still FP32.
+"""Holds chosen tensors divided by powers of two, while the graph is still FP32.
 
 Any choice of exponents gives a graph with the same outputs. Each node reconciles what it reads with
 what it must write: in a weight of its own where it has one, else with a Mul.
@@ -7,7 +7,7 @@ what it must write: in a weight of its own where it has one, else with a Mul.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -16,10 +16,8 @@ import numpy as np
 from autocast.graph import operators, protos
 from autocast.graph.edit import Edit
 from autocast.graph.index import OUTPUT, Graph, Node
-from autocast.graph.weights import Clamp, Scale
+from autocast.graph.weights import MAX_ELEMENTS_TO_COPY, Scale
 from autocast.precision import FLOAT
-
-_MAX_ELEMENTS_TO_COPY = 16
 
 
 class Passage(Enum):
@@ -49,7 +47,7 @@ def passage(graph: Graph, node: Node) -> Passage:
 def is_own(graph: Graph, value: str) -> bool:
     """Whether one reader may scale this constant: it is no one else's, or is small enough to copy."""
     tensor = graph.constants.get(value)
-    return tensor is not None and (len(graph.uses(value)) == 1 or math.prod(tensor.dims) <= _MAX_ELEMENTS_TO_COPY)
+    return tensor is not None and (len(graph.uses(value)) == 1 or math.prod(tensor.dims) <= MAX_ELEMENTS_TO_COPY)
 
 
 def absorbing_input(graph: Graph, node: Node) -> int | None:
@@ -77,20 +75,12 @@ def rescale(graph: Graph, exponents: Mapping[str, int]) -> Rescaled:
     return _Rescaler(graph, exponents).run() if exponents else Rescaled(graph)
 
 
-def clamp_masks(graph: Graph, masks: Iterable[str], limit: float) -> Graph:
-    if not (masks := list(masks)):
-        return graph
-    edit = Edit(graph)
-    for value in masks:
-        graph.weights.change(edit.tensor(value), Clamp(limit))
-    return edit.to_graph()
-
-
 class _Rescaler:
     def __init__(self, graph: Graph, exponents: Mapping[str, int]) -> None:
         self.graph, self.exponents, self.edit = graph, exponents, Edit(graph)
         self.result = Rescaled(graph)
         self.versions: dict[tuple[str, int], str] = {}  # (value, exponent) -> the name that holds it
+        self.sources: dict[str, str] = {}  # value -> the name that its own node writes
 
     def run(self) -> Rescaled:
         # Loops read values that are made later, so every source is settled before any reader.
@@ -134,7 +124,7 @@ class _Rescaler:
         leaves = any(reader.op == OUTPUT or reader.slots is not None for reader in self.graph.readers(value))
         name = self.edit.detach(value, "scaled") if written and leaves else value
         self._note(value, written, name)
-        self.versions[value, _SOURCE] = name
+        self.sources[value] = name
         if name != value:
             self._multiply(value, 0, value)
 
@@ -154,7 +144,7 @@ class _Rescaler:
             edit.rewire(node, position, name)
 
     def _multiply(self, value: str, exponent: int, name: str) -> str:
-        source = self.versions.get((value, _SOURCE), value)
+        source = self.sources.get(value, value)
         shift = self.result.origins.get(source, (value, 0))[1] - exponent
         factor = self.edit.add_constant(f"{name}_factor", np.float32(2.0**shift))
         self.edit.add("Mul", [source, factor], name, FLOAT, scope=self.graph.homes[value])
@@ -165,6 +155,3 @@ class _Rescaler:
         self.versions[value, exponent] = name
         if exponent or name != value:
             self.result.origins[name] = (value, exponent)
-
-
-_SOURCE = 1 << 30  # in place of an exponent: the name that the value's own node writes

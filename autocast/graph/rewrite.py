@@ -11,12 +11,9 @@ from autocast.graph import operators, protos
 from autocast.graph.edit import Edit
 from autocast.graph.index import OUTPUT, Graph, Node
 from autocast.graph.ports import Port, Solution, is_low
-from autocast.graph.weights import Retype
+from autocast.graph.weights import MAX_ELEMENTS_TO_COPY, Retype
 from autocast.options import Options
 from autocast.precision import FLOAT
-
-# A constant this small is stored in both types rather than cast, so that fusion patterns still see it.
-_MAX_ELEMENTS_TO_COPY = 16
 
 Use = tuple[Node, int]
 
@@ -91,4 +88,4 @@ def _is_worth_copying(graph: Graph, value: str, uses: list[Use], options: Option
     # TensorRT needs a Q/DQ scale to be a constant.
     if any(node.op in (operators.QUANTIZE, operators.DEQUANTIZE) and position == 1 for node, position in uses):
         return True
-    return math.prod(tensor.dims) <= _MAX_ELEMENTS_TO_COPY and (limit is None or graph.weights.length(tensor) <= limit)
+    return math.prod(tensor.dims) <= MAX_ELEMENTS_TO_COPY and (limit is None or graph.weights.length(tensor) <= limit)

@@ -24,6 +24,7 @@ from autocast.precision import BFLOAT16, FLOAT, FLOAT16
 from autocast.runtime import halves
 
 SMALLEST_ON_DISK = 4096  # shape inference and ONNX Runtime need small tensors in the proto
+MAX_ELEMENTS_TO_COPY = 16  # such a constant is stored in each form that is needed, so that fusions still see it
 CHUNK_BYTES = 1 << 20
 _MOST_MAPPED_FILES = 32
 

@@ -23,6 +23,7 @@ from autocast.precision import FLOAT, FLOAT_TYPES
 class Decision:
     node: Node
     choice: str  # the output that holds it
+    rank: int | None
     evidence: tuple[int, ...]  # the positions of the inputs that the model computed
 
 
@@ -55,8 +56,12 @@ def find_decisions(graph: Graph) -> list[Decision]:
             and not sets_a_length
             and not (only_selects and _is_piecewise(graph, node))
         ):
-            found.append(Decision(node, choice, evidence))
+            found.append(Decision(node, choice, _rank(graph, choice), evidence))
     return found
+
+
+def _rank(graph: Graph, value: str) -> int | None:
+    return None if (shape := graph.shape(value)) is None else len(shape)
 
 
 def _is_piecewise(graph: Graph, node: Node) -> bool:
@@ -90,7 +95,9 @@ def add_replays(graph: Graph, decisions: Sequence[Decision]) -> tuple[Graph, lis
 def _counterpart(graph: Graph, decision: Decision) -> Node | None:
     for node in (graph.producers.get(decision.choice), graph.by_name.get(decision.node.name)):
         if node is not None and node.op == decision.node.op and node.scope == 0 and operators.is_decision(graph, node):
-            return node if graph.types.get(node.outputs[-1]) else None
+            # Raising the opset may flatten a node's operands.
+            ranks = {_rank(graph, node.outputs[-1]), decision.rank} - {None}
+            return node if graph.types.get(node.outputs[-1]) and len(ranks) <= 1 else None
     return None
 
 

@@ -88,8 +88,9 @@ def _exposing(graph: Graph, values: Sequence[str]) -> Graph:
 
 def _error(expected: Array, actual: Array) -> tuple[float, float]:
     """The relative error, apart from masks and a rescaling by a power of two; and the original's peak."""
-    if expected.shape != actual.shape:
+    if expected.size != actual.size:
         return math.inf, 0.0
+    actual = actual.reshape(expected.shape)  # raising the opset flattens a Softmax
     counts = np.isfinite(expected) & (expected > _MASKED)
     expected, actual = expected[counts].astype(np.float64), actual[counts].astype(np.float64)
     peak = float(np.abs(expected).max(initial=0))

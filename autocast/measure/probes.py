@@ -77,7 +77,7 @@ class _Prober:
         for owner in self._owners.get(scope, ()):
             if owner.op == "If":
                 parts += self._out_of_branches(owner)
-            elif owner.op == "Loop" or (owner.op == "Scan" and self._graph.opset >= 9):
+            elif self._graph.is_loop(owner):
                 parts += self._out_of_loop(owner)
         if len(parts) <= 1:
             return parts[0] if parts else Lanes()

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import reduce
 
 import numpy as np
-from onnx import TensorProto
+from onnx import TensorProto, numpy_helper
 
 from autocast.graph import operators
 from autocast.graph.index import Graph, Node
@@ -51,9 +51,9 @@ def weight_ranges(graph: Graph, skip: Container[str] = ()) -> dict[str, Range]:
     for node in graph.nodes:
         if node.op == "ConstantOfShape":
             tensors[node.outputs[0]] = node.attribute("value") or TensorProto(data_type=FLOAT, dims=[0])
-    return {
-        name: weight_range(t, graph.weights) for name, t in tensors.items() if t.data_type == FLOAT and name not in skip
-    }
+        elif node.op in operators.CASTS and (values := graph.small_constant(node.inputs[0])) is not None:
+            tensors[node.outputs[0]] = numpy_helper.from_array(values.astype(np.float64))
+    return {name: weight_range(tensors[name], graph.weights) for name in graph.floats(tensors) if name not in skip}
 
 
 def complete(graph: Graph, known: Ranges, guess_for: Format | None = None) -> dict[str, Range]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -17,11 +18,12 @@ from autocast.files import Spool
 from autocast.graph.edit import Edit
 from autocast.graph.index import Graph
 from autocast.graph.weights import Array
-from autocast.log import progress
+from autocast.log import progress, warn
 from autocast.measure.decisions import find_decisions
 from autocast.measure.emulate import emulate
 from autocast.measure.noise import fix_noise
 from autocast.measure.runner import Outputs, on_runtime
+from autocast.measure.verdict import difference
 from autocast.runtime.providers import Backend
 
 
@@ -41,6 +43,7 @@ class Reference:
         self._hidden = [v for d in self.decisions for v in (d.choice, *(d.node.inputs[i] for i in d.evidence))]
         self._stored: dict[int, dict[str, Column]] = {}
         self._spool = Spool()
+        self._is_settled = False
 
     @cached_property
     def runnable(self) -> Graph:
@@ -86,6 +89,27 @@ class Reference:
         self.expose(edit := Edit(self.runnable))
         for index, outputs in self.run(edit.finish(), missing, "Running the original"):
             self.store(index, outputs)
+
+    def settle(self, index: int, limit: float) -> bool:
+        """Whether the model moves by more than ``limit`` with the runtime's optimisations alone. It asks once.
+
+        Quantized models and vocoders amplify even FP32's last digit. Those are run literally from here on.
+        """
+        if self._is_settled:
+            return False
+        self._is_settled, literal = True, replace(self.backend, literal=True)
+        with on_runtime(self.runnable.proto, self.graph.weights, literal) as runner:
+            outputs = runner.run(self.feeds[index])
+        drift = max(difference(self.value(index, name), as_array(outputs[name])).error for name in self.graph.outputs)
+        if drift <= limit:
+            return False
+        warn(
+            f"The model amplifies the smallest rounding, as quantized ones do: in FP32, ONNX Runtime's optimisations "
+            f"alone move its outputs by {drift:.2g}. A tolerance below that keeps much of it in FP32."
+        )
+        self.backend = literal
+        self._stored.clear()
+        return True
 
     def value(self, index: int, name: str) -> Array:
         return self._stored[index][name].read()

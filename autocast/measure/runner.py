@@ -58,10 +58,11 @@ class Runner:
 def on_runtime(model: ModelProto, weights: Weights, backend: Backend, feeds: int = 1) -> Iterator[Runner]:
     """``feeds`` is how many are going to be run in a row."""
     ops = [node.op_type for node in protos.all_nodes(model)]
+    feeds = 1 if backend.literal else feeds
     # A seeded generator moves on with each run, so the runs must keep their order.
     is_parallel = feeds > 1 and backend.providers == (CPU,) and operators.DRAWING.isdisjoint(ops)
     tuning = Tuning(
-        optimise=len(ops) <= _MOST_NODES_TO_OPTIMISE,
+        optimise=len(ops) <= _MOST_NODES_TO_OPTIMISE and not backend.literal,
         pack=feeds >= _FEWEST_RUNS_TO_PACK and save.bytes_on_disk(model, weights) <= _MOST_BYTES_TO_PACK,
         lanes=_LANES if is_parallel else 1,
     )
@@ -70,6 +71,7 @@ def on_runtime(model: ModelProto, weights: Weights, backend: Backend, feeds: int
         try:
             yield Runner(session.run, pool if is_parallel else None)
         finally:
+            session.interrupt()
             pool.shutdown(cancel_futures=True)
 
 

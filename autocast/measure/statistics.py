@@ -13,6 +13,7 @@ from autocast import stored
 from autocast.errors import UsageError
 from autocast.files import AnyPath
 from autocast.log import warn
+from autocast.syntax import parse_shard
 
 VERSION = 1
 Shape = tuple[int, ...]
@@ -59,13 +60,14 @@ class Statistics:
     shapes: Mapping[str, Shape]  # the largest seen, for tensors whose shape is not static
     inputs: Mapping[str, Mapping[Shape, int]]  # how often each input had each shape
     shape_values: Mapping[str, Mapping[Shape, int]]  # the same for the values of inputs that set sizes
+    shards: tuple[tuple[int, int], ...] = ()  # I and N of the shards that do not yet add up to a whole run
     origin: str = field(default="the statistics", compare=False)
 
     def merge(self, *others: Statistics | Iterable[Statistics]) -> Statistics:
         """The statistics of all the feeds together. Also works as ``Statistics.merge([a, b])``."""
-        parts = [p for part in (self, *others) for p in ([part] if isinstance(part, Statistics) else part)]
-        if not parts:
-            raise UsageError("There are no statistics to merge.")
+        parts = [p for part in (self, *others) for p in (part if isinstance(part, Iterable) else [part])]
+        if not parts or not all(isinstance(part, Statistics) for part in parts):
+            raise UsageError("Statistics.merge takes one or more Statistics. Open files with Statistics.load.")
         merged = reduce(_merge_two, parts)
         if any(part.random for part in parts) and not all(part.random for part in parts):
             warn("Some of the merged statistics come from random inputs.")
@@ -82,6 +84,7 @@ class Statistics:
                 "feeds": self.feeds,
                 "samples": self.samples,
                 "random": self.random,
+                "shards": [f"{first}/{step}" for first, step in self.shards],
                 "ranges": {
                     name: {
                         "min": r.low,
@@ -115,6 +118,7 @@ class Statistics:
             {name: entry.integers() for name, entry in root["shapes"].items()},
             _read_tallies(root["input_shapes"]),
             _read_tallies(root["shape_values"]),
+            tuple(map(_read_shard, root["shards"].elements())),
             str(path),
         )
 
@@ -124,6 +128,24 @@ def _read_range(entry: stored.Entry) -> Range:
     if not (low <= high and mean >= 0):
         entry.refuse("must have a min that is at most its max, and a mean of 0 or more.")
     return Range(low, high, mean, entry["nan"].of(bool), entry["loudest_feed"].of(int), entry["quietest_feed"].of(int))
+
+
+def _read_shard(entry: stored.Entry) -> tuple[int, int]:
+    text = entry.of(str)
+    try:
+        return parse_shard(text)
+    except UsageError:
+        entry.refuse("must be of the form I/N.")
+
+
+def left_over(shards: Iterable[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
+    """The shards that remain when each complete set is taken away."""
+    counts = Counter(shards)
+    for step, present in Counter(step for _, step in counts).items():
+        if present == step:
+            whole = [(first, step) for first in range(step)]
+            counts -= Counter(dict.fromkeys(whole, min(counts[shard] for shard in whole)))
+    return tuple(sorted(counts.elements()))
 
 
 def _read_tallies(table: stored.Entry) -> dict[str, dict[Shape, int]]:
@@ -154,5 +176,6 @@ def _merge_two(first: Statistics, second: Statistics) -> Statistics:
         combined(first.shapes, second.shapes, larger),
         combined(first.inputs, second.inputs, add),
         combined(first.shape_values, second.shape_values, add),
+        left_over(first.shards + second.shards),
         first.origin,
     )

@@ -49,10 +49,16 @@ class Verifier:
     indices: Sequence[int]
     device: Backend | None
 
-    def verify(self, converted: Graph) -> Verdict:
+    def verify(self, converted: Graph, tolerance: float) -> Verdict:
+        verdict = self._verify(converted)
+        if verdict.needed_tolerance > tolerance and self.reference.settle(verdict.worst_feeds(1)[0], tolerance / 4):
+            return self._verify(converted)
+        return verdict
+
+    def _verify(self, converted: Graph) -> Verdict:
         self.reference.prepare(self.indices)
         with self.open(converted) as (runner, replays), progress("Verifying", len(self.indices), "feed") as step:
-            return self.measure(runner, replays, self.indices, step=step)
+            return self.measure(runner, replays, self.indices, step=step, rank=True)
 
     def replaying(self, graph: Graph) -> tuple[Graph, list[Replay]]:
         """The graph on the reference's noise and decisions."""
@@ -89,7 +95,9 @@ class Verifier:
         replays: Sequence[Replay],
         indices: Sequence[int],
         extra: Mapping[str, object] | None = None,
-        step: Callable[[], object] | None = None,
+        *,
+        step: Callable[[], object] = lambda: None,
+        rank: bool = False,
     ) -> Verdict:
         reference = self.reference
         outputs: dict[str, list[Difference]] = {name: [] for name in reference.graph.outputs}
@@ -103,11 +111,10 @@ class Verifier:
                 evidence_errors.append(0.0)
                 continue
             for name, entries in outputs.items():
-                entries.append(difference(reference.value(index, name), as_array(actual[name]), rank=step is not None))
+                entries.append(difference(reference.value(index, name), as_array(actual[name]), rank=rank))
             errors = [self._tally(replay, index, actual, flips[replay.decision.node.name]) for replay in replays]
             evidence_errors.append(max(errors, default=0.0))
-            if step is not None:
-                step()
+            step()
         return Verdict(indices, outputs, flips, evidence_errors)
 
     def _tally(self, replay: Replay, index: int, actual: Outputs, flips: Flips) -> float:

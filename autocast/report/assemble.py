@@ -95,6 +95,9 @@ def _warn_of_surprises(subject: Subject, totals: record.Section, nodes: list[rec
     kept = [node for node in nodes if node["op_type"] in ("Input", "Output") and node["reason"]]
     if kept and not subject.options.keep_io_types:
         warn(f"{listing(node['name'] for node in kept)} stays FP32 ({kept[0]['reason']}).")
+    ranges = subject.statistics.ranges if subject.statistics else {}
+    if graph.inputs and all(name in ranges and ranges[name].peak == 0 for name in graph.inputs):
+        warn("The calibration data is all zeros, so it says little about real inputs.")
     if subject.options.keep_io_types and len(defaults := graph.floats(graph.defaults)) > 1:
         warn(f"The weights {listing(defaults, 3)} are also inputs, so --keep_io_types stores them in FP32.")
     if not any(node["precision"] != "fp32" for node in nodes) and not totals["low_share"]:

@@ -6,13 +6,12 @@ import os
 import shlex
 import subprocess
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from autocast.runtime.tensorrt import ShapeRange
 
 
 def command(model: str, profile: Mapping[str, ShapeRange], plugins: Sequence[str]) -> str:
-    words = ["trtexec", f"--onnx={model}", f"--saveEngine={Path(model).with_suffix('.engine')}", "--stronglyTyped"]
+    words = ["trtexec", f"--onnx={model}", f"--saveEngine={model.removesuffix('.onnx')}.engine", "--stronglyTyped"]
     for place, flag in enumerate(("--minShapes", "--optShapes", "--maxShapes")) if profile else ():
         shapes = (f"{_name(name)}:{'x'.join(map(str, sizes[place]))}" for name, sizes in profile.items())
         words.append(f"{flag}={','.join(shapes)}")

@@ -32,10 +32,15 @@ def _cores() -> int:
 
 
 class _Runner(OnnxrtRunner):  # type: ignore[misc]
+    def __init__(self, session: Any) -> None:
+        super().__init__(session)
+        self.run_options = onnxruntime().RunOptions()
+        self.run_options.log_severity_level = FATAL_ONLY
+
     def infer_impl(self, feed_dict: dict[str, Any]) -> dict[str, Any]:
         # The base class takes no sequences, and imports PyTorch wherever that is installed.
         names = [output.name for output in self.sess.get_outputs()]
-        return dict(zip(names, self.sess.run(None, feed_dict), strict=True))
+        return dict(zip(names, self.sess.run(None, feed_dict, self.run_options), strict=True))
 
 
 def _settings(folder: Path | None, tuning: Tuning) -> Any:
@@ -87,6 +92,10 @@ class Session:
         except Exception as error:
             raise RunError(_runtime_message(error)) from error
         return outputs
+
+    def interrupt(self) -> None:
+        """End the runs that other threads have under way, so that Ctrl-C need not wait for them."""
+        self._runner.run_options.terminate = True
 
     def close(self) -> None:
         self._runner.deactivate()

@@ -123,3 +123,21 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
     termios.tcsetwinsize(theirs, (24, 100))
     subprocess.run(command("--onnx_path", model, "-d", data), stderr=theirs, stdout=subprocess.DEVNULL, check=True)
     assert b"Calibrating:   0%" in os.read(ours, 1 << 16)
+
+
+def test_outputs_in_the_calibration_folder_do_not_stop_a_rerun(tmp_path):
+    model, _ = write_dense(tmp_path)
+    words = ["--onnx_path", model, "-d", tmp_path, "--save_plan", tmp_path / "p.json", "--report", tmp_path / "r.json"]
+    assert [cli(*words).code for _ in range(2)] == [0, 0]
+
+
+def test_an_output_that_names_a_folder_is_refused(tmp_path):
+    model, data = write_dense(tmp_path)
+    assert "names a folder" in refusal("--onnx_path", model, "-d", data, "--output_path", f"{tmp_path}/new/")
+
+
+def test_data_that_is_all_zeros_gives_a_warning(tmp_path):
+    model, data = write_dense(tmp_path)
+    np.savez(data, x=np.zeros((4, 16), np.float32), notes=np.array([{"an extra key": "may hold anything"}]))
+    ended = cli("--onnx_path", model, "-d", data)
+    assert ended.code == 0 and "all zeros" in ended.err

@@ -71,3 +71,39 @@ def test_bf16_keeps_large_values_that_fp16_cannot():
 def test_an_unknown_target_is_refused_with_the_near_one():
     with pytest.raises(ValueError, match="Did you mean 'tensorrt'"):
         autocast.convert(dense(), rows(), target="tensorRT10")
+
+
+@pytest.mark.parametrize("opset", [9, 11, 12])
+def test_a_bf16_interface_brings_the_opset_that_can_cast_it(opset):
+    result = autocast.convert(cnn("MaxPool", opset), IMAGES, low_precision_type="bf16")
+    assert opset_of(result) == 13 and result.report.passed
+
+
+def shrinking():
+    text = 'g (float[1,2,8,8] x) => (float[1,2,4,4] y) { [conv] h = Conv (x, w)  y = Resize <mode = "nearest"> (h, scales) }'
+    return parse(text, {"w": Draw().kernel(2, 2, 1, 1), "scales": np.float32([1, 1, 0.6, 0.6])}, opset=10)
+
+
+def test_the_opset_stays_where_raising_it_would_change_the_model(caplog):
+    result = autocast.convert(shrinking(), IMAGES, low_precision_type="bf16")
+    assert opset_of(result) == 10 and result.report.error == 0
+    assert "converter may change" in caplog.text
+
+
+def test_a_forced_opset_that_changes_the_model_is_never_passed_off():
+    with pytest.raises(autocast.ToleranceError, match="Even in FP32"):
+        autocast.convert(shrinking(), IMAGES, opset=13)
+
+
+def test_a_decision_that_the_new_opset_flattens_is_still_verified():
+    text = "g (float[1,2,8,8] x) => (float[1,2,8,8] y) { h = Conv (x, w)  u = Hardmax <axis = 1> (h)  [last] y = Conv (u, w) }"
+    result = autocast.convert(parse(text, {"w": Draw().kernel(2, 2, 1, 1)}, opset=11), IMAGES, opset=13)
+    assert result.report.passed and "last" in low_nodes(result)
+
+
+def test_a_model_without_the_default_opset_converts():
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["ai.onnx.ml": 1]>
+        g (float[B,2] x) => (float[B,2] y) { y = ai.onnx.ml.Scaler <offset = [1.0, 2.0], scale = [1.0, 2.0]> (x) }""")
+    result = autocast.convert(model, rows(width=2))
+    onnx.checker.check_model(result.to_proto(), full_check=True)
+    assert result.report.passed

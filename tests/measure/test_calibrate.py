@@ -98,4 +98,11 @@ def test_statistics_of_other_weights_are_refused():
 
 def test_a_missing_shard_is_pointed_out(caplog):
     autocast.convert(dense(), rows(), statistics=autocast.calibrate(dense(), rows(), shard="0/2"))
-    assert "Is a shard missing?" in caplog.text
+    assert "'0/2' is left over" in caplog.text
+
+
+@pytest.mark.parametrize(("shards", "left"), [([0, 1, 2], []), ([2, 0], ["0/3", "2/3"]), ([0, 0, 1, 2], ["0/3"])])
+def test_statistics_know_which_shards_do_not_add_up(shards, left, tmp_path):
+    parts = [autocast.calibrate(dense(), rows(), shard=f"{first}/3") for first in shards]
+    autocast.Statistics.merge(parts).save(tmp_path / "s.json")
+    assert autocast.Statistics.load(tmp_path / "s.json").to_dict()["shards"] == left

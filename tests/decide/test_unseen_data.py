@@ -1,0 +1,167 @@
+"""Graphs that pass on their calibration data, and break on other data unless a rule sees it coming."""
+
+import numpy as np
+import pytest
+
+import autocast
+from tests.cases.kit import Draw
+from tests.support.models import low_nodes, measure, parse, reasons, run
+
+LOWEST = np.finfo(np.float32).min
+CONSTANTS = {
+    **{name: Draw(seed).matrix() for seed, name in enumerate("wvu")},
+    **{
+        k: np.array(v, np.float32)
+        for k, v in {"one": 1, "three": 3, "third": 1 / 3, "tiny": 1e-8, "huge": -1e9}.items()
+    },
+    **{k: np.array(v, np.int64) for k, v in {"last": [-1], "time": [1], "i0": 0, "i1": 1, "i_huge": -(10**9)}.items()},
+    "offset": Draw().normal(16, scale=10),
+}
+STEPS = "shape = Shape (x)  length = Gather (shape, i1)  steps = Range (i0, length, i1)  at = Cast <to = 1> (steps)"
+HIDDEN = "seen = Cast <to = 1> (mask)  hidden = Sub (one, seen)"
+
+
+def model(body, more=""):
+    text = f"g (float[1,T,16] x {more}) => (float[1,A,B] y) {{ [dense] h = MatMul (x, w)  {body} }}"
+    words = text.replace(",", " ").replace("(", " ").replace(")", " ").split()
+    return parse(text, {name: value for name, value in CONSTANTS.items() if name in words})
+
+
+def attention(masking, more=""):
+    scores = "k = MatMul (x, v)  kt = Transpose <perm = [0, 2, 1]> (k)  s = MatMul (h, kt)"
+    return model(f"{scores}  {masking}  [mix] y = MatMul (p, k)", more)
+
+
+def tokens(length=8, scale=1.0, seed=0):
+    return {"x": Draw(seed).normal(1, length, 16, scale=scale)}
+
+
+def padded(kept):
+    return {**tokens(), "mask": (np.arange(8) < kept).astype(np.int64).reshape(1, 1, 8)}
+
+
+def assert_holds(source, calibration, unseen, *, without_data=True):
+    results = [autocast.convert(source, calibration).to_proto()]
+    for converted in [*results, autocast.convert_to_f16(source)] if without_data else results:
+        verdict = measure(source, converted, [unseen])
+        assert verdict.worst < 0.01 and "dense" in verdict.low_nodes
+
+
+@pytest.mark.parametrize(
+    ("body", "length"),
+    [
+        (
+            f"{STEPS}  a = Unsqueeze (at, last)  d = Sub (a, at)  e = Abs (d)  n = Neg (e)  p = Softmax (n)  y = MatMul (p, h)",
+            3000,
+        ),
+        (
+            "r = Relu (h)  s = ReduceSum (r, time)  shape = Shape (x)  n = Gather (shape, i1)  f = Cast <to = 1> (n)  y = Div (s, f)",
+            80_000,
+        ),
+        (
+            "r = Add (h, offset)  s = ReduceSum (r, time)  t = Tanh (r)  c = Abs (t)  n = ReduceSum (c, time)  y = Div (s, n)",
+            8192,
+        ),
+    ],
+    ids=["distances", "a mean by length", "pooling"],
+)
+def test_a_longer_sequence(body, length):
+    assert_holds(model(body), tokens(32), tokens(length))
+
+
+def test_a_linear_position_bias_on_a_longer_sequence():
+    assert_holds(
+        attention(f"{STEPS}  bias = Mul (at, third)  m = Add (s, bias)  p = Softmax (m)"),
+        tokens(32, 0.3),
+        tokens(2500, 0.3),
+    )
+
+
+def test_the_root_of_a_head_size_holds_nothing_in_fp32():
+    scale = "shape = Shape (h)  n = Gather (shape, last)  f = Cast <to = 1> (n)  r = Sqrt (f)  m = Div (s, r)  p = Softmax (m)"
+    assert reasons(autocast.convert(attention(scale), tokens())) == {}
+
+
+@pytest.mark.parametrize(
+    "softmax",
+    [
+        "top = ReduceMax (m, last)  d = Sub (m, top)  e = Exp (d)  total = ReduceSum (e, last)  p = Div (e, total)",
+        "l = LogSoftmax (m)  p = Exp (l)",
+    ],
+    ids=["spelled out", "logarithmic"],
+)
+@pytest.mark.parametrize("kept", [5, 0])
+def test_padding_that_calibration_never_had(softmax, kept):
+    source = attention(f"{HIDDEN}  b = Mul (hidden, huge)  m = Add (s, b)  {softmax}", ", int64[1,1,T] mask")
+    assert_holds(source, padded(8), padded(kept))
+
+
+def test_a_mask_value_that_is_stored_as_an_integer():
+    masking = f"{HIDDEN}  c = Cast <to = 1> (i_huge)  b = Mul (hidden, c)  m = Add (s, b)  p = Softmax (m)"
+    assert_holds(attention(masking, ", int64[1,1,T] mask"), padded(8), padded(5))
+
+
+@pytest.mark.parametrize("keep_io_types", [False, True])
+@pytest.mark.parametrize("calibration_masks", [False, True])
+def test_a_mask_that_is_an_input_is_clamped_and_attention_goes_low(keep_io_types, calibration_masks, tmp_path):
+    source = attention("[add] m = Add (s, mask)  [softmax] p = Softmax (m)", ", float[1,T,T] mask")
+    causal = np.where(np.tri(8), 0, LOWEST).astype(np.float32)[None]
+    result = autocast.convert(source, {**tokens(), "mask": causal * calibration_masks}, keep_io_types=keep_io_types)
+    assert {"add", "softmax", "mix"} <= low_nodes(result)
+    assert measure(source, result, [{**tokens(seed=1), "mask": causal}]).worst < 0.01
+    assert np.isfinite(measure(source, result, [{**tokens(), "mask": np.full_like(causal, LOWEST)}]).worst)
+    result.plan.save(tmp_path / "p.json")
+    assert autocast.convert(source, plan=tmp_path / "p.json").to_proto() == result.to_proto()
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "n = ReduceL2 (h, last)  c = Clip (n, tiny)  g = Clip (n, tiny)  d = Mul (c, g)  y = Div (h, d)",
+        "a = Abs (h)  n = ReduceMax (a, last)  c = Clip (n, tiny)  d = Div (c, three)  y = Div (h, d)",
+        "r = Relu (h)  g = Add (r, tiny)  d = ReduceSum (g, last)  y = Div (g, d)",
+    ],
+    ids=["a product", "a quotient", "a sum"],
+)
+def test_a_row_of_zeros_with_arithmetic_between_the_guard_and_the_division(body):
+    unseen = tokens()
+    unseen["x"][:, 4:] = 0
+    assert_holds(model(body), tokens(), unseen)
+
+
+@pytest.mark.parametrize(
+    ("body", "scale", "without_data"),
+    [
+        ("e = Exp (h)  a = Add (e, one)  y = Log (a)", 1.5, True),
+        ("e = Exp (h)  total = ReduceSum (e, last)  y = Div (e, total)", 1.5, True),
+        ("p = Softmax (h)  y = Log (p)", 1.5, True),
+        ("p = Sigmoid (h)  q = Sub (one, p)  y = Log (q)", 1.0, True),
+        ("s = Mul (h, h)  y = ReduceMean (s, last)", 30, False),
+        ("r = Relu (h)  c = Pow (r, three)  m = ReduceMean (c, last)  y = Pow (m, third)", 6, False),
+    ],
+    ids=["softplus", "softmax", "log of softmax", "log of one less sigmoid", "mean square", "cubic mean"],
+)
+def test_inputs_that_are_a_few_times_louder(body, scale, without_data):
+    assert_holds(model(body), tokens(scale=scale), tokens(scale=3.5 * scale), without_data=without_data)
+
+
+def test_a_mean_that_dwarfs_its_deviation_is_taken_away_in_fp32():
+    text = "g (float[1,8,16] x) => (float[1,8,16] y) <float year = {2010}, float s = {3}> { c = Sub (x, year)  n = Div (c, s)  [dense] y = MatMul (n, w) }"
+    years = {"x": tokens(scale=3)["x"] + 2010}
+    assert_holds(parse(text, {"w": CONSTANTS["w"]}), years, years)
+
+
+def test_a_batch_norm_with_a_tiny_variance_stays_fp32_without_data():
+    text = "g (float[1,2,4] x) => (float[1,2,4] y) { [norm] y = BatchNormalization <epsilon = 1e-9> (x, gain, zero, zero, variance) }"
+    weights = {"gain": np.float32([1, 1]), "zero": np.float32([0, 0]), "variance": np.float32([1, 1e-8])}
+    assert "norm" not in low_nodes(autocast.convert_to_f16(parse(text, weights)))
+
+
+@pytest.mark.parametrize("reduction", ["add", "max"])
+def test_a_scatter_with_a_reduction_still_runs_on_the_cpu(reduction):
+    text = f"""g (float[8,16] x) => (float[8,16] y) {{ [dense] h = MatMul (x, w)
+        y = ScatterND <reduction = "{reduction}"> (x, rows, h) }}"""
+    source, feed = parse(text, {"w": CONSTANTS["w"], "rows": Draw().integers(0, 8, 8, 1)}), {"x": Draw().normal(8, 16)}
+    result = autocast.convert(source, feed)
+    np.testing.assert_allclose(run(result.to_proto(), feed)[0], run(source, feed)[0], atol=0.02)
+    assert "dense" in low_nodes(result)
