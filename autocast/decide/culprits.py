@@ -10,7 +10,6 @@ import bisect
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 
 from autocast.decide.planner import Planner
 from autocast.decide.trials import Trial
@@ -99,7 +98,6 @@ class Suspects:
     def choose(self, ranking: Sequence[Span], target: float, at_least: int) -> tuple[list[Span], int]:
         """The spans to promote, and how far down the ranking that went."""
 
-        @cache
         def error(promoted: tuple[Span, ...]) -> float:
             kept = [node for span in ranking if span not in promoted for node in span.nodes]
             return self._trial([*self._forced, *kept])

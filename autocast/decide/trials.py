@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 
 from autocast.decide.facts import Facts
 from autocast.decide.planner import Planner
@@ -29,11 +30,12 @@ def trials(planner: Planner, plan: Plan, verifier: Verifier, feeds: Sequence[int
     start = _emulated if verifier.device is None else _on_device
     with contextmanager(start)(planner, plan, verifier, feeds) as run, progress("Searching", None, "trial") as step:
 
-        def trial(low: Collection[Node]) -> float:
+        @cache
+        def once(low: frozenset[Node]) -> float:
             step()
             return run(low)
 
-        yield trial
+        yield lambda low: once(frozenset(low))
 
 
 def _emulated(planner: Planner, plan: Plan, verifier: Verifier, feeds: Sequence[int]) -> Iterator[Trial]:
