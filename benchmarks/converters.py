@@ -12,10 +12,12 @@ from benchmarks.process import Cost, measure
 from benchmarks.workspace import HERE, Workspace, data
 
 OURS, MODELOPT, ONNXRUNTIME = "autocast", "ModelOpt", "ORT float16"
+# The converter leaves its Casts out of order, and ONNX Runtime's own way to save sorts them.
 _FLOAT16_SCRIPT = """
 import sys, onnx
 from onnxruntime.transformers.float16 import convert_float_to_float16
-onnx.save(convert_float_to_float16(onnx.load(sys.argv[1]), keep_io_types=True), sys.argv[2])
+from onnxruntime.transformers.onnx_model import OnnxModel
+OnnxModel(convert_float_to_float16(onnx.load(sys.argv[1]), keep_io_types=True)).save_model_to_file(sys.argv[2])
 """
 
 
