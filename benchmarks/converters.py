@@ -31,6 +31,13 @@ class Run:
     quality: dict[str, float]
     fault: str | None
 
+    def cells(self) -> list[str]:
+        """Error, multiply-adds, traffic and size, for a table."""
+        error, figures = self.fault or f"{self.quality['error']:.2g}", self.quality
+        if not figures:
+            return [error, "", "", ""]
+        return [error, f"{figures['low_macs']:.1%}", f"{figures['traffic']:.2f}", f"{figures['size']:.2f}"]
+
 
 def flags(home: Path, output: Path, samples: Path | None = None) -> list[str | Path]:
     """The command line that ModelOpt and autocast share."""

@@ -20,14 +20,8 @@ def run(space: Workspace, models: Sequence[str]) -> str:
 
 
 def _quality(runs: dict[str, list[Run]]) -> str:
-    def cells(run: Run) -> list[str]:
-        error = run.fault or f"{run.quality['error']:.2g}"
-        if not run.quality:
-            return [error, "", "", ""]
-        return [error, f"{run.quality['low_macs']:.1%}", f"{run.quality['traffic']:.2f}", f"{run.quality['size']:.2f}"]
-
     head = [text for name in (OURS, MODELOPT) for text in (f"{name}: error", "MACs", "traffic", "size")]
-    rows = ([model, *cells(own), *cells(peer), cells(plain)[0]] for model, (own, peer, plain) in runs.items())
+    rows = ([model, *own.cells(), *peer.cells(), plain.cells()[0]] for model, (own, peer, plain) in runs.items())
     return table(["Model", *head, f"{ONNXRUNTIME}: error"], rows)
 
 

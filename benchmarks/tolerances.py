@@ -23,12 +23,8 @@ def run(space: Workspace, models: Sequence[str]) -> str:
             kind: {str(key): run.quality for key, run in runs.items() if not run.fault}
             for kind, runs in (("tolerances", own), ("peers", peers))
         }
-        cells = (
-            run.fault or f"{run.quality['error']:.2g}, {run.quality['low_macs']:.0%}, {run.cost.seconds:.0f} s"
-            for run in own.values()
-        )
-        rows.append([model, *cells])
+        rows += [[model, str(t), *run.cells(), f"{run.cost.seconds:.0f}"] for t, run in own.items()]
     if points:
         (figures := space.scratch("tolerances.json")).write_text(json.dumps(points))
         subprocess.run([space.python("models"), HERE / "plot.py", figures, space.folder / "tolerances.png"], check=True)
-    return table(["Model", *map(str, _TOLERANCES)], rows)
+    return table(["Model", "Tolerance", "Error", "MACs", "Traffic", "Size", "Seconds"], rows)
