@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from autocast.errors import UsageError, suggestion
+from autocast.graph.casts import without_idle_casts
 from autocast.graph.clamp import clamp_masks
 from autocast.graph.index import Graph
 from autocast.graph.ports import Solution, solve
@@ -31,7 +32,8 @@ def apply(graph: Graph, plan: Plan) -> Applied:
     _require(plan, "fp32", plan.fp32, graph.by_name, "node")
     graph = clamp_masks(graph, plan.masks, plan.options.low.mask_limit)
     ports = solve(graph, plan.options)
-    return Applied(rescaled, graph, ports, Graph(rewrite(graph, ports, plan.fp32, plan.options), graph.weights))
+    converted = Graph(rewrite(graph, ports, plan.fp32, plan.options), graph.weights)
+    return Applied(rescaled, graph, ports, without_idle_casts(converted, plan.options.low.onnx_type))
 
 
 def _require(plan: Plan, key: str, names: Iterable[str], known: Collection[str], noun: str) -> None:

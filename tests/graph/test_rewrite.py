@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import onnx
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -126,6 +127,27 @@ def test_one_cast_serves_all_readers():
         a = MatMul (x, w)  b = MatMul (x, w)  c = MatMul (x, w)  s = Sum (a, b, c)  y = MatMul (s, w) }"""
     converted = autocast.convert(parse(text, {"w": Draw().matrix()}), rows(), keep_io_types=True).to_proto()
     assert [node.op_type for node in converted.graph.node].count("Cast") == 2
+
+
+def with_plan(model, fp32):
+    graph = load(model)
+    converted = apply(graph, Plan(graph.fingerprint, Options.of(), dict.fromkeys(fp32, ""))).converted
+    return to_proto(converted.proto, graph.weights)
+
+
+@pytest.mark.parametrize("step", ["[on] u = Identity (c)", "[on] u = CastLike (c, x)"])
+def test_a_subgraph_can_read_a_value_that_went_through_fp32_and_back(step):
+    branch = f"b () => ({T} r) {{ r = Relu (u) }}"
+    text = f"""g ({T} x, bool flag) => ({T} y) {{
+        [up] c = Cast <to = 1> (x)  {step}  y = If (flag) <then_branch = {branch}, else_branch = {branch}> }}"""
+    (actual,) = run(with_plan(parse(text), ["up", "on"]), FEEDS[0])
+    np.testing.assert_array_equal(actual, np.maximum(FEEDS[0]["x"], 0).astype(np.float16))
+
+
+def test_no_cast_is_left_between_equal_types():
+    converted = with_plan(parse(f"g ({T} x, bool flag) => ({T} y) {{ h = Tanh (x)  y = CastLike (h, x) }}"), [])
+    assert [node.op_type for node in converted.graph.node] == ["Tanh", "Identity"]
+    np.testing.assert_allclose(run(converted, FEEDS[0])[0], np.tanh(FEEDS[0]["x"]), atol=1e-3)
 
 
 def test_metadata_names_and_versions_are_the_originals():
