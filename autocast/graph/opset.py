@@ -17,6 +17,9 @@ from autocast.options import Options
 _MILESTONES = (13, 19, 22)
 _WORTH_RAISING_FOR = operators.HEAVY | {operators.QUANTIZE, operators.DEQUANTIZE, INPUT, OUTPUT}
 _SET_ASIDE = "autocast.set_aside"
+# Before onnx 1.24, its converter carries these into the given opset without regard for their new meaning.
+_IS_CONVERTER_OLD = tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24)
+_REDEFINED_AT = {"Resize": 11, "Upsample": 11, "Hardmax": 13} if _IS_CONVERTER_OLD else {}
 
 
 def at_least(graph: Graph, opset: int | None) -> Graph:
@@ -64,15 +67,21 @@ def _with_nodes_of(converted: ModelProto, graph: Graph, opset: int) -> ModelProt
 
 def _is_misconverted(graph: Graph, node: Node, opset: int) -> bool:
     """ONNX's converter rounds the other way in a nearest Resize that shrinks, and breaks a GroupNormalization."""
+    if graph.opset < _REDEFINED_AT.get(node.op, 0) <= opset:
+        return True
     if node.op == "Resize" and graph.opset < 11 and node.attribute("mode", b"nearest") == b"nearest":
         return (scales := graph.small_constant(node.inputs[1])) is None or bool(scales.min() < 1)
     return node.op == "GroupNormalization" and graph.opset < 21 <= opset
 
 
-def _harm(graph: Graph, target: str, opset: int) -> str | None:
-    ops = dict.fromkeys(node.op for node in graph.nodes)
+def _change_of_meaning(graph: Graph, opset: int) -> str | None:
     if changed := [node.name for node in graph.nodes if _is_misconverted(graph, node, opset)]:
         return f"ONNX's converter may change what {listing(changed)} computes. Export the model at opset {opset}"
+    return None
+
+
+def _loss_of_kernels(graph: Graph, target: str, opset: int) -> str | None:
+    ops = dict.fromkeys(node.op for node in graph.nodes)
     if losers := [op for op in ops if targets.loses_kernel(target, op, graph.opset, opset)]:
         return f"{listing(losers)} would have no kernel. Pass --opset {opset} to accept that"
     return None
@@ -80,6 +89,8 @@ def _harm(graph: Graph, target: str, opset: int) -> str | None:
 
 def raise_where_useful(graph: Graph, options: Options) -> Graph:
     """The graph at the user's opset, or at a later one that lets heavy operators or Q/DQ nodes go low."""
+    if options.opset and options.opset > graph.opset and (harm := _change_of_meaning(graph, options.opset)):
+        warn(f"With --opset {options.opset}, {harm}.")
     graph = at_least(graph, options.opset)
     wanted = [node for node in graph.nodes if node.op in _WORTH_RAISING_FOR and graph.floats(node.operands)]
 
@@ -90,7 +101,7 @@ def raise_where_useful(graph: Graph, options: Options) -> Graph:
     for opset in _MILESTONES:
         if opset <= graph.opset or not fewest or (count := blocked(opset)) >= fewest:
             continue
-        if harm := _harm(graph, options.target, opset):
+        if harm := _change_of_meaning(graph, opset) or _loss_of_kernels(graph, options.target, opset):
             warn(f"{counted(fewest - count, 'more node')} could be {options.low.label} at opset {opset}, where {harm}.")
         else:
             best, fewest = opset, count

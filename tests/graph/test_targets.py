@@ -80,8 +80,8 @@ def test_a_bf16_interface_brings_the_opset_that_can_cast_it(opset):
 
 
 def shrinking():
-    text = 'g (float[1,2,8,8] x) => (float[1,2,4,4] y) { [conv] h = Conv (x, w)  y = Resize <mode = "nearest"> (h, scales) }'
-    return parse(text, {"w": Draw().kernel(2, 2, 1, 1), "scales": np.float32([1, 1, 0.6, 0.6])}, opset=10)
+    text = 'g (float[1,2,8,8] x) => (float[1,2,2,2] y) { [conv] h = Conv (x, w)  y = Resize <mode = "nearest"> (h, scales) }'
+    return parse(text, {"w": Draw().kernel(2, 2, 1, 1), "scales": np.float32([1, 1, 0.3, 0.3])}, opset=10)
 
 
 def test_the_opset_stays_where_raising_it_would_change_the_model(caplog):
@@ -90,11 +90,29 @@ def test_the_opset_stays_where_raising_it_would_change_the_model(caplog):
     assert "converter may change" in caplog.text
 
 
-def test_a_forced_opset_that_changes_the_model_is_never_passed_off():
+def test_a_forced_opset_that_changes_the_model_is_never_passed_off(caplog):
+    autocast.convert(shrinking(), IMAGES, opset=13, verify_samples=0)
+    assert "With --opset 13, ONNX's converter may change" in caplog.text
     with pytest.raises(autocast.ToleranceError, match="Even in FP32"):
         autocast.convert(shrinking(), IMAGES, opset=13)
 
 
+@pytest.mark.parametrize(
+    ("opset", "formula", "side"),
+    [
+        (9, 'Upsample <mode = "linear"> (h, scales)', 16),
+        (10, 'Resize <mode = "linear"> (h, scales)', 16),
+        (11, "Hardmax <axis = 1> (h)", 8),
+    ],
+)
+def test_an_operator_that_later_opsets_redefine_keeps_its_meaning_without_verification(opset, formula, side):
+    text = f"g (float[1,2,8,8] x) => (float[1,2,{side},{side}] y) {{ h = Conv (x, w)  y = {formula} }}"
+    model = parse(text, {"w": Draw().kernel(2, 2, 1, 1), "scales": np.float32([1, 1, 2, 2])}, opset=opset)
+    result = autocast.convert(model, IMAGES, low_precision_type="bf16", verify_samples=0)
+    assert measure(model, result, [{"x": IMAGES["x"][:1]}]).error < 0.02
+
+
+@pytest.mark.skipif(onnx.__version__.startswith(("1.21", "1.22", "1.23")), reason="onnx flattens it from 1.24")
 def test_a_decision_that_the_new_opset_flattens_is_still_verified():
     text = "g (float[1,2,8,8] x) => (float[1,2,8,8] y) { h = Conv (x, w)  u = Hardmax <axis = 1> (h)  [last] y = Conv (u, w) }"
     result = autocast.convert(parse(text, {"w": Draw().kernel(2, 2, 1, 1)}, opset=11), IMAGES, opset=13)
