@@ -84,6 +84,13 @@ def test_decisions_that_flip_all_the_time_are_not_near_ties():
     assert "dense" not in low_nodes(autocast.convert(parse(text, W), rows()))
 
 
+def test_a_failure_by_flips_names_the_decision():
+    text = """g (float[1,16] x) => (int64[1,16] y) <float steps = {3000}> {
+        [dense] h = MatMul (x, w)  s = Mul (h, steps)  [whole] y = Cast <to = 7> (s) }"""
+    with pytest.raises(autocast.ToleranceError, match=r"'whole' makes \d+ of its \d+ choices differently"):
+        autocast.convert(parse(text, W), rows(), nodes_to_include=["dense"], tolerance=0.01)
+
+
 @pytest.mark.parametrize(
     ("expected", "actual", "error"),
     [
