@@ -85,6 +85,16 @@ def test_a_model_that_amplifies_the_last_digit_is_still_equal_to_itself(caplog):
     assert "amplifies the smallest rounding" in caplog.text
 
 
+def test_it_is_equal_to_itself_where_the_probes_of_calibration_prevent_a_fusion():
+    text = """g (float[1,16] x) => (float[1,16] y) <float two = {2}, float tiny = {1e-5}, float a = {1.2345e6}> {
+        mean = ReduceMean <axes = [-1]> (x)  d = Sub (x, mean)  p = Pow (d, two)  v = ReduceMean <axes = [-1]> (p)
+        e = Add (v, tiny)  r = Sqrt (e)  n = Div (d, r)  g = Mul (n, gain)  b = Add (g, gain)
+        m = Mul (b, a)  y = Sin (m) }"""
+    model = parse(text, {"gain": Draw().uniform(0.5, 1, 16)}, opset=17)
+    assert autocast.compare(model, model, rows()).error == 0
+    assert autocast.convert(model, rows()).report.passed
+
+
 def with_plugins():
     text = """g (float[1,16] x) => (float[1,16] y) {
         [before] h = MatMul (x, w)  [one] a = trt.plugins.One (h, x)  [two] b = trt.plugins.Two (a)  [after] y = MatMul (b, w) }"""

@@ -98,10 +98,8 @@ class Reference:
         if self._is_settled:
             return False
         self._is_settled, literal = True, replace(self.backend, literal=True)
-        with on_runtime(self.runnable.proto, self.graph.weights, literal) as runner:
-            outputs = runner.run(self.feeds[index])
-        drift = max(difference(self.value(index, name), as_array(outputs[name])).error for name in self.graph.outputs)
-        if drift <= limit:
+        # The stored outputs may come from calibration, whose probes prevent some fusions. So either run may differ.
+        if (drift := max(self._drift(index, backend) for backend in (self.backend, literal))) <= limit:
             return False
         warn(
             f"The model amplifies the smallest rounding, as quantized ones do: in FP32, ONNX Runtime's optimisations "
@@ -110,6 +108,11 @@ class Reference:
         self.backend = literal
         self._stored.clear()
         return True
+
+    def _drift(self, index: int, backend: Backend) -> float:
+        with on_runtime(self.runnable.proto, self.graph.weights, backend, len(self.feeds)) as runner:
+            outputs = runner.run(self.feeds[index])
+        return max(difference(self.value(index, name), as_array(outputs[name])).error for name in self.graph.outputs)
 
     def value(self, index: int, name: str) -> Array:
         return self._stored[index][name].read()
