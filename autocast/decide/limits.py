@@ -16,14 +16,15 @@ _LONGEST_WAY_TO_SATURATION = 6
 
 
 def _limit(facts: Facts, value: str) -> float:
-    is_weight = value in facts.graph.constants or value in facts.graph.defaults
-    return (facts.options.init_max or facts.options.low.largest) if is_weight else facts.activation_limit
+    if facts.graph.is_weight(value):
+        return facts.options.init_max or facts.options.low.largest
+    return facts.activation_limit
 
 
 def is_too_large(facts: Facts, value: str) -> bool:
     if (found := facts.ranges.get(value)) is None or found.peak <= _limit(facts, value):
         return False
-    if value in facts.graph.constants or value in facts.graph.defaults:
+    if facts.graph.is_weight(value):
         return True
     return facts.options.data_max is not None or not only_saturates(facts, value, facts.options.low.largest)
 

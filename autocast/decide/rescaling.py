@@ -50,11 +50,7 @@ class _Chooser:
     def _passage(self, node: Node) -> Passage:
         kind, graph = passage(self._graph, node), self._graph
         # Scaling what is read from a tied table would mean scaling the whole table on each run.
-        shared = [
-            v
-            for v in graph.floats(node.inputs)
-            if (v in graph.constants or v in graph.defaults) and not is_own(graph, v)
-        ]
+        shared = [v for v in graph.floats(node.inputs) if graph.is_weight(v) and not is_own(graph, v)]
         return Passage.NONE if kind is Passage.SAME and node.op in operators.MOVING and shared else kind
 
     def _absorbs(self, node: Node) -> bool:

@@ -117,6 +117,10 @@ class Graph:
         """Those of the values that are FP32 tensors."""
         return [value for value in values if self.types.get(value) == FLOAT]
 
+    def is_weight(self, value: str) -> bool:
+        """Whether the model stores the value: a constant, or the default of an input."""
+        return value in self.constants or value in self.defaults
+
     def literals(self) -> list[str]:
         """The FP32 values that the model spells out: its constants, and what ConstantOfShape fills in."""
         return self.floats([*self.constants, *(node.outputs[0] for node in self.nodes if node.op == "ConstantOfShape")])

@@ -60,7 +60,7 @@ def _connect(edit: Edit, value: str, made: int, uses: dict[int | None, list[Use]
     suffixes = {FLOAT: "fp32", low: options.low.name}
     if made == low:
         edit.set_type(value, low)
-        if value in graph.constants or value in graph.defaults:
+        if graph.is_weight(value):
             graph.weights.change(edit.tensor(value), Retype(low))
     if not uses[other]:
         return
