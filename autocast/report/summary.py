@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from autocast.errors import counted
-from autocast.measure.verdict import FORGIVEN_FLIPS, WORST_FEED_FACTOR
+from autocast.measure.verdict import Flips
 
 Record = Mapping[str, Any]
 
@@ -34,15 +34,14 @@ def failure(record: Record) -> str:
     if math.isinf(needed):
         return "a finite value that goes into a decision becomes inf or NaN, so no tolerance would pass"
     step = 10.0 ** (math.floor(math.log10(needed)) - 1)
-    cause = (
-        f"the error is {float(record['error']):.3g} (worst {worst['worst_error']:.3g}, in '{worst['name']}' on "
-        f"{worst['worst_sample']})"
-    )
-    if needed > max(float(record["error"]), worst["worst_error"] / WORST_FEED_FACTOR):
-        flips = max(
-            checked["decisions"], key=lambda entry: (entry["flipped"] - FORGIVEN_FLIPS) / max(entry["total"], 1)
-        )
+    decisive = (d for d in checked["decisions"] if Flips(d["flipped"], d["total"]).needed_tolerance >= needed)
+    if flips := next(decisive, None):
         cause = f"'{flips['node']}' makes {flips['flipped']} of its {flips['total']} choices differently,"
+    else:
+        cause = (
+            f"the error is {float(record['error']):.3g} (worst {worst['worst_error']:.3g}, in '{worst['name']}' on "
+            f"{worst['worst_sample']})"
+        )
     return (
         f"{cause} against a tolerance of {float(record['tolerance']):g}; "
         f"--tolerance {math.ceil(needed / step + 1e-9) * step:.2g} would pass"
