@@ -33,8 +33,8 @@ class Candidate:
     verdict: Verdict
 
 
-def goal(verdict: Verdict, tolerance: float, spent: float = 0.0) -> float:
-    """The tolerance, less a margin for feeds that calibration never saw. ``spent`` is the work promoted for it.
+def goal(verdict: Verdict, tolerance: float, least: float = _LEAST_SHARE) -> float:
+    """The tolerance, less a margin for feeds that calibration never saw, but at least the share ``least`` of it.
 
     The margin is two standard errors of the difference to as many other feeds, plus a term for heavy
     tails: where the feeds' errors scatter widely, a few unseen feeds can outweigh all the rest.
@@ -44,7 +44,7 @@ def goal(verdict: Verdict, tolerance: float, spent: float = 0.0) -> float:
         return tolerance * _SHARE_WITH_FEW_FEEDS
     scatter = statistics.stdev(errors) / statistics.fmean(errors)
     share = math.exp(-2 * scatter * math.sqrt(2 / len(errors)) - 3 * scatter**2)
-    return tolerance * min(max(share, _FIRM_SHARE if spent > _MOST_WORK_FOR_TAILS else _LEAST_SHARE), _MOST_SHARE)
+    return tolerance * min(max(share, least), _MOST_SHARE)
 
 
 def search(planner: Planner, verifier: Verifier) -> Candidate:
@@ -79,27 +79,28 @@ def _promote(planner: Planner, verifier: Verifier, first: Candidate) -> Iterator
         with trials(planner, first.plan, verifier, steering) as trial:
             suspects = Suspects(planner, first.plan, trial, coarseness=tolerance / goal(first.verdict, tolerance))
             steered = trial(planner.low_nodes(latest.plan))
-            target, firm = (min(ceiling, _target(latest.verdict, steered, tolerance, work)) for work in (0, 1))
+            target = min(ceiling, _target(latest.verdict, steered, tolerance, _LEAST_SHARE))
             ranking = ranking or suspects.rank(target, most_trials)
             chosen, count = suspects.choose(ranking, target, reach)
             spent = planner.facts.work.share(node for span in chosen for node in span.nodes)
-            if firm > target and spent > _MOST_WORK_FOR_TAILS:
-                chosen, count = suspects.choose(ranking, target := firm, reach)
+            least = _FIRM_SHARE if spent > _MOST_WORK_FOR_TAILS else _LEAST_SHARE
+            if (affordable := min(ceiling, _target(latest.verdict, steered, tolerance, least))) > target:
+                chosen, count = suspects.choose(ranking, target := affordable, reach)
         ceiling, reach = 0.95 * target, count
         reasons = _reasons(chosen)
         yield (latest := _judge(planner, verifier, planner.plan(reasons)))
         needed = latest.verdict.needed_tolerance
         logger.info("With %s more in FP32 the error is %.3g.", counted(len(reasons), "node"), needed)
-        if needed <= goal(latest.verdict, tolerance, spent) or len(chosen) == len(ranking):
+        if needed <= goal(latest.verdict, tolerance, least) or len(chosen) == len(ranking):
             return
         if (worst := latest.verdict.worst_feeds(1)[0]) not in steering and needed > 2 * tolerance:
             steering, ranking, ceiling, reach = [*steering, worst], [], math.inf, 1  # a fault that they did not show
 
 
-def _target(verdict: Verdict, steered: float, tolerance: float, spent: float) -> float:
+def _target(verdict: Verdict, steered: float, tolerance: float, least: float) -> float:
     """The steering feeds are not typical, so aim at the share of their error that all feeds must lose."""
     ratio = steered / verdict.needed_tolerance
-    return 0.97 * goal(verdict, tolerance, spent) * (ratio if 0 < ratio < math.inf else 1)
+    return 0.97 * goal(verdict, tolerance, least) * (ratio if 0 < ratio < math.inf else 1)
 
 
 def _reasons(spans: Sequence[Span]) -> dict[Node, str]:
