@@ -17,9 +17,10 @@ from autocast.options import Options
 _MILESTONES = (13, 19, 22)
 _WORTH_RAISING_FOR = operators.HEAVY | {operators.QUANTIZE, operators.DEQUANTIZE, INPUT, OUTPUT}
 _SET_ASIDE = "autocast.set_aside"
-# Before onnx 1.24, its converter carries these into the given opset without regard for their new meaning.
-_IS_CONVERTER_OLD = tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24)
-_REDEFINED_AT = {"Resize": 11, "Upsample": 11, "Hardmax": 13} if _IS_CONVERTER_OLD else {}
+# ONNX's converter does not carry these operators into these opsets with their meaning intact.
+_BROKEN_AT = {"GroupNormalization": 21}
+if tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24):
+    _BROKEN_AT |= {"Resize": 11, "Upsample": 11, "Hardmax": 13}
 
 
 def at_least(graph: Graph, opset: int | None) -> Graph:
@@ -66,12 +67,12 @@ def _with_nodes_of(converted: ModelProto, graph: Graph, opset: int) -> ModelProt
 
 
 def _is_misconverted(graph: Graph, node: Node, opset: int) -> bool:
-    """ONNX's converter rounds the other way in a nearest Resize that shrinks, and breaks a GroupNormalization."""
-    if graph.opset < _REDEFINED_AT.get(node.op, 0) <= opset:
+    """Beside what it always breaks, ONNX's converter rounds the other way in a nearest Resize that shrinks."""
+    if graph.opset < _BROKEN_AT.get(node.op, 0) <= opset:
         return True
     if node.op == "Resize" and graph.opset < 11 and node.attribute("mode", b"nearest") == b"nearest":
         return (scales := graph.small_constant(node.inputs[1])) is None or bool(scales.min() < 1)
-    return node.op == "GroupNormalization" and graph.opset < 21 <= opset
+    return False
 
 
 def _change_of_meaning(graph: Graph, opset: int) -> str | None:
