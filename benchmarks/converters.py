@@ -6,6 +6,7 @@ import json
 import subprocess
 import sys
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from benchmarks.process import Cost, measure
@@ -49,6 +50,7 @@ def ours(home: Path, output: Path, *more: str, samples: Path | None = None) -> l
     return [sys.executable, "-m", "autocast", *flags(home, output, samples), *more]
 
 
+@cache  # two parts of the benchmark need the same runs of the peers
 def convert(space: Workspace, converter: str, model: str, *more: str) -> Run:
     home, output = space.model(model), space.scratch("converted.onnx")
     if converter == OURS:
