@@ -3,14 +3,14 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from autocast.errors import AutocastError, CalibrationDataError, ModelError, ProviderError, ToleranceError
-from autocast.log import configure_logging
-from autocast.version import VERSION as __version__
+from autocast.base.errors import AutocastError, CalibrationDataError, ModelError, ProviderError, ToleranceError
+from autocast.base.log import configure_logging
+from autocast.base.version import VERSION as __version__
 
 if _TYPE_CHECKING:
     from autocast.api import calibrate, compare, convert
-    from autocast.compat import NodeRuleBase, convert_to_f16, convert_to_mixed_precision
-    from autocast.measure.statistics import Statistics
+    from autocast.calibration.statistics import Statistics
+    from autocast.modelopt.functions import NodeRuleBase, convert_to_f16, convert_to_mixed_precision
     from autocast.plan import Plan
     from autocast.report.report import Report
 
@@ -36,10 +36,10 @@ __all__ = [
 # Imported on first use, so that `--help` does not wait for ONNX.
 _HOMES = {
     **dict.fromkeys(("calibrate", "compare", "convert"), "api"),
-    **dict.fromkeys(("NodeRuleBase", "convert_to_f16", "convert_to_mixed_precision"), "compat"),
+    **dict.fromkeys(("NodeRuleBase", "convert_to_f16", "convert_to_mixed_precision"), "modelopt.functions"),
     "Plan": "plan",
     "Report": "report.report",
-    "Statistics": "measure.statistics",
+    "Statistics": "calibration.statistics",
 }
 
 

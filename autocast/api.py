@@ -8,23 +8,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from autocast import cluster, comparison, pipeline, syntax
+from autocast import cluster, comparison, pipeline
+from autocast.base import syntax
+from autocast.base.errors import UsageError, listing
+from autocast.base.files import AnyPath, check_outputs, default_output
+from autocast.base.log import keeping_warnings, warn
+from autocast.calibration import calibrate as calibration
+from autocast.calibration.statistics import Statistics, left_over
 from autocast.data.objects import named_paths
 from autocast.data.paths import files_at
-from autocast.errors import UsageError, listing
-from autocast.files import AnyPath, check_outputs, default_output
-from autocast.graph import save
-from autocast.graph.index import Graph
-from autocast.graph.load import ModelSource, load, name_of
-from autocast.log import keeping_warnings, warn
-from autocast.measure import calibrate as calibration
-from autocast.measure.reference import Reference
-from autocast.measure.statistics import Statistics, left_over
+from autocast.ir import save
+from autocast.ir.graph import Graph
+from autocast.ir.load import ModelSource, load, name_of
 from autocast.options import OPTION_NAMES, NodeRule, Options
 from autocast.plan import Plan
 from autocast.report.report import Report, check_suffix
 from autocast.result import Result
 from autocast.runtime.providers import select
+from autocast.verify.reference import Reference
 
 Texts = str | Sequence[str]
 Paths = AnyPath | Sequence[AnyPath]
@@ -86,7 +87,7 @@ def convert(
             outputs.append(save.data_path(Path(output_path)))
         check_outputs([*outputs, *_reports(report)], inputs)
         named = output_path or default_output(
-            model if isinstance(model, str | os.PathLike) else "model", options.low.name
+            model if isinstance(model, str | os.PathLike) else "model", options.precision.name
         )
         request = pipeline.Request(
             source, options, name_of(model), os.fspath(named), calibration_data, _statistics(statistics), plan

@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from typing import Any, TypeVar
 
-from autocast.errors import AutocastError, ProviderError, UsageError, brief
+from autocast.base.errors import AutocastError, ProviderError, UsageError, brief
 
 T = TypeVar("T")
 

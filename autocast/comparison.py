@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from autocast.errors import ModelError, listing
-from autocast.graph.check import new_fault
-from autocast.graph.index import Graph
-from autocast.log import warn
-from autocast.measure.calibrate import calibrate
-from autocast.measure.divergence import first_divergence
-from autocast.measure.reference import Reference
-from autocast.measure.verify import Verifier, choose_feeds
+from autocast.base.errors import ModelError, listing
+from autocast.base.log import warn
+from autocast.base.precision import BF16, FP16, LOW_TYPES
+from autocast.calibration.calibrate import calibrate
+from autocast.ir.check import new_fault
+from autocast.ir.graph import Graph
 from autocast.pipeline import Request, open_device, open_feeds
-from autocast.precision import BF16, FP16, LOW_TYPES
 from autocast.report import assemble, record
 from autocast.report.report import Report
 from autocast.runtime.providers import select
+from autocast.verify.divergence import first_divergence
+from autocast.verify.reference import Reference
+from autocast.verify.verifier import Verifier, choose_feeds
 
 
 def compare(request: Request, converted: Graph) -> Report:

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any, Protocol
 
-from autocast import syntax
-from autocast.errors import UsageError, suggestion
-from autocast.precision import FORMATS, Format
-from autocast.syntax import Provider
+from autocast.base import syntax
+from autocast.base.errors import UsageError, suggestion
+from autocast.base.precision import FORMATS, Format
+from autocast.base.syntax import Provider
 
 
 class NodeRule(Protocol):
@@ -66,20 +66,20 @@ class Options:
                 checked[name] = value
         options = Options(**checked)
         for op, types in syntax.parse_plugin_types(options.trt_plugins_precision).items():
-            for other in {*types.inputs, *types.outputs} & (FORMATS.keys() - {options.low.name}):
+            for other in {*types.inputs, *types.outputs} & (FORMATS.keys() - {options.precision.name}):
                 raise UsageError(
                     f"--trt_plugins_precision: '{op}' asks for {other}, but --low_precision_type is "
-                    f"{options.low.name}. Use one 16-bit type."
+                    f"{options.precision.name}. Use one 16-bit type."
                 )
         return options
 
     @property
-    def low(self) -> Format:
+    def precision(self) -> Format:
         return FORMATS[self.low_precision_type]
 
     @property
     def allowed_error(self) -> float:
-        return self.low.default_tolerance if self.tolerance is None else self.tolerance
+        return self.precision.default_tolerance if self.tolerance is None else self.tolerance
 
     @property
     def reference_providers(self) -> tuple[Provider, ...]:

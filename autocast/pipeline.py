@@ -5,29 +5,31 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
+from autocast.analysis.facts import Facts, after_rescaling, gather
+from autocast.base.errors import ModelError, NoKernelError, ToleranceError, UsageError
+from autocast.base.log import warn
+from autocast.calibration import calibrate as calibration
+from autocast.calibration.statistics import Statistics
 from autocast.data.feeds import Feeds, read_feeds
 from autocast.data.random import random_feeds
-from autocast.decide import wishes
-from autocast.decide.facts import Facts, after_rescaling, gather
-from autocast.decide.planner import Planner
-from autocast.decide.search import search
-from autocast.errors import ModelError, NoKernelError, ToleranceError, UsageError
-from autocast.graph import opset, ports, targets
-from autocast.graph.apply import apply
-from autocast.graph.check import check
-from autocast.graph.index import Graph
-from autocast.log import warn
-from autocast.measure import calibrate as calibration
-from autocast.measure.reference import Reference
-from autocast.measure.statistics import Statistics
-from autocast.measure.verdict import Verdict
-from autocast.measure.verify import Verifier, choose_feeds
+from autocast.ir import constraints
+from autocast.ir.check import check
+from autocast.ir.graph import Graph
 from autocast.options import Options
 from autocast.plan import Plan
+from autocast.policy import overrides
+from autocast.policy.planner import Planner
 from autocast.report import assemble, record, summary
 from autocast.report.report import Report
 from autocast.runtime.providers import Backend, plugin_paths, select
 from autocast.runtime.tensorrt import require_tensorrt
+from autocast.search.search import search
+from autocast.targets import target as targets
+from autocast.transforms import opset
+from autocast.transforms.apply import apply
+from autocast.verify.reference import Reference
+from autocast.verify.verdict import Verdict
+from autocast.verify.verifier import Verifier, choose_feeds
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Evidence:
 def convert(request: Request) -> tuple[Graph, Plan, Report]:
     source, options = request.source, request.options
     targets.check_target(options.target)
-    wishes.warn_of_unmatched(source, options)
+    overrides.warn_of_unmatched(source, options)
     graph = _at_its_opset(request)
     evidence = gather_evidence(request)
     verifier, verdict = evidence.verifier, None
@@ -93,7 +95,7 @@ def _at_its_opset(request: Request) -> Graph:
             "shapes differ. Convert this model with --save_plan to get a plan for it."
         )
     if request.options.trt_plugins_precision:
-        ports.solve(graph, request.options)  # refuses a wrong number of types before anything slow
+        constraints.solve(graph, request.options)  # refuses a wrong number of types before anything slow
     return graph
 
 
@@ -124,7 +126,7 @@ def gather_evidence(request: Request) -> Evidence:
     if not request.may_run or (request.data is None and (statistics or request.plan)):
         return Evidence(statistics, gap="no calibration data was given, so nothing was verified")
     backend, device = select(options.reference_providers, options.trt_plugins), open_device(options)
-    unknown = [n.op for n in source.nodes if n.proto is not None and ports.signature_of(source, n) is None]
+    unknown = [n.op for n in source.nodes if n.proto is not None and constraints.signature_of(source, n) is None]
     try:
         feeds = open_feeds(source, request.data, options) if request.data is not None or not unknown else None
         if unknown and not any(provider.kind == "trt" for provider in backend.providers):
@@ -153,7 +155,7 @@ def _check_weights(plan: Plan, facts: Facts) -> None:
     """Retrained weights may have left the format, which must not pass for want of data."""
     for node, value in facts.operands():
         is_low = not node.is_among(plan.fp32) and value in facts.graph.constants and value not in plan.masks
-        if is_low and facts.seen[value].peak > plan.options.low.largest:
+        if is_low and facts.seen[value].peak > plan.options.precision.largest:
             raise ToleranceError(
                 f"The weight '{value}' reaches {facts.seen[value].peak:.3g}, and {plan.origin} would make it "
                 f"infinite. List '{node.name}' under \"fp32\" there, or verify with --calibration_data."

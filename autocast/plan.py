@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from autocast import stored
-from autocast.errors import UsageError
-from autocast.files import AnyPath
+from autocast.base import stored
+from autocast.base.errors import UsageError
+from autocast.base.files import AnyPath
 from autocast.options import Options
 
 VERSION = 1

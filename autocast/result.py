@@ -7,9 +7,9 @@ from pathlib import Path
 
 from onnx import ModelProto
 
-from autocast.files import AnyPath, check_writable
-from autocast.graph import save
-from autocast.graph.index import Graph
+from autocast.base.files import AnyPath, check_writable
+from autocast.ir import save
+from autocast.ir.graph import Graph
 from autocast.plan import Plan
 from autocast.report.report import Report
 

@@ -1,4 +1,4 @@
-"""Renews the tables of kernels in autocast/graph/targets.
+"""Renews the tables of kernels in autocast/targets.
 
     python benchmarks/renew_targets.py cuda
     python benchmarks/renew_targets.py cpu
@@ -22,7 +22,7 @@ import onnx.defs
 
 Kernels = dict[str, dict[str, str]]
 
-FOLDER = Path(__file__).parents[1] / "autocast" / "graph" / "targets"
+FOLDER = Path(__file__).parents[1] / "autocast" / "targets"
 _FIRST_OPSET = 13  # a kernel at this opset is taken to exist before it
 _TYPES = {"fp32": "tensor(float)", "fp16": "tensor(float16)", "bf16": "tensor(bfloat16)"}
 

@@ -17,10 +17,10 @@ from hypothesis import strategies as st
 from safetensors.numpy import save as safetensors_bytes
 
 import autocast
+from autocast.base.errors import explain
 from autocast.batch.jobs import KEYS, read_jobs
 from autocast.data.feeds import read_feeds
-from autocast.errors import explain
-from autocast.graph.load import load
+from autocast.ir.load import load
 from autocast.options import Options
 from tests.cases import flow
 from tests.support.models import SAMPLE, dense, rows

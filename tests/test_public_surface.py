@@ -5,8 +5,8 @@ import inspect
 import pytest
 
 import autocast
+from autocast.base.errors import explain
 from autocast.cli.flags import flags_of
-from autocast.errors import explain
 from tests.support.models import dense, rows
 
 RANDOM = "input_shapes val_range seed"

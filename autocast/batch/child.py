@@ -11,11 +11,11 @@ from contextlib import redirect_stdout
 from typing import Any
 
 from autocast import api
+from autocast.base.errors import explain
+from autocast.base.log import configure_logging
 from autocast.batch import stamps
 from autocast.batch.jobs import Job
-from autocast.errors import explain
-from autocast.graph.load import load
-from autocast.log import configure_logging
+from autocast.ir.load import load
 
 
 def _run(job: Job) -> dict[str, Any]:

@@ -10,14 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from autocast import api, stored
-from autocast.errors import UsageError, brief
-from autocast.files import default_output
-from autocast.graph.targets import check_target
-from autocast.log import LEVELS
+from autocast import api
+from autocast.base import stored
+from autocast.base.errors import UsageError, brief
+from autocast.base.files import default_output
+from autocast.base.log import LEVELS
 from autocast.options import OPTION_NAMES, Options
 from autocast.plan import Plan
 from autocast.report.report import check_suffix
+from autocast.targets.target import check_target
 
 VERSION = 1
 MAX_BYTES = 16 << 20
@@ -102,7 +103,7 @@ def _job(number: int, arguments: dict[str, Any], entry: stored.Entry) -> Job:
             check_suffix(report)
     except UsageError as error:
         entry.refuse(f"is wrong: {error}")
-    arguments.setdefault("output_path", str(default_output(arguments["onnx_path"], options.low.name)))
+    arguments.setdefault("output_path", str(default_output(arguments["onnx_path"], options.precision.name)))
     return Job(number, arguments, options.needs_gpu)
 
 

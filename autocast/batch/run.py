@@ -13,10 +13,10 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from autocast import cluster
+from autocast.base.errors import ProviderError, brief
+from autocast.base.log import logger
 from autocast.batch import stamps
 from autocast.batch.jobs import Job
-from autocast.errors import ProviderError, brief
-from autocast.log import logger
 
 DONE, SKIPPED, FAILED = "done", "skipped", "failed"
 

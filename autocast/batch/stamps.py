@@ -7,12 +7,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from autocast import stored
+from autocast.base import stored
+from autocast.base.errors import AutocastError
+from autocast.base.version import VERSION as RELEASE
 from autocast.batch.jobs import READ_KEYS, WRITTEN_KEYS, Job
 from autocast.data.paths import files_at
-from autocast.errors import AutocastError
-from autocast.graph.save import data_path
-from autocast.version import VERSION as RELEASE
+from autocast.ir.save import data_path
 
 VERSION = 1
 States = dict[str, list[int] | None]

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from autocast import stored
+from autocast.base import stored
 from autocast.batch.run import DONE, FAILED, SKIPPED, Outcome
 
 VERSION = 1

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from autocast import api, stored, syntax
-from autocast.errors import EXIT_FAULT, EXIT_TOLERANCE, UsageError, counted
-from autocast.files import check_outputs, default_output
+from autocast import api
+from autocast.base import stored, syntax
+from autocast.base.errors import EXIT_FAULT, EXIT_TOLERANCE, UsageError, counted
+from autocast.base.files import check_outputs, default_output
 from autocast.options import Options
 from autocast.plan import Plan
 from autocast.report.summary import summary
@@ -18,7 +19,7 @@ def convert(onnx_path: str, output_path: str | None, **arguments: Any) -> int:
     if output_path is None:
         given = Options.of(low_precision_type=arguments["low_precision_type"])
         options = given if arguments["plan"] is None else Plan.load(arguments["plan"]).options
-        output_path = str(default_output(onnx_path, options.low.name))
+        output_path = str(default_output(onnx_path, options.precision.name))
     print(summary(api.convert(onnx_path, output_path=output_path, **arguments).report.to_dict()))
     return 0
 

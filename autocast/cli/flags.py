@@ -6,9 +6,9 @@ import argparse
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from autocast.errors import UsageError, suggestion
-from autocast.log import LEVELS
-from autocast.version import VERSION
+from autocast.base.errors import UsageError, suggestion
+from autocast.base.log import LEVELS
+from autocast.base.version import VERSION
 
 CONVERT = "convert"
 

@@ -9,9 +9,9 @@ import sys
 import threading
 from collections.abc import Sequence
 
+from autocast.base.errors import explain
+from autocast.base.log import configure_logging, logger
 from autocast.cli.flags import parse
-from autocast.errors import explain
-from autocast.log import configure_logging, logger
 
 _SIGNALLED = 128
 

@@ -13,8 +13,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from autocast.files import Spool
-from autocast.graph.weights import CHUNK_BYTES, Array, as_bytes
+from autocast.base.files import Spool
+from autocast.ir.weights import CHUNK_BYTES, Array, as_bytes
 
 # What a damaged file or archive can raise while it is read.
 READ_ERRORS = (OSError, EOFError, ValueError, RuntimeError, OverflowError, zipfile.BadZipFile, zlib.error)

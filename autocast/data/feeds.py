@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
+from autocast.base.errors import AutocastError, CalibrationDataError, brief, listing, suggestion
+from autocast.base.log import logger, progress
 from autocast.data.columns import READ_ERRORS, Column, Source
 from autocast.data.formats import Context
 from autocast.data.inputs import Feed, Input, Misfit, coerce, inputs_of, show
 from autocast.data.layout import Layout, Mode, Reading, Splitter
 from autocast.data.objects import named_paths, read_sources
-from autocast.errors import AutocastError, CalibrationDataError, brief, listing, suggestion
-from autocast.graph.index import Graph
-from autocast.graph.weights import Array
-from autocast.log import logger, progress
+from autocast.ir.graph import Graph
+from autocast.ir.weights import Array
 
 MAX_FEED_BYTES = 2 << 30
 

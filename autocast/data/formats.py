@@ -16,12 +16,12 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
+from autocast.base.errors import AutocastError, CalibrationDataError, brief
+from autocast.base.files import Spool
 from autocast.data import npy
 from autocast.data.columns import READ_ERRORS, Column, Header, Source, select, spooled
 from autocast.data.inputs import Input
-from autocast.errors import AutocastError, CalibrationDataError, brief
-from autocast.files import Spool
-from autocast.graph.weights import Array
+from autocast.ir.weights import Array
 
 MAX_JSON_BYTES = 512 << 20
 MAX_PROTO_BYTES = 512 << 20

@@ -9,11 +9,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from autocast.graph import protos
-from autocast.graph.index import Graph
-from autocast.graph.protos import DeclaredShape, Dimension
-from autocast.graph.weights import Array, numpy_type
-from autocast.precision import FLOAT, LOW_TYPES
+from autocast.base.precision import FLOAT, LOW_TYPES
+from autocast.ir import protos
+from autocast.ir.graph import Graph
+from autocast.ir.protos import DeclaredShape, Dimension
+from autocast.ir.weights import Array, numpy_type
 
 Feed = dict[str, Any]  # arrays, and lists of arrays for sequences
 

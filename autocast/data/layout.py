@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
+from autocast.base.errors import CalibrationDataError
 from autocast.data.inputs import Input, show
-from autocast.errors import CalibrationDataError
-from autocast.graph.protos import DeclaredShape, Dimension
+from autocast.ir.protos import DeclaredShape, Dimension
 
 Shape = tuple[int, ...]
 
@@ -131,7 +131,7 @@ class Splitter:
 
     def _mismatch(self, name: str, shape: Shape, label: str) -> CalibrationDataError:
         declared = self._shapes[name] or ()
-        mend = "Save one sample in that shape, or several stacked along its first axis."
+        fix = "Save one sample in that shape, or several stacked along its first axis."
         rank, first = len(shape), 1 + len(shape) - len(declared)
         if len(declared) > 2 and 0 <= first <= 2:
             moves = {
@@ -140,10 +140,10 @@ class Splitter:
             }
             for kind, order in moves.items():
                 if _fits([shape[axis] for axis in order[first:]], declared[1:]):
-                    mend = f"The data looks {kind}: save {name}.transpose{order}."
+                    fix = f"The data looks {kind}: save {name}.transpose{order}."
                     break
         return CalibrationDataError(
-            f"{label}: '{name}' has shape {show(shape)}, but the model takes {show(declared)}. {mend}"
+            f"{label}: '{name}' has shape {show(shape)}, but the model takes {show(declared)}. {fix}"
         )
 
     def _settle_free(self, readings: dict[str, Reading], shapes: Mapping[str, Shape]) -> dict[str, Reading]:

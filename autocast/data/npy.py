@@ -14,10 +14,10 @@ from typing import IO
 
 import numpy as np
 
+from autocast.base.errors import CalibrationDataError
+from autocast.base.files import Spool
 from autocast.data.columns import Column, Compressed, Header, OnDisk
-from autocast.errors import CalibrationDataError
-from autocast.files import Spool
-from autocast.graph.weights import Array
+from autocast.ir.weights import Array
 
 MAX_HEADER_BYTES = 10_000
 MAX_ARRAY_BYTES = 1 << 40

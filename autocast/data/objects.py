@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from autocast.base.errors import AutocastError, CalibrationDataError, brief
 from autocast.data import paths
 from autocast.data.columns import Column, InMemory, Source, spooled
 from autocast.data.formats import Context
-from autocast.errors import AutocastError, CalibrationDataError, brief
-from autocast.graph.weights import Array
+from autocast.ir.weights import Array
 
 _LABEL = "calibration_data"
 

@@ -8,11 +8,11 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from autocast import stored
+from autocast.base import stored
+from autocast.base.errors import CalibrationDataError, brief, listing
+from autocast.base.log import logger, warn
 from autocast.data.columns import Source
 from autocast.data.formats import READERS, TEST_DATA_INPUT, Context, NotDataError, read_file
-from autocast.errors import CalibrationDataError, brief, listing
-from autocast.log import logger, warn
 
 _PICKLES = (".pt", ".pth", ".pkl", ".pickle")
 

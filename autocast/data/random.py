@@ -12,18 +12,19 @@ import numpy as np
 from polygraphy.common import TensorMetadata
 from polygraphy.comparator import DataLoader
 
-from autocast import syntax
+from autocast.analysis import flow
+from autocast.base import syntax
+from autocast.base.errors import UsageError, listing, suggestion
+from autocast.base.files import Spool
+from autocast.base.log import warn
 from autocast.data.columns import Column, Source, spooled
 from autocast.data.feeds import MAX_FEED_BYTES, Feeds
 from autocast.data.inputs import Input, inputs_of, show
 from autocast.data.layout import Splitter
-from autocast.errors import UsageError, listing, suggestion
-from autocast.files import Spool
-from autocast.graph import flow, operators
-from autocast.graph.index import Graph
-from autocast.graph.protos import Dimension
-from autocast.graph.weights import Array
-from autocast.log import warn
+from autocast.ir import operators
+from autocast.ir.graph import Graph
+from autocast.ir.protos import Dimension
+from autocast.ir.weights import Array
 from autocast.options import Options
 
 FEEDS = 8

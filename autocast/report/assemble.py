@@ -6,19 +6,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from autocast.decide.facts import Facts
-from autocast.errors import listing
-from autocast.graph.apply import Applied
-from autocast.graph.index import Graph
-from autocast.log import warn, warnings_so_far
-from autocast.measure.profile import profile
-from autocast.measure.ranges import Ranges, complete
-from autocast.measure.statistics import Shape, Statistics
-from autocast.measure.work import Work
+from autocast.analysis.facts import Facts
+from autocast.analysis.ranges import Ranges, complete
+from autocast.analysis.work import Work
+from autocast.base.errors import listing
+from autocast.base.log import warn, warnings_so_far
+from autocast.calibration.profile import profile
+from autocast.calibration.statistics import Shape, Statistics
+from autocast.ir.graph import Graph
 from autocast.options import Options
 from autocast.plan import Plan
 from autocast.report import record, trtexec
 from autocast.report.report import Report
+from autocast.transforms.apply import Applied
 
 _LITTLE = 0.5
 
@@ -38,14 +38,14 @@ def _work_of(converted: Graph, graph: Graph, shapes: Mapping[str, Shape]) -> Wor
     """The work of a converted graph, from the shapes of the graph whose node names it shares."""
     known, renamed = Work(graph, shapes), dict(shapes)
     for node in converted.nodes:
-        if (twin := graph.by_name.get(node.name)) and len(twin.operands) == len(node.operands):
-            pairs = zip(node.operands, map(known.known_shape, twin.operands), strict=True)
+        if (counterpart := graph.by_name.get(node.name)) and len(counterpart.operands) == len(node.operands):
+            pairs = zip(node.operands, map(known.known_shape, counterpart.operands), strict=True)
             renamed |= {value: shape for value, shape in pairs if shape is not None}
     return Work(converted, renamed)
 
 
 def _report(subject: Subject, kind: str, verdict: record.Section, converted: Graph, **sections: Any) -> Report:
-    seen, low = subject.statistics, subject.options.low
+    seen, low = subject.statistics, subject.options.precision
     shapes = profile(converted, seen.inputs, seen.shape_values) if seen else {}
     build = trtexec.command(subject.converted_name, shapes, subject.options.trt_plugins)
     return Report(
@@ -82,7 +82,7 @@ def conversion(subject: Subject, verdict: record.Section, plan: Plan, applied: A
 
 
 def _after_clamping(facts: Facts, plan: Plan) -> Ranges:
-    limit = plan.options.low.mask_limit
+    limit = plan.options.precision.mask_limit
     masked = {value for mask in facts.masks if mask.source in plan.masks for value in mask.signs}
     return {
         value: replace(found, low=max(found.low, -limit), high=min(found.high, limit)) if value in masked else found
@@ -91,7 +91,7 @@ def _after_clamping(facts: Facts, plan: Plan) -> Ranges:
 
 
 def _warn_of_surprises(subject: Subject, totals: record.Section, nodes: list[record.Section]) -> None:
-    low, graph = subject.options.low, subject.original
+    low, graph = subject.options.precision, subject.original
     kept = [node for node in nodes if node["op_type"] in ("Input", "Output") and node["reason"]]
     if kept and not subject.options.keep_io_types:
         warn(f"{listing(node['name'] for node in kept)} stays FP32 ({kept[0]['reason']}).")
@@ -119,5 +119,5 @@ def comparison(subject: Subject, verdict: record.Section, converted: Graph) -> R
         calibration=None,
         rescaling=None,
         masks=[],
-        nodes=record.found_nodes(converted, subject.options.low.name, ranges, work),
+        nodes=record.found_nodes(converted, subject.options.precision.name, ranges, work),
     )

@@ -10,21 +10,21 @@ from typing import Any
 import numpy as np
 import onnx
 
+from autocast.analysis.ranges import Ranges
+from autocast.analysis.work import Work
+from autocast.base.precision import FLOAT, FORMATS, LOW_TYPES
+from autocast.base.version import VERSION
+from autocast.calibration.statistics import Statistics
 from autocast.data.feeds import Feeds
-from autocast.graph import operators, protos
-from autocast.graph.apply import Applied
-from autocast.graph.index import Graph, Node
-from autocast.graph.ports import Port
-from autocast.measure.divergence import Divergence
-from autocast.measure.ranges import Ranges
-from autocast.measure.statistics import Statistics
-from autocast.measure.verdict import Difference, Verdict, root_mean_square
-from autocast.measure.verify import Verifier
-from autocast.measure.work import Work
+from autocast.ir import operators, protos
+from autocast.ir.constraints import Constraint
+from autocast.ir.graph import Graph, Node
 from autocast.plan import Plan
-from autocast.precision import FLOAT, FORMATS, LOW_TYPES
 from autocast.runtime.library import onnxruntime
-from autocast.version import VERSION
+from autocast.transforms.apply import Applied
+from autocast.verify.divergence import Divergence
+from autocast.verify.verdict import Difference, Verdict, root_mean_square
+from autocast.verify.verifier import Verifier
 
 Section = dict[str, Any]
 _TYPE_NAMES = {FLOAT: "fp32", **{low.onnx_type: low.name for low in FORMATS.values()}}
@@ -139,17 +139,19 @@ def _node(graph: Graph, node: Node, precision: str, reason: str | None, ranges: 
 def planned_nodes(applied: Applied, plan: Plan, ranges: Ranges, work: Work) -> list[Section]:
     """Every node that has a float type to choose."""
     nodes = []
-    for node, ports in applied.ports.items():
-        if ports.obstacle:
-            reason = f"{'interface' if node.proto is None else 'cannot be low'}: {ports.obstacle}"
-        elif ports.can_be_low:
+    for node, constraints in applied.constraints.items():
+        if constraints.unsupported:
+            reason = f"{'interface' if node.proto is None else 'cannot be low'}: {constraints.unsupported}"
+        elif constraints.is_convertible:
             reason = (plan.fp32.get(node.name) or "by plan: the plan lists it") if node.is_among(plan.fp32) else ""
-        elif Port.LOW in ports.inputs + ports.outputs:
+        elif Constraint.LOW in constraints.inputs + constraints.outputs:
             reason = ""
         else:
             continue
         nodes.append(
-            _node(applied.prepared, node, "fp32" if reason else plan.options.low.name, reason or None, ranges, work)
+            _node(
+                applied.prepared, node, "fp32" if reason else plan.options.precision.name, reason or None, ranges, work
+            )
         )
     return nodes
 

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from autocast import stored
-from autocast.errors import UsageError
-from autocast.files import AnyPath
+from autocast.base import stored
+from autocast.base.errors import UsageError
+from autocast.base.files import AnyPath
 from autocast.report.page import render
 
 VERSION = 1

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from autocast.errors import counted
-from autocast.measure.verdict import Flips
+from autocast.base.errors import counted
+from autocast.verify.verdict import Flips
 
 Record = Mapping[str, Any]
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from onnx import helper
 
-from autocast.errors import ProviderError, brief
+from autocast.base.errors import ProviderError, brief
 
 WHEELS = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-directml")
 FATAL_ONLY = 4

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from autocast.errors import ProviderError, brief
-from autocast.log import warn
-from autocast.precision import FLOAT
+from autocast.base.errors import ProviderError, brief
+from autocast.base.log import warn
+from autocast.base.precision import FLOAT
+from autocast.base.syntax import Provider
 from autocast.runtime.library import FATAL_ONLY, one_node_model, onnxruntime, wheel_clash
-from autocast.syntax import Provider
 
 CPU = Provider("cpu")
 _NAMES = {
@@ -25,7 +25,7 @@ _NAMES = {
     "dml": "DmlExecutionProvider",
     "webgpu": "WebGpuExecutionProvider",
 }
-_MENDS = {
+_FIXES = {
     "cpu": "Reinstall ONNX Runtime.",
     "cuda": "It needs an NVIDIA GPU with that number (see nvidia-smi), a driver for CUDA 13, the "
     "onnxruntime-gpu wheel, and NVIDIA's libraries, which the extra 'cuda' of onnx-autocast installs.",
@@ -71,7 +71,7 @@ def create_session(model: bytes, settings: Any, backend: Backend) -> Any:
     for provider in backend.providers:
         if provider.kind == "webgpu":
             if not (devices := _webgpu_devices()[provider.device :]):
-                raise ProviderError(f"The provider '{provider}' finds no device. {_MENDS['webgpu']}")
+                raise ProviderError(f"The provider '{provider}' finds no device. {_FIXES['webgpu']}")
             settings.add_provider_for_devices(devices[:1], {})
         else:
             listed.append((_NAMES[provider.kind], provider_options(provider, backend.plugins)))
@@ -81,7 +81,7 @@ def create_session(model: bytes, settings: Any, backend: Backend) -> Any:
     for provider in backend.providers:
         # Even without fallback, a provider whose libraries are missing is dropped in silence.
         if _NAMES[provider.kind] not in session.get_providers():
-            raise ProviderError(f"The provider '{provider}' did not load. {_MENDS[provider.kind]}")
+            raise ProviderError(f"The provider '{provider}' did not load. {_FIXES[provider.kind]}")
     return session
 
 
@@ -89,7 +89,7 @@ def _fault(provider: Provider, plugins: tuple[str, ...]) -> str | None:
     """Why the provider does not load, if it does not."""
     ort = onnxruntime()
     if provider.kind != "webgpu" and _NAMES[provider.kind] not in ort.get_available_providers():
-        return f"The provider '{provider}' is not in this build of ONNX Runtime. {_MENDS[provider.kind]}"
+        return f"The provider '{provider}' is not in this build of ONNX Runtime. {_FIXES[provider.kind]}"
     ort.set_default_logger_severity(FATAL_ONLY)
     settings = ort.SessionOptions()
     settings.enable_mem_pattern = False  # as in every session here
@@ -101,7 +101,7 @@ def _fault(provider: Provider, plugins: tuple[str, ...]) -> str | None:
     except ProviderError as error:
         return str(error)
     except Exception as error:  # ONNX Runtime's errors share no base class
-        return f"The provider '{provider}' did not load: {brief(error)}. {_MENDS[provider.kind]}"
+        return f"The provider '{provider}' did not load: {brief(error)}. {_FIXES[provider.kind]}"
     return None
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from polygraphy.backend.onnxrt import OnnxrtRunner
 
-from autocast.errors import AutocastError, ModelError, NoKernelError, RunError, brief
-from autocast.log import logger
+from autocast.base.errors import AutocastError, ModelError, NoKernelError, RunError, brief
+from autocast.base.log import logger
 from autocast.runtime.library import FATAL_ONLY, onnxruntime
 from autocast.runtime.providers import Backend, create_session
 

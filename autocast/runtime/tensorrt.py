@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from autocast.errors import ProviderError, RunError, brief
+from autocast.base.errors import ProviderError, RunError, brief
 from autocast.runtime.providers import load_plugins
 
 Shape = tuple[int, ...]

@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 import autocast
 from autocast import CalibrationDataError
 from autocast.data.feeds import read_feeds
-from autocast.graph.load import load
+from autocast.ir.load import load
 from tests.data import forms
 from tests.support.commands import process
 from tests.support.models import dense, measure, rows

@@ -3,7 +3,7 @@ import pytest
 
 import autocast
 from autocast.data.random import random_feeds
-from autocast.graph.load import load
+from autocast.ir.load import load
 from autocast.options import Options
 from tests.support.models import dense, parse, rows
 

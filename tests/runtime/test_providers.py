@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import autocast
+from autocast.base.syntax import Provider
 from autocast.cluster import visible_gpus
-from autocast.graph.weights import Retype
+from autocast.ir.weights import Retype
 from autocast.runtime import library
 from autocast.runtime.providers import provider_options
-from autocast.syntax import Provider
 from tests.cases import flow, numeric
 from tests.decide.test_rescaling import IDS, block
 from tests.support.commands import process, refusal

@@ -1,0 +1,1 @@
+"""One dataflow solver, and the analyses on it. They answer questions and decide nothing."""

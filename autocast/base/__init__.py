@@ -1,0 +1,1 @@
+"""Errors, logging, number formats, safe writing and versioned JSON."""

@@ -1,0 +1,146 @@
+"""Writing files so that nothing is lost, and scratch space that cleans up after itself."""
+
+from __future__ import annotations
+
+import os
+import re
+import secrets
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from autocast.base.errors import OutputError, UsageError, brief
+
+AnyPath = str | os.PathLike[str]
+Bytes = bytes | memoryview
+
+
+def same_file(first: Path, second: Path) -> bool:
+    """Whether two paths are one file, through links or letter case, or will be once it is written."""
+    try:
+        return first.samefile(second)
+    except OSError:
+        return os.path.realpath(first) == os.path.realpath(second)
+
+
+def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
+    """Refuse, before any slow work, an output that cannot be written or would replace an input."""
+    for source in inputs:
+        if same_file(path, source):
+            raise UsageError(f"{path}: writing this would overwrite the input {source}. Choose another name.")
+    with _blaming(path):
+        if path.is_dir():
+            raise OutputError(f"{path}: this is a folder. Give the name of a file.")
+        if path.exists() and not path.is_file():
+            raise OutputError(f"{path}: this is not a regular file. Choose another name.")
+        if not path.parent.is_dir():
+            raise OutputError(f"{path}: the folder {path.parent} does not exist. Create it first.")
+        with Drafts(path) as drafts:
+            drafts.write([])
+
+
+def check_outputs(outputs: Sequence[Path], inputs: Sequence[Path]) -> None:
+    for number, path in enumerate(outputs):
+        check_writable(path, inputs)
+        if any(same_file(path, other) for other in outputs[:number]):
+            raise UsageError(f"{path}: two outputs would be written to this file. Give each a name of its own.")
+
+
+def default_output(source: AnyPath, tag: str, suffix: str = ".onnx") -> Path:
+    """``NAME.tag.onnx`` beside ``NAME.onnx``, or beside a source of any other name."""
+    folder, name = os.path.split(source)
+    return Path(folder, f"{re.sub(r'(?i)[.]onnx$', '', name)}.{tag}{suffix}")
+
+
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OutputError:
+        raise
+    except OSError as error:
+        raise OutputError(f"{path}: cannot write: {brief(error)}. Free some space or choose another place.") from error
+
+
+class Drafts:
+    """Temporary files beside an output. Those that were not published are removed at the end."""
+
+    def __init__(self, output: Path) -> None:
+        self._output = output
+        self._prefix = f".{output.name[:120]}."
+        self._paths: list[Path] = []
+
+    def __enter__(self) -> Drafts:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for path in self._paths:
+            with suppress(OSError):
+                path.unlink()
+
+    def write(self, chunks: Iterable[Bytes]) -> Path:
+        path = self._output.with_name(f"{self._prefix}{secrets.token_hex(6)}.partial")
+        self._paths.append(path)
+        with _blaming(self._output), path.open("xb") as file:
+            file.writelines(chunks)
+            file.flush()
+            os.fsync(file.fileno())
+        return path
+
+    def publish(self, draft: Path, target: Path) -> None:
+        with _blaming(target):
+            if target.is_file():
+                shutil.copymode(target, draft)
+            os.replace(draft, target)
+
+    def keep(self, draft: Path) -> None:
+        """Spare a draft that a published file may come to point at."""
+        self._paths.remove(draft)
+
+    def sweep(self) -> None:
+        """Remove every draft of this output and of its data file, those of a killed run too."""
+        pattern = re.compile(re.escape(self._prefix) + r"(data\.)?[0-9a-f]{12}\.partial")
+        with suppress(OSError):
+            self._paths = [path for path in self._output.parent.iterdir() if pattern.fullmatch(path.name)]
+
+
+def write_whole(path: Path, chunks: Iterable[Bytes]) -> None:
+    """Replace ``path`` in one step."""
+    with Drafts(path) as drafts:
+        drafts.publish(drafts.write(chunks), path)
+        drafts.sweep()
+
+
+class Spool:
+    """An append-only file in the temporary folder, removed with this object."""
+
+    ALIGNMENT = 64
+
+    def __init__(self) -> None:
+        self._path: Path | None = None
+
+    def append(self, chunks: Iterable[Bytes]) -> tuple[Path, int]:
+        """Returns the file and the offset at which the bytes begin."""
+        folder = Path(tempfile.gettempdir())
+        try:
+            if self._path is None:
+                handle, name = tempfile.mkstemp(prefix="autocast-", dir=folder)
+                os.close(handle)
+                self._path = Path(name).resolve()
+                weakref.finalize(self, _remove, self._path)
+            with self._path.open("ab") as file:
+                file.write(bytes(-file.tell() % self.ALIGNMENT))
+                offset = file.tell()
+                file.writelines(chunks)
+        except OSError as error:
+            message = f"{folder}: cannot write scratch data: {brief(error)}. Point TMPDIR at a larger disk."
+            raise OutputError(message) from error
+        return self._path, offset
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()

@@ -1,0 +1,1 @@
+"""Running the original on the feeds, to measure the range of every tensor."""

@@ -1,0 +1,85 @@
+"""Opens a graph for running, on ONNX Runtime or TensorRT."""
+
+from __future__ import annotations
+
+import tempfile
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from onnx import ModelProto
+
+from autocast.base.errors import RunError
+from autocast.data.inputs import Feed
+from autocast.ir import operators, protos, save
+from autocast.ir.weights import Weights
+from autocast.runtime.providers import CPU, Backend
+from autocast.runtime.session import Session, Tuning
+from autocast.runtime.tensorrt import Engine, ShapeRange
+
+Outputs = dict[str, Any]
+
+# Probes and Casts use one core each, so two feeds at a time keep a CPU busier than one does.
+_LANES = 2
+# Packing weights for the CPU copies them, and pays off only over several runs.
+_FEWEST_RUNS_TO_PACK, _MOST_BYTES_TO_PACK = 8, 1 << 30
+# The optimiser's time grows faster than the graph, and beyond this it costs more than it saves.
+_MOST_NODES_TO_OPTIMISE = 20_000
+
+
+class Runner:
+    def __init__(self, run: Callable[[Feed], Outputs], pool: ThreadPoolExecutor | None = None) -> None:
+        self.run, self._pool = run, pool
+
+    def each(self, feeds: Iterable[Feed]) -> Iterator[Outputs | RunError]:
+        """The outputs for each feed, in order, or how its run failed."""
+        if self._pool is None:
+            yield from map(self._attempt, feeds)
+            return
+        pending: deque[Future[Outputs | RunError]] = deque()
+        for feed in feeds:
+            pending.append(self._pool.submit(self._attempt, feed))
+            if len(pending) > _LANES:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+    def _attempt(self, feed: Feed) -> Outputs | RunError:
+        try:
+            return self.run(feed)
+        except RunError as error:
+            return error
+
+
+@contextmanager
+def on_runtime(model: ModelProto, weights: Weights, backend: Backend, feeds: int = 1) -> Iterator[Runner]:
+    """``feeds`` is how many are going to be run in a row."""
+    ops = [node.op_type for node in protos.all_nodes(model)]
+    feeds = 1 if backend.literal else feeds
+    # A seeded generator moves on with each run, so the runs must keep their order.
+    is_parallel = feeds > 1 and backend.providers == (CPU,) and operators.DRAWING.isdisjoint(ops)
+    tuning = Tuning(
+        optimise=len(ops) <= _MOST_NODES_TO_OPTIMISE and not backend.literal,
+        pack=feeds >= _FEWEST_RUNS_TO_PACK and save.bytes_on_disk(model, weights) <= _MOST_BYTES_TO_PACK,
+        lanes=_LANES if is_parallel else 1,
+    )
+    with closing(Session(*save.for_runtime(model, weights), backend, tuning)) as session:
+        pool = ThreadPoolExecutor(tuning.lanes)
+        try:
+            yield Runner(session.run, pool if is_parallel else None)
+        finally:
+            session.interrupt()
+            pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def on_tensorrt(
+    model: ModelProto, weights: Weights, profile: Mapping[str, ShapeRange], plugins: tuple[str, ...]
+) -> Iterator[Runner]:
+    with tempfile.TemporaryDirectory(prefix="autocast-") as folder:
+        save.save(model, weights, path := Path(folder) / "model.onnx", external_data=False)
+        with closing(Engine(path, profile, plugins)) as engine:
+            yield Runner(engine.run)

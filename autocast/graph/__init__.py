@@ -1,1 +1,0 @@
-"""Loading, indexing, rewriting and saving models."""

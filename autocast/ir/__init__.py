@@ -1,0 +1,1 @@
+"""The graph, its editor, the operator table, type constraints, lazy weights, loading and saving."""

@@ -1,0 +1,213 @@
+"""Weights that stay on disk.
+
+In a model's proto, a large tensor is external data at a location such as ``#12``, which ONNX's checker
+and inference leave alone. The number picks a recipe: where the source bytes lie, and the changes to
+make to them. Changing a weight therefore costs nothing until it is read, a chunk at a time.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import TensorProto, helper, numpy_helper
+
+from autocast.base.errors import ModelError, brief
+from autocast.base.files import Bytes, Spool
+from autocast.base.precision import BFLOAT16, FLOAT, FLOAT16
+from autocast.runtime import halves
+
+SMALLEST_ON_DISK = 4096  # shape inference and ONNX Runtime need small tensors in the proto
+MAX_ELEMENTS_TO_COPY = 16  # such a constant is stored in each form that is needed, so that fusions still see it
+CHUNK_BYTES = 1 << 20
+_MOST_MAPPED_FILES = 32
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Scale:
+    exponent: int
+
+    def __call__(self, values: Array) -> Array:
+        return values * np.float32(2.0**self.exponent)
+
+
+@dataclass(frozen=True)
+class Clamp:
+    """Limits finite values only: every format holds infinity."""
+
+    limit: float
+
+    def __call__(self, values: Array) -> Array:
+        return np.where(np.isinf(values), values, np.clip(values, -self.limit, self.limit))
+
+
+@dataclass(frozen=True)
+class Retype:
+    onnx_type: int
+
+    def __call__(self, values: Array) -> Array:
+        source = FLOAT if self.onnx_type == FLOAT16 else FLOAT16
+        if values.size >= SMALLEST_ON_DISK and self.onnx_type != BFLOAT16 and values.dtype == numpy_type(source):
+            return halves.cast(values, source, self.onnx_type)
+        return values.astype(numpy_type(self.onnx_type))
+
+
+Step = Scale | Clamp | Retype
+
+
+@dataclass(frozen=True)
+class Extent:
+    path: Path
+    offset: int
+    length: int
+
+
+@dataclass(frozen=True)
+class _LazyTensor:
+    source: Extent
+    source_type: int
+    steps: tuple[Step, ...] = ()
+
+
+def numpy_type(onnx_type: int) -> np.dtype[Any]:
+    return np.dtype(helper.tensor_dtype_to_np_dtype(onnx_type))
+
+
+def is_on_disk(tensor: TensorProto) -> bool:
+    return tensor.data_location == TensorProto.EXTERNAL
+
+
+def point_at(tensor: TensorProto, location: str, extent: tuple[int, int] | None = None) -> None:
+    """Make ``tensor`` external data. ``extent`` is its offset and length."""
+    _clear_values(tensor)
+    tensor.data_location = TensorProto.EXTERNAL
+    tensor.external_data.add(key="location", value=location)
+    for key, value in zip(("offset", "length"), extent or (), strict=False):
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def embed(tensor: TensorProto, raw: bytes) -> None:
+    _clear_values(tensor)
+    tensor.raw_data = raw
+
+
+def _clear_values(tensor: TensorProto) -> None:
+    for name in ("raw_data", "float_data", "int32_data", "external_data", "data_location"):
+        tensor.ClearField(name)
+
+
+def as_bytes(values: Array) -> memoryview:
+    return np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns
+
+
+class Weights:
+    """The recipes of one source model and of all that is derived from it."""
+
+    def __init__(self) -> None:
+        self._tensors: list[_LazyTensor] = []
+        self._placed: dict[_LazyTensor, Extent] = {}
+        self._stamps: dict[Path, tuple[int, int]] = {}
+        self._spool = Spool()
+
+    @property
+    def files(self) -> list[Path]:
+        """The user's files that the weights are read from."""
+        return list(self._stamps)
+
+    def refer(self, tensor: TensorProto, source: Extent) -> None:
+        """Let ``tensor`` stand for bytes in one of the user's files."""
+        if source.path not in self._stamps:
+            self._stamps[source.path] = _stamp(source.path.stat())
+        self._assign(tensor, _LazyTensor(source, tensor.data_type))
+
+    def spill(self, tensor: TensorProto, raw: Bytes) -> None:
+        """Let ``tensor`` stand for bytes that are so far only in memory."""
+        self._assign(tensor, _LazyTensor(Extent(*self._spool.append([raw]), len(raw)), tensor.data_type))
+
+    def change(self, tensor: TensorProto, *steps: Step) -> None:
+        if is_on_disk(tensor):
+            lazy = self._lazy(tensor)
+            self._assign(tensor, _LazyTensor(lazy.source, lazy.source_type, lazy.steps + steps))
+        else:
+            embed(tensor, _apply(steps, numpy_helper.to_array(tensor).reshape(-1)).tobytes())
+        for step in steps:
+            if isinstance(step, Retype):
+                tensor.data_type = step.onnx_type
+
+    def length(self, tensor: TensorProto) -> int:
+        """The tensor's size in bytes."""
+        if is_on_disk(tensor) and not (lazy := self._lazy(tensor)).steps:
+            return lazy.source.length
+        if tensor.HasField("raw_data"):
+            return len(tensor.raw_data)
+        return math.prod(tensor.dims) * numpy_type(tensor.data_type).itemsize
+
+    def chunks(self, tensor: TensorProto) -> Iterator[Array]:
+        """The values, flat, in bounded memory."""
+        if not is_on_disk(tensor):
+            yield numpy_helper.to_array(tensor).reshape(-1)
+            return
+        lazy = self._lazy(tensor)
+        for raw in self._read(lazy.source):
+            yield _apply(lazy.steps, np.frombuffer(raw, numpy_type(lazy.source_type)))
+
+    def raw(self, tensor: TensorProto) -> Iterator[Bytes]:
+        """The bytes of a tensor that is on disk."""
+        lazy = self._lazy(tensor)
+        return map(as_bytes, self.chunks(tensor)) if lazy.steps else self._read(lazy.source)
+
+    def place(self, tensor: TensorProto, *, in_scratch: bool = False) -> Extent:
+        """Where a runtime can map the tensor's bytes. A changed weight is written to scratch space, once."""
+        lazy = self._lazy(tensor)
+        if not lazy.steps and not in_scratch:
+            return lazy.source
+        if lazy not in self._placed:
+            self._placed[lazy] = Extent(*self._spool.append(self.raw(tensor)), self.length(tensor))
+        return self._placed[lazy]
+
+    def mapped(self, tensors: Sequence[TensorProto]) -> list[Array]:
+        """The tensors as views of their files. A mapping holds a descriptor, so there are only a few."""
+        extents = [self.place(tensor, in_scratch=len(self._stamps) > _MOST_MAPPED_FILES) for tensor in tensors]
+        files = {path: np.asarray(np.memmap(path, mode="r")) for path in {extent.path for extent in extents}}
+        return [
+            np.ndarray(tuple(tensor.dims), numpy_type(tensor.data_type), files[extent.path].data, extent.offset)
+            for tensor, extent in zip(tensors, extents, strict=True)
+        ]
+
+    def _assign(self, tensor: TensorProto, lazy: _LazyTensor) -> None:
+        point_at(tensor, f"#{len(self._tensors)}")
+        self._tensors.append(lazy)
+
+    def _lazy(self, tensor: TensorProto) -> _LazyTensor:
+        return self._tensors[int(tensor.external_data[0].value[1:])]
+
+    def _read(self, extent: Extent) -> Iterator[bytes]:
+        try:
+            with extent.path.open("rb") as file:
+                now = _stamp(os.fstat(file.fileno()))
+                if self._stamps.get(extent.path, now) != now:
+                    raise ModelError(f"{extent.path}: the file has changed since it was loaded. Convert again.")
+                file.seek(extent.offset)
+                for done in range(0, extent.length, CHUNK_BYTES):
+                    yield file.read(min(CHUNK_BYTES, extent.length - done))
+        except OSError as error:
+            raise ModelError(f"{extent.path}: cannot read the model's weights: {brief(error)}.") from error
+
+
+def _apply(steps: tuple[Step, ...], values: Array) -> Array:
+    with np.errstate(over="ignore", invalid="ignore"):
+        for step in steps:
+            values = step(values)
+    return values

@@ -1,1 +1,0 @@
-"""Running models: calibration, 16-bit emulation and comparison."""

@@ -1,0 +1,88 @@
+"""The functions of NVIDIA ModelOpt AutoCast, with the same arguments in the same order."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from onnx import ModelProto, NodeProto
+
+from autocast import api, pipeline
+from autocast.base.files import AnyPath
+from autocast.base.log import keeping_warnings
+from autocast.ir.load import ModelSource, load, name_of
+from autocast.ir.save import to_proto
+from autocast.options import NodeRule, Options
+from autocast.runtime.providers import plugin_paths
+
+
+class NodeRuleBase(ABC):
+    """A base for ``custom_rule``: write ``_check_inner``."""
+
+    @abstractmethod
+    def _check_inner(self, node: NodeProto) -> bool:
+        """Whether the node must stay in FP32."""
+
+    def check(self, node: NodeProto) -> bool:
+        return bool(self._check_inner(node))
+
+
+def convert_to_mixed_precision(
+    onnx_path: ModelSource,
+    low_precision_type: str = "fp16",
+    nodes_to_exclude: Sequence[str] | None = None,
+    op_types_to_exclude: Sequence[str] | None = None,
+    nodes_to_include: Sequence[str] | None = None,
+    op_types_to_include: Sequence[str] | None = None,
+    data_max: float | None = None,
+    init_max: float | None = None,
+    keep_io_types: bool = False,
+    calibration_data: Any = None,
+    custom_rule: NodeRule | None = None,
+    init_conversion_max_bytes: float | None = None,
+    providers: Sequence[str] | None = None,
+    trt_plugins: Sequence[AnyPath] | None = None,
+    trt_plugins_precision: Sequence[str] | None = None,
+    max_depth_of_reduction: float | None = None,
+    opset: int | None = None,
+    use_standalone_type_inference: bool = False,
+    calibrate_per_node: bool = False,
+    **more: Any,
+) -> ModelProto:
+    """Calibrate, convert and verify. ``more`` takes the other keywords of ``autocast.convert``."""
+    arguments = {name: value for name, value in locals().items() if name not in ("onnx_path", "more")}
+    return api.convert(onnx_path, **arguments, **more).to_proto()
+
+
+def convert_to_f16(
+    model: ModelSource,
+    low_precision_type: str = "fp16",
+    keep_io_types: bool = True,
+    op_block_list: Sequence[str] | None = None,
+    tensor_block_dict: Mapping[str, Mapping[str, Sequence[int]]] | None = None,
+    trt_plugins: Sequence[AnyPath] | None = None,
+    use_standalone_type_inference: bool = False,
+    opset: int | None = None,
+    nodes_to_exclude: Sequence[str] | None = None,
+    *,
+    target: str = "any",
+) -> ModelProto:
+    """Convert with no data and no run, from the graph and its weights alone. It never rescales."""
+    options = Options.of(
+        low_precision_type=low_precision_type,
+        keep_io_types=keep_io_types,
+        op_types_to_exclude=op_block_list,
+        tensor_block_dict=tensor_block_dict,
+        trt_plugins=trt_plugins,
+        opset=opset,
+        nodes_to_exclude=nodes_to_exclude,
+        target=target,
+        no_rescale=True,
+    )
+    plugin_paths(options.trt_plugins)
+    with keeping_warnings():
+        converted, _, _ = pipeline.convert(
+            pipeline.Request(load(model), options, name_of(model), "model", may_run=False)
+        )
+    return to_proto(converted.proto, converted.weights)

@@ -1,0 +1,1 @@
+"""Moving nodes to FP32 until a plan is within the tolerance."""

@@ -1,0 +1,1 @@
+"""What each runtime offers in 16 bits."""

@@ -1,0 +1,1 @@
+"""Measuring how far a converted model lies from its original, and judging that."""
