@@ -19,12 +19,13 @@ from autocast.data.objects import named_paths
 from autocast.data.paths import files_at
 from autocast.ir import save
 from autocast.ir.graph import Graph
-from autocast.ir.load import ModelSource, load, name_of
+from autocast.ir.load import ModelSource, name_of
 from autocast.options import OPTION_NAMES, NodeRule, Options
 from autocast.plan import Plan
 from autocast.report.report import Report, check_suffix
 from autocast.result import Result
 from autocast.runtime.providers import select
+from autocast.transforms.normalize import load_graph
 from autocast.verify.reference import Reference
 
 Texts = str | Sequence[str]
@@ -80,7 +81,7 @@ def convert(
         plan = plan if isinstance(plan, Plan) else Plan.load(_path(plan, "plan"))
         options = plan.applied_to(options)
     with keeping_warnings():
-        source = load(model)
+        source = load_graph(model)
         inputs = [*_input_files(model, source, calibration_data), *map(Path, stored_files)]
         outputs = [_path(path, "an output") for path in (output_path, save_plan) if path is not None]
         if output_path is not None and (options.external_data or save.is_too_large(source.proto, source.weights)):
@@ -119,7 +120,7 @@ def calibrate(
     """Measure the range of every tensor. ``shard="I/N"`` takes every N-th feed, from the I-th."""
     options = _options(locals())
     first, step = syntax.parse_shard(str(shard)) if shard is not None else (0, 1)
-    graph = load(model)
+    graph = load_graph(model)
     if output_path is not None:
         check_outputs([_path(output_path, "output_path")], _input_files(model, graph, calibration_data))
     if workers is None and scheduler is None:
@@ -139,7 +140,7 @@ def calibrate(
 
 
 def _calibrate_share(model: Graph | str, data: Any, options: Options, first: int, step: int) -> Statistics:
-    graph = load(model) if isinstance(model, str) else model
+    graph = load_graph(model) if isinstance(model, str) else model
     backend = select(options.reference_providers, options.trt_plugins)
     feeds = pipeline.open_feeds(graph, data, options)
     share = range(first, len(feeds), step)
@@ -169,7 +170,7 @@ def compare(
         raise UsageError("--verify_samples 0 would compare nothing. Give 1 or more.")
     converted = converted.to_proto() if isinstance(converted, Result) else converted
     with keeping_warnings():
-        source, candidate = load(original), load(converted)
+        source, candidate = load_graph(original), load_graph(converted)
         inputs = [*_input_files(original, source, calibration_data), *_input_files(converted, candidate, None)]
         check_outputs(_reports(report), inputs)
         request = pipeline.Request(source, options, name_of(original), name_of(converted), calibration_data)

@@ -20,8 +20,8 @@ import autocast
 from autocast.base.errors import explain
 from autocast.batch.jobs import KEYS, read_jobs
 from autocast.data.feeds import read_feeds
-from autocast.ir.load import load
 from autocast.options import Options
+from autocast.transforms.normalize import load_graph
 from tests.cases import flow
 from tests.support.models import SAMPLE, dense, rows
 
@@ -82,7 +82,7 @@ def test_data_files(folder, name, edits):
     (folder / name).write_bytes(damaged(DATA[name], edits))
 
     def attempt():
-        feeds = read_feeds(load(dense()), folder / name)
+        feeds = read_feeds(load_graph(dense()), folder / name)
         feeds.check(range(len(feeds)))
 
     only_our_errors(attempt)
@@ -93,7 +93,7 @@ def test_data_files(folder, name, edits):
 @given(edits=EDITS)
 def test_model_files(folder, model, edits):
     (folder / "m.onnx").write_bytes(damaged(model.SerializeToString(), edits))
-    only_our_errors(lambda: load(folder / "m.onnx"))
+    only_our_errors(lambda: load_graph(folder / "m.onnx"))
 
 
 @fuzz

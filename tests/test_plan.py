@@ -5,8 +5,8 @@ import onnx
 import pytest
 
 import autocast
-from tests.decide.test_rescaling import IDS, block
-from tests.decide.test_rules import PADDED, masked
+from tests.policy.test_rescaling import IDS, block
+from tests.policy.test_rules import PADDED, masked
 from tests.support.commands import cli, refusal
 from tests.support.models import dense, low_nodes, rows, write_dense
 

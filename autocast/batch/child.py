@@ -15,14 +15,14 @@ from autocast.base.errors import explain
 from autocast.base.log import configure_logging
 from autocast.batch import stamps
 from autocast.batch.jobs import Job
-from autocast.ir.load import load
+from autocast.transforms.normalize import load_graph
 
 
 def _run(job: Job) -> dict[str, Any]:
     arguments = dict(job.arguments)
     configure_logging(arguments.pop("log_level", "WARNING"))
     source = arguments.pop("onnx_path")
-    weights, inputs = stamps.states(load(source).weights.files), stamps.input_states(job)
+    weights, inputs = stamps.states(load_graph(source).weights.files), stamps.input_states(job)
     record = api.convert(source, **arguments).report.to_dict()
     figures = {key: record[key] for key in ("passed", "error", "warnings")} | {
         "low_share": record["totals"]["low_share"]

@@ -15,10 +15,8 @@ from onnx import AttributeProto, ModelProto, TensorProto
 from autocast.base.errors import ModelError, brief
 from autocast.base.files import AnyPath
 from autocast.ir import wire
-from autocast.ir.graph import Graph
 from autocast.ir.protos import all_nodes
 from autocast.ir.weights import SMALLEST_ON_DISK, Extent, Weights, embed, is_on_disk, numpy_type
-from autocast.transforms.normalize import prepare
 
 ModelSource = AnyPath | ModelProto
 
@@ -29,23 +27,20 @@ _KNOWN_TYPES = frozenset(TensorProto.DataType.values())
 _LEFT_IN_PLACE = "autocast:offset"
 
 
-def load(source: ModelSource) -> Graph:
-    """A prepared graph. The caller's proto is left as it was."""
-    if not isinstance(source, str | os.PathLike | ModelProto):
-        raise ModelError(f"The model must be a path or an onnx.ModelProto, not {type(source).__name__}.")
-    weights = Weights()
-    try:
-        model = _from_proto(source, weights) if isinstance(source, ModelProto) else _from_file(Path(source), weights)
-        if not model.graph.output or not model.opset_import:
-            raise ModelError("this is not a whole ONNX model: it has no outputs or no opset. Export it again.")
-        for node in all_nodes(model):
-            for attribute in node.attribute:
-                # Of all attributes, only a Constant's value may be external data.
-                if node.op_type != "Constant" and attribute.type == AttributeProto.TENSOR and is_on_disk(attribute.t):
-                    embed(attribute.t, b"".join(weights.raw(attribute.t)))
-        return Graph(prepare(model, weights), weights)
-    except ModelError as error:
-        raise ModelError(f"{name_of(source)}: {error}") from error
+def read_model(source: ModelSource, weights: Weights) -> ModelProto:
+    """A copy of the model whose large tensors are lazy ones of ``weights``. The caller's proto is left as it was."""
+    if isinstance(source, ModelProto):
+        model = _from_proto(source, weights)
+    else:
+        model = _from_file(Path(source), weights)
+    if not model.graph.output or not model.opset_import:
+        raise ModelError("this is not a whole ONNX model: it has no outputs or no opset. Export it again.")
+    for node in all_nodes(model):
+        for attribute in node.attribute:
+            # Of all attributes, only a Constant's value may be external data.
+            if node.op_type != "Constant" and attribute.type == AttributeProto.TENSOR and is_on_disk(attribute.t):
+                embed(attribute.t, b"".join(weights.raw(attribute.t)))
+    return model
 
 
 def name_of(source: ModelSource) -> str:

@@ -11,10 +11,11 @@ from onnx import ModelProto, NodeProto
 from autocast import api, pipeline
 from autocast.base.files import AnyPath
 from autocast.base.log import keeping_warnings
-from autocast.ir.load import ModelSource, load, name_of
+from autocast.ir.load import ModelSource, name_of
 from autocast.ir.save import to_proto
 from autocast.options import NodeRule, Options
 from autocast.runtime.providers import plugin_paths
+from autocast.transforms.normalize import load_graph
 
 
 class NodeRuleBase(ABC):
@@ -83,6 +84,6 @@ def convert_to_f16(
     plugin_paths(options.trt_plugins)
     with keeping_warnings():
         converted, _, _ = pipeline.convert(
-            pipeline.Request(load(model), options, name_of(model), "model", may_run=False)
+            pipeline.Request(load_graph(model), options, name_of(model), "model", may_run=False)
         )
     return to_proto(converted.proto, converted.weights)

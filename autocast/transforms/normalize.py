@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import heapq
 import math
+import os
 from collections import ChainMap, defaultdict
 from collections.abc import Iterator
 
@@ -16,6 +17,8 @@ import onnx.inliner
 from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto, numpy_helper
 
 from autocast.base.errors import ModelError, brief
+from autocast.ir.graph import Graph
+from autocast.ir.load import ModelSource, name_of, read_model
 from autocast.ir.protos import Names, all_nodes, attribute, bodies, opsets, scopes, set_attribute
 from autocast.ir.weights import SMALLEST_ON_DISK, Weights, embed, is_on_disk
 from autocast.transforms.infer_types import annotate
@@ -30,7 +33,19 @@ _PLAIN_CONSTANTS = {
 }
 
 
-def prepare(model: ModelProto, weights: Weights) -> ModelProto:
+def load_graph(source: ModelSource) -> Graph:
+    """The normalized graph of a file or a proto."""
+    if not isinstance(source, str | os.PathLike | ModelProto):
+        raise ModelError(f"The model must be a path or an onnx.ModelProto, not {type(source).__name__}.")
+    weights = Weights()
+    try:
+        model = read_model(source, weights)
+        return Graph(normalize(model, weights), weights)
+    except ModelError as error:
+        raise ModelError(f"{name_of(source)}: {error}") from error
+
+
+def normalize(model: ModelProto, weights: Weights) -> ModelProto:
     if model.functions:
         model = _inline_functions(model)
     if "" not in opsets(model):  # as in a model of ai.onnx.ml operators alone, which Casts and probes need

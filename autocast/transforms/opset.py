@@ -12,7 +12,7 @@ from autocast.ir import constraints, operators, protos
 from autocast.ir.graph import FIRST_IR_WITH_OVERRIDES, INPUT, OUTPUT, Graph, Node
 from autocast.options import Options
 from autocast.targets import target as targets
-from autocast.transforms.normalize import prepare
+from autocast.transforms.normalize import normalize
 
 # The opsets that brought BF16, Q/DQ with 16-bit scales, and BF16 convolutions.
 _MILESTONES = (13, 19, 22)
@@ -41,7 +41,7 @@ def at_least(graph: Graph, opset: int | None) -> Graph:
             f"ONNX cannot raise the model from opset {graph.opset} to {opset}: {brief(error)}. "
             f"Export it at opset {opset}."
         ) from error
-    return Graph(prepare(_with_nodes_of(converted, graph, opset), graph.weights), graph.weights)
+    return Graph(normalize(_with_nodes_of(converted, graph, opset), graph.weights), graph.weights)
 
 
 def _with_nodes_of(converted: ModelProto, graph: Graph, opset: int) -> ModelProto:

@@ -12,14 +12,14 @@ from safetensors.numpy import save_file
 import autocast
 from autocast import CalibrationDataError
 from autocast.data.feeds import read_feeds
-from autocast.ir.load import load
+from autocast.transforms.normalize import load_graph
 from tests.support.models import dense, parse, rows, split
 
 
 def taking(**inputs):
     declared = ", ".join(f"{kind} {name}" for name, kind in inputs.items())
     name, kind = next(iter(inputs.items()))
-    return load(parse(f"g ({declared}) => ({kind} out) {{ out = Identity ({name}) }}"))
+    return load_graph(parse(f"g ({declared}) => ({kind} out) {{ out = Identity ({name}) }}"))
 
 
 def shapes(graph, **arrays):

@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 import autocast
 from autocast import CalibrationDataError
 from autocast.data.feeds import read_feeds
-from autocast.ir.load import load
+from autocast.transforms.normalize import load_graph
 from tests.data import forms
 from tests.support.commands import process
 from tests.support.models import dense, measure, rows
@@ -23,7 +23,7 @@ X = rows(6)["x"]
 
 
 def samples(data, model=None):
-    feeds = read_feeds(load(model or dense()), data)
+    feeds = read_feeds(load_graph(model or dense()), data)
     return np.concatenate([next(iter(feeds[index].values())) for index in range(len(feeds))])
 
 

@@ -3,8 +3,8 @@ import pytest
 
 import autocast
 from autocast.data.random import random_feeds
-from autocast.ir.load import load
 from autocast.options import Options
+from autocast.transforms.normalize import load_graph
 from tests.support.models import dense, parse, rows
 
 TEXT = """g (int64[batch,seq] input_ids, int64[batch,seq] attention_mask, int64[batch,seq] position_ids,
@@ -13,7 +13,7 @@ TEXT = """g (int64[batch,seq] input_ids, int64[batch,seq] attention_mask, int64[
 
 
 def feeds(**options):
-    made = random_feeds(load(parse(TEXT, {"table": rows(50)["x"]})), Options.of(**options))
+    made = random_feeds(load_graph(parse(TEXT, {"table": rows(50)["x"]})), Options.of(**options))
     return [made[index] for index in range(len(made))]
 
 

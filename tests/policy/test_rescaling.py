@@ -3,9 +3,9 @@ import onnx
 import pytest
 
 import autocast
-from autocast.ir.load import load
 from autocast.ir.save import to_proto
 from autocast.transforms.apply import apply
+from autocast.transforms.normalize import load_graph
 from tests.cases.kit import Draw
 from tests.support.models import low_nodes, measure, parse, reasons, run, split, weight
 
@@ -42,7 +42,7 @@ def test_a_stream_beyond_the_format_runs_in_fp16(norm):
 @pytest.mark.parametrize("norm", NORMS)
 def test_rescaling_is_exact_in_fp32(norm):
     model, feed = block(norm), split(IDS)[0]
-    graph, plan = load(model), autocast.convert(model, IDS, tolerance=1).plan
+    graph, plan = load_graph(model), autocast.convert(model, IDS, tolerance=1).plan
     assert plan.to_dict()["rescaled"]
     np.testing.assert_array_equal(
         run(to_proto(apply(graph, plan).prepared.proto, graph.weights), feed), run(model, feed)

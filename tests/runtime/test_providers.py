@@ -10,7 +10,7 @@ from autocast.ir.weights import Retype
 from autocast.runtime import library
 from autocast.runtime.providers import provider_options
 from tests.cases import flow, numeric
-from tests.decide.test_rescaling import IDS, block
+from tests.policy.test_rescaling import IDS, block
 from tests.support.commands import process, refusal
 from tests.support.models import dense, rows, write_dense
 

@@ -7,8 +7,8 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import autocast
 from tests.cases import flow, numeric
-from tests.decide.test_rescaling import IDS, block
-from tests.decide.test_search import chain, inputs
+from tests.policy.test_rescaling import IDS, block
+from tests.search.test_search import chain, inputs
 from tests.support.commands import process
 from tests.support.models import SAMPLE, SAMPLE_DATA, dense, reasons, rows, run, split
 

@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import autocast
-from autocast.ir.load import load
 from autocast.ir.save import to_proto
 from autocast.options import Options
 from autocast.plan import Plan
 from autocast.transforms.apply import apply
+from autocast.transforms.normalize import load_graph
 from autocast.transforms.rescale import rescale
 from autocast.verify.emulation import emulate
 from tests.cases.kit import Draw
@@ -79,7 +79,7 @@ FEEDS = [{"x": Draw(3).normal(4, 4, scale=0.3), "flag": np.array(flag)} for flag
 @settings(max_examples=150)
 @given(models(), st.data(), st.booleans(), st.sampled_from(["fp16", "fp16", "bf16"]))
 def test_every_plan_gives_a_valid_model_that_runs(model, data, keep_io_types, low):
-    graph = load(model)
+    graph = load_graph(model)
     fp32 = dict.fromkeys(data.draw(st.sets(st.sampled_from(list(graph.by_name)))), "")
     options = Options.of(keep_io_types=keep_io_types, low_precision_type=low)
     converted = apply(graph, Plan(graph.fingerprint, options, fp32)).converted
@@ -95,7 +95,7 @@ def test_every_plan_gives_a_valid_model_that_runs(model, data, keep_io_types, lo
 @settings(max_examples=150)
 @given(models(), st.data())
 def test_every_rescaling_gives_the_outputs_of_the_original(model, data):
-    graph = load(model)
+    graph = load_graph(model)
     activations = st.sampled_from(graph.floats(graph.producers))
     exponents = data.draw(st.dictionaries(activations, st.integers(-3, 3).filter(bool), min_size=1))
     rescaled = to_proto(rescale(graph, exponents).graph.proto, graph.weights)
@@ -130,7 +130,7 @@ def test_one_cast_serves_all_readers():
 
 
 def with_plan(model, fp32):
-    graph = load(model)
+    graph = load_graph(model)
     converted = apply(graph, Plan(graph.fingerprint, Options.of(), dict.fromkeys(fp32, ""))).converted
     return to_proto(converted.proto, graph.weights)
 
@@ -167,7 +167,7 @@ def test_large_weights_are_cast_at_run_time_when_asked():
 
 
 def test_a_plan_that_lists_everything_changes_nothing():
-    graph = load(dense())
+    graph = load_graph(dense())
     plan = autocast.convert(dense(), rows()).plan
     converted = apply(graph, replace(plan, fp32=dict.fromkeys(graph.by_name, ""))).converted
     assert set(types(converted.proto).values()) == {onnx.TensorProto.FLOAT}

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import autocast
-from autocast.ir.load import load
+from autocast.transforms.normalize import load_graph
 from autocast.verify.emulation import emulate
 from autocast.verify.verdict import difference
 from tests.cases.kit import Draw
@@ -16,14 +16,14 @@ def test_the_emulation_overflows_where_the_cpu_provider_does_not():
         h = Cast <to = 10> (x)  square = Mul (h, h)  back = Div (square, h)  y = Cast <to = 1> (back) }"""
     model, feed = parse(text), {"x": np.float32([300])}
     assert run(model, feed)[0] == 300
-    assert run(emulate(load(model)).proto, feed)[0] == np.inf
+    assert run(emulate(load_graph(model)).proto, feed)[0] == np.inf
 
 
 def test_the_emulation_rounds_bf16_and_inside_subgraphs():
     text = """g (float[1] x, bool c) => (float[1] y) { y = If (c) <
         then_branch = t () => (float[1] a) { h = Cast <to = 16> (x)  s = Add (h, h)  a = Cast <to = 1> (s) },
         else_branch = e () => (float[1] b) { b = Neg (x) }> }"""
-    assert run(emulate(load(parse(text))).proto, {"x": np.float32([1.001]), "c": np.array(True)})[0] == 2
+    assert run(emulate(load_graph(parse(text))).proto, {"x": np.float32([1.001]), "c": np.array(True)})[0] == 2
 
 
 @pytest.mark.parametrize("low", ["fp16", "bf16"])
