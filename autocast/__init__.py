@@ -3,7 +3,14 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from autocast.base.errors import AutocastError, CalibrationDataError, ModelError, ProviderError, ToleranceError
+from autocast.base.errors import (
+    AutocastError,
+    CalibrationDataError,
+    ModelError,
+    ProviderError,
+    ToleranceError,
+    UsageError,
+)
 from autocast.base.log import configure_logging
 from autocast.base.version import VERSION as __version__
 
@@ -13,6 +20,7 @@ if _TYPE_CHECKING:
     from autocast.modelopt.functions import NodeRuleBase, convert_to_f16, convert_to_mixed_precision
     from autocast.plan import Plan
     from autocast.report.report import Report
+    from autocast.result import Result
 
 __all__ = [
     "AutocastError",
@@ -22,8 +30,10 @@ __all__ = [
     "Plan",
     "ProviderError",
     "Report",
+    "Result",
     "Statistics",
     "ToleranceError",
+    "UsageError",
     "__version__",
     "calibrate",
     "compare",
@@ -34,19 +44,20 @@ __all__ = [
 ]
 
 # Imported on first use, so that `--help` does not wait for ONNX.
-_HOMES = {
+_MODULES = {
     **dict.fromkeys(("calibrate", "compare", "convert"), "api"),
     **dict.fromkeys(("NodeRuleBase", "convert_to_f16", "convert_to_mixed_precision"), "modelopt.functions"),
     "Plan": "plan",
     "Report": "report.report",
+    "Result": "result",
     "Statistics": "calibration.statistics",
 }
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'autocast' has no attribute '{name}'")
-    return getattr(_import_module(f"autocast.{_HOMES[name]}"), name)
+    return getattr(_import_module(f"autocast.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -3,30 +3,25 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from autocast import cluster, comparison, pipeline
+from autocast import comparison, pipeline, sharding
+from autocast.arguments import file_path, input_files, merged_statistics, paths_among, report_paths, several
 from autocast.base import syntax
-from autocast.base.errors import UsageError, listing
+from autocast.base.errors import UsageError
 from autocast.base.files import AnyPath, check_outputs, default_output
-from autocast.base.log import keeping_warnings, warn
-from autocast.calibration import calibrate as calibration
+from autocast.base.log import keeping_warnings
 from autocast.calibration.statistics import Statistics, left_over
-from autocast.data.objects import named_paths
-from autocast.data.paths import files_at
+from autocast.evidence import Request
 from autocast.ir import save
-from autocast.ir.graph import Graph
 from autocast.ir.load import ModelSource, name_of
-from autocast.options import OPTION_NAMES, NodeRule, Options
+from autocast.options import NodeRule, Options
 from autocast.plan import Plan
-from autocast.report.report import Report, check_suffix
+from autocast.report.report import Report
 from autocast.result import Result
-from autocast.runtime.providers import select
 from autocast.transforms.normalize import load_graph
-from autocast.verify.reference import Reference
 
 Texts = str | Sequence[str]
 Paths = AnyPath | Sequence[AnyPath]
@@ -70,35 +65,80 @@ def convert(
     calibrate_per_node: bool = False,
     use_standalone_type_inference: bool = False,
 ) -> Result:
-    """Convert a model, given as a path or an ``onnx.ModelProto``, and verify the result.
+    """Convert an FP32 model to mixed FP16 or BF16, and verify the result.
 
-    Nothing is written unless ``output_path``, ``save_plan`` or ``report`` is given. The last two
-    arguments are ModelOpt's workarounds, which are accepted and not needed.
+    Nothing is written unless ``output_path``, ``save_plan`` or ``report`` is given.
+
+    Args:
+        model: A path, or an ``onnx.ModelProto``, which is left unchanged.
+        calibration_data: Samples for the model's inputs: one or several paths, a dict of arrays, an iterable of
+            such dicts, or a ``CalibrationDataReader``. Without it, random inputs are used.
+        output_path: Where to write the converted model.
+        low_precision_type: "fp16" (the default) or "bf16".
+        keep_io_types: Leave the model's inputs and outputs in FP32.
+        tolerance: The relative error to stay within. The default is 0.01 for FP16, and 0.05 for BF16.
+        target: Whose kernels must exist: "any" (the default), "cuda" or "tensorrt".
+        opset: Raise the opset to at least this.
+        nodes_to_exclude: Keep in FP32 the nodes whose names start with a match of these regular expressions.
+        nodes_to_include: Force such nodes to 16 bits. Include beats exclude.
+        op_types_to_exclude: Keep these operator types in FP32.
+        op_types_to_include: Force these operator types to 16 bits.
+        custom_rule: An object whose ``check(node)`` says whether an ``onnx.NodeProto`` must stay in FP32.
+        data_max: Keep a node in FP32 if an activation is larger. The default comes from the format.
+        init_max: The same for weights.
+        init_conversion_max_bytes: Store larger weights in FP32, and cast them at run time.
+        max_depth_of_reduction: Keep a node in FP32 if it sums more terms.
+        no_rescale: Never scale weights by powers of two.
+        external_data: Write the weights to a file of their own, as is always done above 2 GB.
+        verify_samples: The most feeds to verify on; 0 skips verification.
+        verify_on: A real device to verify on, in place of emulation: "cuda[:N]", "trt", "dml[:N]" or "webgpu".
+        providers: Where the FP32 model runs: "cpu" (the default), "cuda[:N]", "trt", "dml[:N]" or "webgpu".
+        trt_plugins: TensorRT plugin libraries.
+        trt_plugins_precision: The types of plugins, such as "Op:fp16" or "Op:[fp16,fp32]:[fp16]".
+        input_shapes: Shapes of random inputs, such as ``{"image": [1, 3, 224, 224]}``.
+        val_range: Ranges of random inputs: one pair for all, or a dict of pairs.
+        seed: The seed of random inputs and random operators.
+        statistics: Results of ``calibrate``, or their paths, to use in place of calibration.
+        plan: A ``Plan``, or its path, to replay.
+        save_plan: Where to write the plan.
+        report: Where to write the report: one or several .json or .html files.
+        calibrate_per_node: Accepted for compatibility with ModelOpt, and not needed.
+        use_standalone_type_inference: The same.
+
+    Returns:
+        The converted model, with its plan and its report.
+
+    Raises:
+        ToleranceError: The options rule out every model that is within the tolerance.
+        AutocastError: The model, the data or an argument is wrong. The subclass says which.
     """
-    options = _options(locals())
-    stored_files = [item for item in (plan, *_several(statistics)) if isinstance(item, str | os.PathLike)]
+    options = Options.among(locals())
+    statistics_parts = several(statistics)
+    stored_files = paths_among(plan, *statistics_parts)
+    reports = report_paths(report)
     if plan is not None:
-        plan = plan if isinstance(plan, Plan) else Plan.load(_path(plan, "plan"))
+        plan = plan if isinstance(plan, Plan) else Plan.load(file_path(plan, "plan"))
         options = plan.applied_to(options)
+
     with keeping_warnings():
         source = load_graph(model)
-        inputs = [*_input_files(model, source, calibration_data), *map(Path, stored_files)]
-        outputs = [_path(path, "an output") for path in (output_path, save_plan) if path is not None]
+        inputs = [*input_files(model, source, calibration_data), *stored_files]
+        outputs = [file_path(path, "an output") for path in (output_path, save_plan) if path is not None]
         if output_path is not None and (options.external_data or save.is_too_large(source.proto, source.weights)):
-            outputs.append(save.data_path(Path(output_path)))
-        check_outputs([*outputs, *_reports(report)], inputs)
-        named = output_path or default_output(
-            model if isinstance(model, str | os.PathLike) else "model", options.precision.name
-        )
-        request = pipeline.Request(
-            source, options, name_of(model), os.fspath(named), calibration_data, _statistics(statistics), plan
-        )
+            outputs.append(save.data_path(outputs[0]))
+        check_outputs([*outputs, *reports], inputs)
+
+        source_path = model if isinstance(model, str | os.PathLike) else "model"
+        output_name = os.fspath(output_path or default_output(source_path, options.precision.name))
+        merged = merged_statistics(statistics_parts)
+        request = Request(source, options, name_of(model), output_name, calibration_data, merged, plan)
         result = Result(*pipeline.convert(request), inputs)
+
     if output_path is not None:
         result.save(output_path)
     if save_plan is not None:
         result.plan.save(save_plan)
-    for path in _reports(report):
+    for path in reports:
         result.report.save(path)
     return result
 
@@ -117,36 +157,36 @@ def calibrate(
     workers: int | None = None,
     scheduler: str | None = None,
 ) -> Statistics:
-    """Measure the range of every tensor. ``shard="I/N"`` takes every N-th feed, from the I-th."""
-    options = _options(locals())
-    first, step = syntax.parse_shard(str(shard)) if shard is not None else (0, 1)
+    """Measure the range of every tensor, for the ``statistics`` of ``convert``.
+
+    Args:
+        model: A path, or an ``onnx.ModelProto``.
+        calibration_data: Samples for the model's inputs: one or several paths, a dict of arrays, an iterable of
+            such dicts, or a ``CalibrationDataReader``. Without it, random inputs are used.
+        output_path: Where to write the statistics.
+        providers: Where the FP32 model runs: "cpu" (the default), "cuda[:N]", "trt", "dml[:N]" or "webgpu".
+        trt_plugins: TensorRT plugin libraries.
+        input_shapes: Shapes of random inputs, such as ``{"image": [1, 3, 224, 224]}``.
+        val_range: Ranges of random inputs: one pair for all, or a dict of pairs.
+        seed: The seed of random inputs and random operators.
+        shard: "I/N" takes every N-th feed, from the I-th, counted from 0.
+        workers: Start this many local Dask workers, one for each GPU.
+        scheduler: Use the workers of the Dask scheduler at this address.
+    """
+    options = Options.among(locals())
+    first, step = (0, 1) if shard is None else syntax.parse_shard(str(shard))
     graph = load_graph(model)
     if output_path is not None:
-        check_outputs([_path(output_path, "output_path")], _input_files(model, graph, calibration_data))
+        check_outputs([file_path(output_path, "output_path")], input_files(model, graph, calibration_data))
+
     if workers is None and scheduler is None:
-        statistics = _calibrate_share(graph, calibration_data, options, first, step)
+        statistics = sharding.calibrate_here(graph, calibration_data, options, first, step)
     else:
-        paths = [os.path.abspath(path) for path in named_paths(calibration_data)]
-        if not paths or not isinstance(model, str | os.PathLike):
-            raise UsageError("Workers get paths, never arrays. Give the model and the calibration data as files.")
-        with cluster.connect(workers, scheduler, needs_gpu=options.needs_gpu) as pool:
-            count = pool.size(options.needs_gpu)
-            shares = [(os.path.abspath(model), paths, options, first + i * step, step * count) for i in range(count)]
-            statistics = Statistics.merge(*pool.results(_calibrate_share, shares, options.needs_gpu))
+        statistics = sharding.calibrate_on_workers(model, calibration_data, options, first, step, workers, scheduler)
     statistics = replace(statistics, shards=left_over([(first, step)]))
     if output_path is not None:
         statistics.save(output_path)
     return statistics
-
-
-def _calibrate_share(model: Graph | str, data: Any, options: Options, first: int, step: int) -> Statistics:
-    graph = load_graph(model) if isinstance(model, str) else model
-    backend = select(options.reference_providers, options.trt_plugins)
-    feeds = pipeline.open_feeds(graph, data, options)
-    share = range(first, len(feeds), step)
-    return calibration.calibrate(
-        Reference(graph, feeds, backend, options.seed), share, model=calibration.fingerprint(graph)
-    )
 
 
 def compare(
@@ -164,58 +204,39 @@ def compare(
     seed: int | None = None,
     report: Paths | None = None,
 ) -> Report:
-    """Judge any converter's FP16 or BF16 model against its original. Read ``passed`` for the verdict."""
-    options = _options(locals())
-    if not options.verify_samples:
+    """Judge any converter's FP16 or BF16 model against its original.
+
+    Args:
+        original: The FP32 model, as a path or an ``onnx.ModelProto``.
+        converted: The model to judge, in the same forms or as a ``Result``.
+        calibration_data: Samples for the model's inputs: one or several paths, a dict of arrays, an iterable of
+            such dicts, or a ``CalibrationDataReader``. Without it, random inputs are used.
+        tolerance: The relative error to stay within. The default is 0.01 for FP16, and 0.05 for BF16.
+        verify_samples: The most feeds to verify on.
+        verify_on: A real device to verify on, in place of emulation: "cuda[:N]", "trt", "dml[:N]" or "webgpu".
+        providers: Where the FP32 model runs: "cpu" (the default), "cuda[:N]", "trt", "dml[:N]" or "webgpu".
+        trt_plugins: TensorRT plugin libraries.
+        input_shapes: Shapes of random inputs, such as ``{"image": [1, 3, 224, 224]}``.
+        val_range: Ranges of random inputs: one pair for all, or a dict of pairs.
+        seed: The seed of random inputs and random operators.
+        report: Where to write the report: one or several .json or .html files.
+
+    Returns:
+        The report, whose ``passed`` is the verdict.
+    """
+    options = Options.among(locals())
+    if options.verify_samples == 0:
         raise UsageError("--verify_samples 0 would compare nothing. Give 1 or more.")
-    converted = converted.to_proto() if isinstance(converted, Result) else converted
+    reports = report_paths(report)
+    if isinstance(converted, Result):
+        converted = converted.to_proto()
+
     with keeping_warnings():
-        source, candidate = load_graph(original), load_graph(converted)
-        inputs = [*_input_files(original, source, calibration_data), *_input_files(converted, candidate, None)]
-        check_outputs(_reports(report), inputs)
-        request = pipeline.Request(source, options, name_of(original), name_of(converted), calibration_data)
-        verdict = comparison.compare(request, candidate)
-    for path in _reports(report):
-        verdict.save(path)
-    return verdict
-
-
-def _options(arguments: Mapping[str, Any]) -> Options:
-    return Options.of(**{name: value for name, value in arguments.items() if name in OPTION_NAMES})
-
-
-def _several(given: Any) -> list[Any]:
-    if given is None:
-        return []
-    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-
-
-def _path(given: object, name: str) -> Path:
-    if not isinstance(given, str | os.PathLike) or not os.fspath(given):
-        raise UsageError(f"The path of {name} cannot be {given!r:.60}.")
-    if os.fspath(given).endswith(("/", os.sep)):
-        raise UsageError(f"{given}: this names a folder. Give the name of a file.")
-    return Path(given)
-
-
-def _reports(given: Paths | None) -> list[Path]:
-    for path in (paths := [_path(item, "a report") for item in _several(given)]):
-        check_suffix(path)
-    return paths
-
-
-def _statistics(given: Any) -> Statistics | None:
-    parts = [p if isinstance(p, Statistics) else Statistics.load(_path(p, "statistics")) for p in _several(given)]
-    merged = Statistics.merge(*parts) if parts else None
-    if merged is not None and not merged.feeds:
-        raise UsageError(f"{merged.origin} covers no feed. Give the statistics of the other shards too.")
-    if merged is not None and merged.shards:
-        left = listing(f"{first}/{step}" for first, step in merged.shards)
-        warn(f"The statistics are not of whole runs: {left} is left over. Is a shard missing, or given twice?")
-    return merged
-
-
-def _input_files(model: ModelSource, graph: Graph, data: Any) -> list[Path]:
-    """Every file that is read, none of which may be overwritten."""
-    own = [Path(model)] if isinstance(model, str | os.PathLike) else []
-    return [*own, *graph.weights.files, *(file for text in named_paths(data) for file in files_at(text))]
+        source = load_graph(original)
+        candidate = load_graph(converted)
+        check_outputs(reports, [*input_files(original, source, calibration_data), *input_files(converted, candidate)])
+        request = Request(source, options, name_of(original), name_of(converted), calibration_data)
+        result = comparison.compare(request, candidate)
+    for path in reports:
+        result.save(path)
+    return result

@@ -1,17 +1,16 @@
-"""Everything that a user can ask of a conversion, checked once and before any work."""
+"""Everything that a user can ask of a conversion, checked once and before any work.
+
+Each option is declared here, once. Its flag, its help, its job key and its plan key derive from the declaration.
+"""
 
 from __future__ import annotations
 
-import math
-import numbers
-import os
-import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
-from functools import partial
+from enum import Enum, StrEnum, auto
 from typing import Any, Protocol
 
-from autocast.base import syntax
+from autocast.base import checks, syntax
 from autocast.base.errors import UsageError, suggestion
 from autocast.base.precision import FORMATS, Format
 from autocast.base.syntax import Provider
@@ -22,64 +21,263 @@ class NodeRule(Protocol):
         """Whether this ``onnx.NodeProto`` must stay in FP32."""
 
 
+class Group(StrEnum):
+    """The sections of ``--help``."""
+
+    FILES = "files"
+    RESULT = "the result"
+    ACCURACY = "accuracy"
+    NODES = "choosing nodes"
+    DEVICES = "devices"
+    RANDOM = "random inputs, without calibration data"
+    WORKERS = "sharing the work"
+    OTHER = "other"
+
+
+class InPlan(Enum):
+    """What a plan does with an option."""
+
+    IGNORED = auto()
+    BINDING = auto()  # the rewrite reads it, so the plan stores it, and a flag may not contradict it
+    DEFAULT = auto()  # the plan stores it, and a flag overrides it
+    SETTLED = auto()  # its whole effect is the plan's list of FP32 nodes, so a flag beside a plan is refused
+
+
+CONVERT, COMPARE, CALIBRATE, BATCH = "convert", "compare", "calibrate", "batch"
+
+
+@dataclass(frozen=True)
+class Flag:
+    """How an argument is written on the command line."""
+
+    group: Group
+    help: str
+    metavar: str | None = None  # None for a switch
+    short: str | None = None
+    type: Callable[[str], Any] = str
+    nargs: str | None = None  # as in argparse. A flag with several values may also be repeated
+    commands: tuple[str, ...] = (CONVERT,)
+
+
+@dataclass(frozen=True)
+class Declaration:
+    check: Callable[[Any, str], Any]
+    flag: Flag | None  # None for an option that only Python can give
+    in_plan: InPlan
+    holds_paths: bool  # a job file resolves them against its own folder
+
+
+def _option(
+    default: Any,
+    check: Callable[[Any, str], Any],
+    flag: Flag | None,
+    in_plan: InPlan = InPlan.IGNORED,
+    holds_paths: bool = False,
+) -> Any:
+    declaration = Declaration(check, flag, in_plan, holds_paths)
+    return field(default_factory=lambda: default, metadata={"declaration": declaration})
+
+
+_JUDGING = (CONVERT, COMPARE)
+_RUNNING = (CONVERT, COMPARE, CALIBRATE)
+
+
 @dataclass(frozen=True)
 class Options:
     """Fields are named as the flags are. Build one with ``Options.of``, which checks its values."""
 
-    low_precision_type: str = "fp16"
-    keep_io_types: bool = False
-    target: str = "any"
-    opset: int | None = None
-    external_data: bool = False
-    init_conversion_max_bytes: int | None = None
-    trt_plugins_precision: tuple[str, ...] = ()
-    tensor_block_dict: Mapping[str, Mapping[str, tuple[int, ...]]] = field(default_factory=dict)
+    low_precision_type: str = _option(
+        "fp16", checks.format_name, Flag(Group.RESULT, "fp16 (the default) or bf16", "TYPE", "-t"), InPlan.BINDING
+    )
+    keep_io_types: bool = _option(
+        False, checks.switch, Flag(Group.RESULT, "leave the model's inputs and outputs in FP32"), InPlan.BINDING
+    )
+    target: str = _option(
+        "any",
+        checks.text,
+        Flag(Group.RESULT, "whose kernels must exist: any (the default), cuda or tensorrt", "NAME"),
+        InPlan.BINDING,
+    )
+    opset: int | None = _option(
+        None, checks.opset, Flag(Group.RESULT, "raise the opset to at least this", "N", type=int), InPlan.BINDING
+    )
+    external_data: bool = _option(
+        False,
+        checks.switch,
+        Flag(Group.RESULT, "write the weights to OUTPUT.data, as is always done above 2 GB"),
+        InPlan.DEFAULT,
+    )
+    init_conversion_max_bytes: int | None = _option(
+        None,
+        checks.limit,
+        Flag(Group.RESULT, "store larger weights in FP32, and cast them at run time", "N", type=float),
+        InPlan.BINDING,
+    )
+    trt_plugins_precision: tuple[str, ...] = _option(
+        (),
+        checks.plugin_types,
+        Flag(Group.DEVICES, "a plugin's types: Op:fp16 or Op:[fp16,fp32]:[fp16]", "TYPES", nargs="*"),
+        InPlan.BINDING,
+    )
+    tensor_block_dict: Mapping[str, Mapping[str, tuple[int, ...]]] = _option(
+        {}, checks.blocked_tensors, None, InPlan.BINDING
+    )
 
-    nodes_to_exclude: tuple[str, ...] = ()
-    nodes_to_include: tuple[str, ...] = ()
-    op_types_to_exclude: tuple[str, ...] = ()
-    op_types_to_include: tuple[str, ...] = ()
-    custom_rule: NodeRule | None = None
-    data_max: float | None = None
-    init_max: float | None = None
-    max_depth_of_reduction: int | None = None
-    no_rescale: bool = False
+    nodes_to_exclude: tuple[str, ...] = _option(
+        (),
+        checks.patterns,
+        Flag(Group.NODES, "keep in FP32 the nodes whose names start with a match", "REGEX", "-ne", nargs="*"),
+        InPlan.SETTLED,
+    )
+    nodes_to_include: tuple[str, ...] = _option(
+        (),
+        checks.patterns,
+        Flag(Group.NODES, "force these nodes to 16 bits; include beats exclude", "REGEX", "-ni", nargs="*"),
+        InPlan.SETTLED,
+    )
+    op_types_to_exclude: tuple[str, ...] = _option(
+        (),
+        checks.texts,
+        Flag(Group.NODES, "keep these operator types in FP32", "OP", "-ope", nargs="*"),
+        InPlan.SETTLED,
+    )
+    op_types_to_include: tuple[str, ...] = _option(
+        (),
+        checks.texts,
+        Flag(Group.NODES, "force these operator types to 16 bits", "OP", "-opi", nargs="*"),
+        InPlan.SETTLED,
+    )
+    custom_rule: NodeRule | None = _option(None, checks.node_rule, None, InPlan.SETTLED)
+    data_max: float | None = _option(
+        None,
+        checks.positive,
+        Flag(
+            Group.NODES,
+            "keep a node in FP32 above this activation (default: from the format; inf: never)",
+            "X",
+            type=float,
+        ),
+        InPlan.SETTLED,
+    )
+    init_max: float | None = _option(
+        None,
+        checks.positive,
+        Flag(Group.NODES, "the same for weights (default: the format's largest value)", "X", type=float),
+        InPlan.SETTLED,
+    )
+    max_depth_of_reduction: int | None = _option(
+        None,
+        checks.limit,
+        Flag(Group.NODES, "keep a node in FP32 if it sums more terms", "N", type=float),
+        InPlan.SETTLED,
+    )
+    no_rescale: bool = _option(
+        False, checks.switch, Flag(Group.ACCURACY, "never scale weights by powers of two"), InPlan.SETTLED
+    )
 
-    tolerance: float | None = None
-    verify_samples: int = 64
-    verify_on: str | None = None
-    providers: tuple[str, ...] = ("cpu",)
-    trt_plugins: tuple[str, ...] = ()
+    tolerance: float | None = _option(
+        None,
+        checks.positive,
+        Flag(
+            Group.ACCURACY,
+            "the relative error to stay within (default: 0.01 for fp16, 0.05 for bf16)",
+            "ERROR",
+            type=float,
+            commands=_JUDGING,
+        ),
+        InPlan.DEFAULT,
+    )
+    verify_samples: int = _option(
+        64,
+        checks.count,
+        Flag(
+            Group.ACCURACY,
+            "verify on at most this many feeds (default: 64; 0 skips it)",
+            "N",
+            type=int,
+            commands=_JUDGING,
+        ),
+    )
+    verify_on: str | None = _option(
+        None,
+        checks.provider,
+        Flag(
+            Group.ACCURACY,
+            "verify on a real device, not by emulation: cuda[:N], trt, dml[:N] or webgpu",
+            "PROVIDER",
+            commands=_JUDGING,
+        ),
+    )
+    providers: tuple[str, ...] = _option(
+        ("cpu",),
+        checks.providers,
+        Flag(
+            Group.DEVICES,
+            "where the FP32 model runs: cpu (the default), cuda[:N], trt, dml[:N], webgpu",
+            "PROVIDER",
+            nargs="+",
+            commands=_RUNNING,
+        ),
+    )
+    trt_plugins: tuple[str, ...] = _option(
+        (),
+        checks.texts,
+        Flag(Group.DEVICES, "TensorRT plugin libraries", "LIBRARY", nargs="*", commands=_RUNNING),
+        holds_paths=True,
+    )
 
-    input_shapes: tuple[str, ...] = ()
-    val_range: tuple[str, ...] = ()
-    seed: int = 0
+    input_shapes: tuple[str, ...] = _option(
+        (),
+        checks.shapes,
+        Flag(Group.RANDOM, "shapes of random inputs: name:[1,3,224,224]", "SHAPE", nargs="+", commands=_RUNNING),
+    )
+    val_range: tuple[str, ...] = _option(
+        (),
+        checks.ranges,
+        Flag(
+            Group.RANDOM,
+            "ranges of random inputs: name:[0,100], or [0,1] as the default",
+            "RANGE",
+            nargs="+",
+            commands=_RUNNING,
+        ),
+    )
+    seed: int = _option(
+        0,
+        checks.count,
+        Flag(
+            Group.RANDOM,
+            "the seed of random inputs and random operators (default: 0)",
+            "N",
+            type=int,
+            commands=_RUNNING,
+        ),
+    )
 
     @staticmethod
     def of(**given: Any) -> Options:
         """Options from a user's values, where ``None`` means the default."""
         checked = {}
         for name, value in given.items():
-            if name not in _CHECKS:
-                raise UsageError(f"The option '{name}' is unknown.{suggestion(name, _CHECKS)}")
-            if value is not None and (value := _CHECKS[name](value, f"--{name}")) is not None:
+            if name not in DECLARATIONS:
+                raise UsageError(f"The option '{name}' is unknown.{suggestion(name, DECLARATIONS)}")
+            declaration = DECLARATIONS[name]
+            if value is not None:
+                value = declaration.check(value, f"--{name}" if declaration.flag else name)
+            if value is not None:
                 checked[name] = value
         options = Options(**checked)
-        for op, types in syntax.parse_plugin_types(options.trt_plugins_precision).items():
-            for other in {*types.inputs, *types.outputs} & (FORMATS.keys() - {options.precision.name}):
-                raise UsageError(
-                    f"--trt_plugins_precision: '{op}' asks for {other}, but --low_precision_type is "
-                    f"{options.precision.name}. Use one 16-bit type."
-                )
+        options._refuse_contradictions()
         return options
+
+    @staticmethod
+    def among(arguments: Mapping[str, Any]) -> Options:
+        """Options from those of a function's or a job's arguments that are options."""
+        return Options.of(**{name: value for name, value in arguments.items() if name in DECLARATIONS})
 
     @property
     def precision(self) -> Format:
         return FORMATS[self.low_precision_type]
-
-    @property
-    def allowed_error(self) -> float:
-        return self.precision.default_tolerance if self.tolerance is None else self.tolerance
 
     @property
     def reference_providers(self) -> tuple[Provider, ...]:
@@ -96,143 +294,36 @@ class Options:
     @property
     def needs_gpu(self) -> bool:
         """Whether the work fails without an NVIDIA GPU."""
-        kinds = {provider.kind for provider in self.reference_providers}
-        kinds = (set() if "cpu" in kinds else kinds) | ({self.device.kind} if self.device else set())
-        return not kinds.isdisjoint(("cuda", "trt"))
+        required = {provider.kind for provider in self.reference_providers}
+        if "cpu" in required:  # then the other providers are optional
+            required = set()
+        if self.device is not None:
+            required.add(self.device.kind)
+        return "cuda" in required or "trt" in required
+
+    @property
+    def forces_nodes_low(self) -> bool:
+        return bool(self.nodes_to_include or self.op_types_to_include or self.trt_plugins_precision)
 
     def to_dict(self) -> dict[str, Any]:
-        values = {option.name: getattr(self, option.name) for option in fields(self)}
-        return values | {"custom_rule": None if self.custom_rule is None else type(self.custom_rule).__name__}
+        values = {name: getattr(self, name) for name in DECLARATIONS}
+        if self.custom_rule is not None:
+            values["custom_rule"] = type(self.custom_rule).__name__
+        return values
+
+    def _refuse_contradictions(self) -> None:
+        for op, types in syntax.parse_plugin_types(self.trt_plugins_precision).items():
+            for name in (*types.inputs, *types.outputs):
+                if name in FORMATS and name != self.low_precision_type:
+                    raise UsageError(
+                        f"--trt_plugins_precision: '{op}' asks for {name}, but --low_precision_type is "
+                        f"{self.low_precision_type}. Use one 16-bit type."
+                    )
 
 
-def _wrong(flag: str, value: object, wanted: str) -> UsageError:
-    return UsageError(f"{flag} must be {wanted}, not {value!r:.80}.")
+DECLARATIONS: dict[str, Declaration] = {option.name: option.metadata["declaration"] for option in fields(Options)}
 
 
-def _switch(value: Any, flag: str) -> bool:
-    if not isinstance(value, int) or value not in (False, True):
-        raise _wrong(flag, value, "true or false")
-    return bool(value)
-
-
-def _text(value: Any, flag: str) -> str:
-    if not isinstance(value, str):
-        raise _wrong(flag, value, "text")
-    return value
-
-
-def _format(value: Any, flag: str) -> str:
-    if (name := _text(value, flag).lower()) not in FORMATS:
-        raise _wrong(flag, value, " or ".join(FORMATS))
-    return name
-
-
-def _count(value: Any, flag: str, most: int = 1 << 62) -> int:
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 0 <= int(value) <= most:
-        raise _wrong(flag, value, f"a whole number from 0 {'up' if most >= 1 << 62 else f'to {most}'}")
-    return int(value)
-
-
-def _limit(value: Any, flag: str) -> int | None:
-    return None if value == math.inf else _count(value, flag)
-
-
-def _positive(value: Any, flag: str) -> float:
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not is_number or not value > 0:
-        raise _wrong(flag, value, "a number above 0")
-    return math.inf if isinstance(value, int) and value > 1e308 else float(value)
-
-
-def _texts(value: Any, flag: str) -> tuple[str, ...]:
-    items = [value] if isinstance(value, str | os.PathLike) else value
-    if isinstance(items, Iterable) and not isinstance(items, Mapping):
-        texts = tuple(os.fspath(item) if isinstance(item, os.PathLike) else item for item in items)
-        if all(isinstance(text, str) for text in texts):
-            return texts
-    raise _wrong(flag, value, "text, or a list of texts")
-
-
-def _patterns(value: Any, flag: str) -> tuple[str, ...]:
-    for pattern in (patterns := _texts(value, flag)):
-        try:
-            re.compile(pattern)
-        except (re.error, OverflowError, RecursionError) as error:
-            raise UsageError(
-                f"{flag}: '{pattern}' is not a regular expression ({error}). "
-                "Write .* for any text, and put a backslash before a literal bracket."
-            ) from error
-    return patterns
-
-
-def _parsed(parse: Callable[[Iterable[str]], object], value: Any, flag: str) -> tuple[str, ...]:
-    """Entries in a flag's own syntax. In Python, a mapping from names to lists says the same."""
-    if isinstance(value, Mapping) and all(isinstance(items, list | tuple) for items in value.values()):
-        value = [f"{name}:[{','.join(map(str, items))}]" for name, items in value.items()]
-    parse(entries := _texts(value, flag))
-    return entries
-
-
-def _ranges(value: Any, flag: str) -> tuple[str, ...]:
-    is_pair = isinstance(value, list | tuple) and value and all(isinstance(v, numbers.Real) for v in value)
-    return _parsed(syntax.parse_ranges, {"": value} if is_pair else value, flag)
-
-
-def _provider(value: Any, flag: str) -> str:
-    return str(syntax.parse_provider(_text(value, flag), flag))
-
-
-def _providers(value: Any, flag: str) -> tuple[str, ...] | None:
-    return tuple(_provider(name, flag) for name in _texts(value, flag)) or None
-
-
-def _rule(value: Any, _: str) -> Any:
-    if isinstance(value, type) or not callable(getattr(value, "check", None)):
-        raise _wrong("custom_rule", value, "an object with a check(node) method")
-    return value
-
-
-def _blocked_tensors(value: Any, _: str) -> dict[str, dict[str, tuple[int, ...]]]:
-    if not isinstance(value, Mapping) or not all(
-        isinstance(sides, Mapping)
-        and set(sides) <= {"inp", "out"}
-        and all(isinstance(indices, list | tuple | set) for indices in sides.values())
-        for sides in value.values()
-    ):
-        raise _wrong("tensor_block_dict", value, 'of the form {op_type: {"inp": [0], "out": [0]}}')
-    return {
-        op: {side: tuple(_count(i, "An index in tensor_block_dict") for i in sides[side]) for side in sides}
-        for op, sides in value.items()
-    }
-
-
-_CHECKS: dict[str, Callable[[Any, str], Any]] = {
-    "low_precision_type": _format,
-    "keep_io_types": _switch,
-    "target": _text,
-    "opset": partial(_count, most=1000),
-    "external_data": _switch,
-    "init_conversion_max_bytes": _limit,
-    "trt_plugins_precision": partial(_parsed, syntax.parse_plugin_types),
-    "tensor_block_dict": _blocked_tensors,
-    "nodes_to_exclude": _patterns,
-    "nodes_to_include": _patterns,
-    "op_types_to_exclude": _texts,
-    "op_types_to_include": _texts,
-    "custom_rule": _rule,
-    "data_max": _positive,
-    "init_max": _positive,
-    "max_depth_of_reduction": _limit,
-    "no_rescale": _switch,
-    "tolerance": _positive,
-    "verify_samples": _count,
-    "verify_on": _provider,
-    "providers": _providers,
-    "trt_plugins": _texts,
-    "input_shapes": partial(_parsed, syntax.parse_shapes),
-    "val_range": _ranges,
-    "seed": _count,
-}
-OPTION_NAMES = frozenset(_CHECKS)
+def option_names(*roles: InPlan) -> list[str]:
+    """The options that play one of these roles in a plan."""
+    return [name for name, declaration in DECLARATIONS.items() if declaration.in_plan in roles]

@@ -9,35 +9,14 @@ from typing import Any
 from autocast.base import stored
 from autocast.base.errors import UsageError
 from autocast.base.files import AnyPath
-from autocast.options import Options
+from autocast.base.precision import FORMATS
+from autocast.base.reasons import Reason
+from autocast.options import InPlan, Options, option_names
 
 VERSION = 1
 MAX_EXPONENT = 60
 
-# The options that the rewrite reads. A plan carries them, and the tolerance that it was made for.
-SHAPING = (
-    "low_precision_type",
-    "keep_io_types",
-    "target",
-    "opset",
-    "external_data",
-    "init_conversion_max_bytes",
-    "trt_plugins_precision",
-    "tensor_block_dict",
-)
-# The options whose whole effect is the list of FP32 nodes.
-SELECTING = (
-    "nodes_to_exclude",
-    "nodes_to_include",
-    "op_types_to_exclude",
-    "op_types_to_include",
-    "custom_rule",
-    "data_max",
-    "init_max",
-    "max_depth_of_reduction",
-    "no_rescale",
-)
-_CARRIED = (*SHAPING, "tolerance")
+_STORED_OPTIONS = option_names(InPlan.BINDING, InPlan.DEFAULT)
 
 
 @dataclass(frozen=True)
@@ -46,18 +25,19 @@ class Plan:
 
     graph: str  # a fingerprint of the graph's structure
     options: Options
-    fp32: Mapping[str, str]  # node -> reason; every other node that can be low is low
+    fp32: Mapping[str, Reason]  # by node name; every other node that can be 16-bit is
     exponents: Mapping[str, int] = field(default_factory=dict)  # tensor -> k, held as its value / 2^k
-    masks: tuple[str, ...] = ()  # constants that are clamped
-    origin: str = field(default="the plan", compare=False)
+    masks: tuple[str, ...] = ()  # constants and inputs that are clamped
+    origin: str = field(default="the plan", compare=False)  # what messages call it
 
     def to_dict(self) -> dict[str, Any]:
+        """The plan as it is saved."""
         document: dict[str, Any] = stored.strict(
             {
                 **stored.header("plan", VERSION),
                 "graph": self.graph,
-                "options": {name: getattr(self.options, name) for name in _CARRIED},
-                "fp32": self.fp32,
+                "options": {name: getattr(self.options, name) for name in _STORED_OPTIONS},
+                "fp32": {name: str(reason) for name, reason in self.fp32.items()},
                 "rescaled": self.exponents,
                 "masks": self.masks,
             }
@@ -65,38 +45,60 @@ class Plan:
         return document
 
     def save(self, path: AnyPath) -> None:
+        """Write the plan as JSON to ``path``."""
         stored.write_json(path, self.to_dict())
 
     @staticmethod
     def load(path: AnyPath) -> Plan:
+        """Read the plan at ``path``, which this release or an earlier one wrote."""
         root = stored.read_json(path, "plan", VERSION)
         root.check_keys(("format", "version", "graph", "options", "fp32", "rescaled", "masks"))
-        root["options"].check_keys(_CARRIED)
-        given = dict(root["options"].value)
-        if given.get("tolerance") is not None:
-            given["tolerance"] = root["options"]["tolerance"].number()
-        try:
-            options = Options.of(**given)
-        except UsageError as error:
-            raise UsageError(f"{path}: {error}") from error
-        for _, exponent in root["rescaled"].items():
-            if abs(exponent.of(int)) > MAX_EXPONENT:
-                exponent.refuse(f"must lie between -{MAX_EXPONENT} and {MAX_EXPONENT}.")
-        for _, reason in root["fp32"].items():
-            if reason.of(str).strip().lower() in ("fp16", "bf16"):
-                reason.refuse("holds a reason, not a type. Delete its line to let the node go to 16 bits.")
-        masks = tuple(name.of(str) for name in root["masks"].elements())
-        return Plan(root["graph"].of(str), options, root["fp32"].value, root["rescaled"].value, masks, str(path))
+        return Plan(
+            graph=root["graph"].of(str),
+            options=_read_options(root["options"]),
+            fp32={name: _read_reason(entry) for name, entry in root["fp32"].items()},
+            exponents={name: _read_exponent(entry) for name, entry in root["rescaled"].items()},
+            masks=tuple(entry.of(str) for entry in root["masks"].elements()),
+            origin=str(path),
+        )
 
     def applied_to(self, options: Options) -> Options:
-        """The user's options with this plan's laid over them. A contradiction is refused."""
+        """The user's options, with this plan's in place of those that were not given. A contradiction is refused."""
         defaults = Options()
-        carried = {name: getattr(self.options, name) for name in SHAPING}
-        carried["external_data"] |= options.external_data
-        for name in (*SHAPING, *SELECTING):
-            if getattr(options, name) not in (getattr(defaults, name), carried.get(name)):
-                raise UsageError(
-                    f"--{name} contradicts {self.origin}, which already holds that decision. "
-                    "Drop the flag, or edit the plan."
-                )
-        return replace(options, **carried, tolerance=options.tolerance or self.options.tolerance)
+        given = {name for name, value in vars(options).items() if value != getattr(defaults, name)}
+        contradicting = [name for name in option_names(InPlan.SETTLED) if name in given]
+        for name in option_names(InPlan.BINDING):
+            if name in given and getattr(options, name) != getattr(self.options, name):
+                contradicting.append(name)
+        if contradicting:
+            raise UsageError(
+                f"--{contradicting[0]} contradicts {self.origin}, which already holds that decision. "
+                "Drop the flag, or edit the plan."
+            )
+        inherited = {name: getattr(self.options, name) for name in _STORED_OPTIONS if name not in given}
+        return replace(options, **inherited)
+
+
+def _read_options(entry: stored.Entry) -> Options:
+    entry.check_keys(_STORED_OPTIONS)
+    given = dict(entry.value)
+    if given.get("tolerance") is not None:
+        given["tolerance"] = entry["tolerance"].number()
+    try:
+        return Options.of(**given)
+    except UsageError as error:
+        raise UsageError(f"{entry.file}: {error}") from error
+
+
+def _read_reason(entry: stored.Entry) -> Reason:
+    text = entry.of(str)
+    if text.strip().lower() in FORMATS:
+        entry.refuse("holds a reason, not a type. Delete its line to let the node go to 16 bits.")
+    return Reason.from_stored(text)
+
+
+def _read_exponent(entry: stored.Entry) -> int:
+    exponent = entry.of(int)
+    if abs(exponent) > MAX_EXPONENT:
+        entry.refuse(f"must lie between -{MAX_EXPONENT} and {MAX_EXPONENT}.")
+    return exponent

@@ -15,21 +15,26 @@ from autocast.report.report import Report
 
 
 class Result:
-    """A converted model. Its weights are read from the source's files when it is saved."""
+    """A converted model, with its ``plan`` and its ``report``.
+
+    Its weights are read from the source's files when it is saved.
+    """
 
     def __init__(self, converted: Graph, plan: Plan, report: Report, inputs: Sequence[Path]) -> None:
         self.plan = plan
         self.report = report
-        self._model, self._weights, self._inputs = converted.proto, converted.weights, inputs
+        self._model = converted.proto
+        self._weights = converted.weights
+        self._inputs = inputs
 
     def save(self, path: AnyPath, *, external_data: bool = False) -> None:
-        """Write the model. Above 2 GB, or if asked, its weights go to ``path`` + ".data"."""
+        """Write the model to ``path``. Above 2 GB, or with ``external_data``, its weights go to ``path`` + ".data"."""
         path = Path(path)
-        external_data = (
-            external_data or self.plan.options.external_data or save.is_too_large(self._model, self._weights)
-        )
-        for target in (path, save.data_path(path)) if external_data else (path,):
-            check_writable(target, self._inputs)
+        check_writable(path, self._inputs)
+        if self.plan.options.external_data or save.is_too_large(self._model, self._weights):
+            external_data = True
+        if external_data:
+            check_writable(save.data_path(path), self._inputs)
         save.save(self._model, self._weights, path, external_data=external_data)
 
     def to_proto(self) -> ModelProto:

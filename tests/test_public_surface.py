@@ -19,7 +19,7 @@ COMPARE = f"tolerance verify_samples verify_on providers trt_plugins {RANDOM} re
 
 
 def test_the_public_names():
-    names = """AutocastError CalibrationDataError ModelError ProviderError ToleranceError NodeRuleBase Plan Report Statistics
+    names = """AutocastError CalibrationDataError ModelError ProviderError ToleranceError NodeRuleBase Plan Report Statistics Result UsageError
         __version__ calibrate compare configure_logging convert convert_to_f16 convert_to_mixed_precision"""
     assert set(autocast.__all__) == set(names.split())
     assert all(hasattr(autocast, name) for name in autocast.__all__)
@@ -80,6 +80,7 @@ def test_the_members_of_results():
         ("AutocastError", 1, False),
         ("ModelError", 2, True),
         ("CalibrationDataError", 2, True),
+        ("UsageError", 2, True),
         ("ProviderError", 2, False),
         ("ToleranceError", 3, False),
     ],

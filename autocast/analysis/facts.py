@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import cached_property
 
+from autocast.analysis import flow
 from autocast.analysis.masks import Mask, find_masks
 from autocast.analysis.ranges import Ranges, complete, weight_ranges
 from autocast.analysis.state import fed_back
 from autocast.analysis.work import Work
 from autocast.calibration.statistics import Shape, Statistics
 from autocast.ir.constraints import Constraint, Solution, solve
-from autocast.ir.graph import Graph, Node
+from autocast.ir.graph import Graph
+from autocast.ir.node import Node
 from autocast.options import Options
+from autocast.targets.target import target_named
 from autocast.transforms.rescale import Rescaled
 
 HEADROOM = 4  # for inputs louder than any in the calibration data
-
-
-class Pin(NamedTuple):
-    """Keeps a node in FP32. The reason reads "heading: detail", and the summary groups by the heading."""
-
-    node: Node
-    reason: str
 
 
 @dataclass(frozen=True)
@@ -33,7 +29,7 @@ class Facts:
     constraints: Solution
     work: Work
     shapes: Mapping[str, Shape]
-    measured: bool  # whether a tensor without a range went unobserved, or was never looked at
+    is_measured: bool  # whether a tensor without a range went unobserved, or was never looked at
     seen: Ranges  # as measured
     ranges: Ranges  # the same, without the values that only mask
     masks: list[Mask]
@@ -43,7 +39,21 @@ class Facts:
     def activation_limit(self) -> float:
         return self.options.data_max or self.options.precision.largest / HEADROOM
 
-    def changing(self, node: Node) -> list[str]:
+    @staticmethod
+    def gather(graph: Graph, options: Options, statistics: Statistics | None) -> Facts:
+        return gather(graph, options, statistics)
+
+    def after_rescaling(self, rescaled: Rescaled) -> Facts:
+        return after_rescaling(self, rescaled)
+
+    def is_mask(self, value: str) -> bool:
+        return any(mask.source == value for mask in self.masks)
+
+    @cached_property
+    def varying(self) -> set[str]:
+        return flow.varying(self.graph)
+
+    def following_operands(self, node: Node) -> list[str]:
         """The operands that are low when the node is."""
         constraints = self.constraints[node]
         return [
@@ -53,10 +63,7 @@ class Facts:
         ]
 
     def operands(self) -> Iterator[tuple[Node, str]]:
-        return ((node, value) for node in self.constraints for value in self.changing(node))
-
-
-Rule = Callable[[Facts], Iterator[Pin]]
+        return ((node, value) for node in self.constraints for value in self.following_operands(node))
 
 
 def gather(graph: Graph, options: Options, statistics: Statistics | None) -> Facts:
@@ -76,7 +83,7 @@ def after_rescaling(facts: Facts, rescaled: Rescaled) -> Facts:
         if (shape := facts.work.known_shape(original)) is not None:
             shapes[name] = shape
     known |= weight_ranges(graph, skip=known)
-    return _facts(graph, facts.options, known, shapes, facts.measured)
+    return _facts(graph, facts.options, known, shapes, facts.is_measured)
 
 
 def _facts(graph: Graph, options: Options, known: Ranges, shapes: Mapping[str, Shape], measured: bool) -> Facts:
@@ -89,8 +96,17 @@ def _facts(graph: Graph, options: Options, known: Ranges, shapes: Mapping[str, S
     ranges = dict(seen)
     for value, sign in (item for mask in masks for item in mask.signs.items() if item[0] in seen):
         whole = seen[value]
-        low, high = (0.0, max(whole.high, 0.0)) if sign < 0 else (min(whole.low, 0.0), 0.0)
-        ranges[value] = replace(whole, low=low, high=high, mean=0.0)
+        low, high = (0.0, max(whole.max, 0.0)) if sign < 0 else (min(whole.min, 0.0), 0.0)
+        ranges[value] = replace(whole, min=low, max=high, mean=0.0)
     return Facts(
-        graph, options, solve(graph, options), Work(graph, shapes), shapes, measured, seen, ranges, masks, caches
+        graph,
+        options,
+        solve(graph, options, target_named(options.target)),
+        Work(graph, shapes),
+        shapes,
+        measured,
+        seen,
+        ranges,
+        masks,
+        caches,
     )

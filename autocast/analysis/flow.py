@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable
 
-from autocast.ir import operators
-from autocast.ir.graph import INPUT, Graph, Node
+from autocast.analysis import op_sets as operators
+from autocast.ir.graph import Graph
+from autocast.ir.node import Node
+from autocast.ir.operators import INPUT
 
 Passes = Callable[[Node], bool]
 

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from onnx import TensorProto
 
 from autocast.analysis import flow
+from autocast.analysis import op_sets as operators
 from autocast.analysis.ranges import Ranges
 from autocast.base.precision import Format
-from autocast.ir import operators
-from autocast.ir.graph import CARRY, INPUT, Graph, Node
+from autocast.ir.graph import Graph
+from autocast.ir.node import Node
+from autocast.ir.operators import CARRY, INPUT
 
 # A clamped mask may shrink by this much and still give a weight of exactly zero.
 _MOST_SHRINKING = 128
@@ -31,8 +33,8 @@ def find_masks(graph: Graph, ranges: Ranges, low: Format) -> list[Mask]:
     masks = [mask for name in graph.floats(graph.inputs) if (mask := _given_mask(graph, ranges, name, low))]
     for source in graph.literals():
         values = ranges[source]
-        negative = values.low < -low.largest / 4 or values.infinite
-        if negative != (values.high > low.largest / 4) and (
+        negative = values.min < -low.largest / 4 or values.infinite
+        if negative != (values.max > low.largest / 4) and (
             traced := _trace(graph, ranges, source, -1 if negative else 1, low)
         ):
             masks.append(Mask(source, *traced, needs_clamp=values.peak > low.mask_limit))
@@ -42,7 +44,7 @@ def find_masks(graph: Graph, ranges: Ranges, low: Format) -> list[Mask]:
 def _given_mask(graph: Graph, ranges: Ranges, name: str, low: Format) -> Mask | None:
     """An input that is added to attention's scores is a mask, even if calibration saw it mask nothing."""
     values = ranges.get(name)
-    is_bias = values is not None and values.low < values.high and values.low >= -low.largest / 4
+    is_bias = values is not None and values.min < values.max and values.min >= -low.largest / 4
     if is_bias or graph.opset < _FIRST_OPSET_TO_CLAMP or name in graph.outputs:
         return None
     if (traced := _trace(graph, ranges, name, -1, low)) is None:
@@ -100,14 +102,14 @@ def _turn(graph: Graph, ranges: Ranges, node: Node, position: int) -> int:
         return 0
     factor = ranges.get(node.inputs[1 - position])
     if node.op == "Div":
-        return int(factor is not None and factor.low >= 1 and factor.high <= _MOST_SHRINKING)
+        return int(factor is not None and factor.min >= 1 and factor.max <= _MOST_SHRINKING)
     # A factor is a padding mask of zeros and ones, which calibration may have seen as all zeros.
     if factor is None or factor.peak == 0:
-        is_positive = node.inputs[position] in graph.constants and ranges[node.inputs[position]].low > 0
+        is_positive = node.inputs[position] in graph.constants and ranges[node.inputs[position]].min > 0
         return -1 if is_positive and _is_negative(graph, node.inputs[1 - position]) else 1
     if not 1 / _MOST_SHRINKING <= factor.peak <= 1:
         return 0
-    return 1 if factor.low >= 0 else -1 if factor.high <= 0 else 0
+    return 1 if factor.min >= 0 else -1 if factor.max <= 0 else 0
 
 
 def _is_negative(graph: Graph, value: str) -> bool:

@@ -10,10 +10,11 @@ from functools import reduce
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
+from autocast.analysis import op_sets as operators
 from autocast.base.precision import FLOAT, Format
 from autocast.calibration.statistics import Range
-from autocast.ir import operators
-from autocast.ir.graph import Graph, Node
+from autocast.ir.graph import Graph
+from autocast.ir.node import Node
 from autocast.ir.weights import Weights
 
 Ranges = Mapping[str, Range]
@@ -71,7 +72,7 @@ def complete(graph: Graph, known: Ranges, guess_for: Format | None = None) -> di
         if node.op == "Softmax":
             found = [_PROBABILITY] if seen else []
         elif node.op in _RECTIFYING:
-            found = [replace(r, low=max(r.low, 0), high=max(r.high, 0)) if node.op == "Relu" else r for r in seen]
+            found = [replace(r, min=max(r.min, 0), max=max(r.max, 0)) if node.op == "Relu" else r for r in seen]
         elif node.op in operators.REARRANGING or (
             guess_for is None and node.op in operators.MOVING and sources == sources[:1]
         ):

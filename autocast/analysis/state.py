@@ -5,8 +5,10 @@ from __future__ import annotations
 import re
 
 from autocast.analysis import flow
-from autocast.ir import operators
-from autocast.ir.graph import CARRY, INPUT, OUTPUT, Graph, Node
+from autocast.analysis import op_sets as operators
+from autocast.ir.graph import Graph
+from autocast.ir.node import Node
+from autocast.ir.operators import CARRY, INPUT, OUTPUT
 
 # Nothing in a graph says what its caller feeds back, so exporters' habits are evidence too.
 _DIRECTION_WORDS = re.compile(r"past_key_values|present_key_values|past|present|prev|next|new|input|output|in|out")

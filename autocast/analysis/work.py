@@ -3,70 +3,52 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
 from autocast.calibration.statistics import Shape
-from autocast.ir import operators
-from autocast.ir.graph import Graph, Node
+from autocast.ir.graph import Graph
+from autocast.ir.node import Node
+from autocast.ir.operators import HEAVY, WEIGHT, Effect
 
-_CHANNELS = 64  # a guess, for a tensor of which not even the rank is known
+_GUESSED_CHANNELS = 64  # for a tensor of which not even the rank is known
+_MOST_UPSAMPLING = 1e6
+
+Sizes = Sequence[int | None]  # None for a size that is not known
 
 
 class Work:
     def __init__(self, graph: Graph, shapes: Mapping[str, Shape]) -> None:
-        self._graph, self._shapes = graph, shapes
+        self._graph = graph
+        self._shapes = shapes
 
     def known_shape(self, value: str) -> Shape | None:
         static = self._graph.static_shape(value)
         return self._shapes.get(value) if static is None else static
 
     def elements(self, value: str) -> float:
-        if (shape := self.known_shape(value)) is not None:
+        """The value's number of elements, or a guess at it."""
+        shape = self.known_shape(value)
+        if shape is not None:
             return math.prod(shape)
-        declared = self._graph.shape(value) or (_CHANNELS,)
-        return math.prod(size for size in declared if isinstance(size, int)) * self._positions.get(value, 1.0)
+        declared = self._graph.shape(value) or (_GUESSED_CHANNELS,)
+        return math.prod(size for size in declared if isinstance(size, int)) * self._upsampling.get(value, 1.0)
 
     def depth(self, node: Node) -> float | None:
         """How many terms the node sums into one result; ``None`` if it sums none, or an unknown number."""
-        first, second = (*map(self._partial_shape, node.inputs[:2]), (), ())[:2]
-        sizes: Iterable[int | None]
-        if node.op in ("MatMul", "FusedMatMul", "MatMulNBits", "MatMulBnb4"):
-            sizes = [node.attribute("K") or _at(first, -1) or _at(second, -2)]
-        elif node.op == "Gemm":
-            sizes = [_at(first, -1 - node.attribute("transA", 0)) or _at(second, node.attribute("transB", 0))]
-        elif node.op in ("Conv", "FusedConv", "NhwcConv", "DeformConv"):
-            sizes = second[1:] or [None]
-        elif node.op == "ConvTranspose":
-            sizes = [(_at(second, 0) or 0) // node.attribute("group", 1), *second[2:]]
-        elif node.op == "CumSum":
-            axis = self._graph.scalar(node.inputs[1])
-            sizes = [None if axis is None else _at(first, int(axis))]
-        elif node.op in operators.ATTENTION:
-            sizes = [max(_at(first, -1) or 0, _at(second, -2) or 0)]
-        elif node.op in operators.RECURRENT:
-            sizes = [(_at(second, -1) or 0) + node.attribute("hidden_size", 0)]
-        elif node.op == "Einsum":
-            sizes = self._contracted(node)
-        elif _is_summing_reduction(node):
-            sizes = self._reduced(node, first)
-        else:
-            return None
-        return math.prod(size or 0 for size in sizes) or None
+        return math.prod(size or 0 for size in self._summed_sizes(node)) or None
 
     def multiply_adds(self, node: Node) -> float:
-        if node.op not in operators.HEAVY:
+        if node.effect not in HEAVY:
             return 0.0
-        first, result = node.inputs[0], next(filter(None, node.outputs), "")
-        counted, weight = (
-            first if node.op == "ConvTranspose" else result,
-            self.known_shape(node.inputs[-1 if len(node.inputs) < 2 else 1]),
-        )
+        is_transposed = node.op == "ConvTranspose"  # its work goes by its input, and not by its result
+        counted = node.inputs[0] if is_transposed else next(filter(None, node.outputs), "")
+        weight = self.known_shape(node.input(WEIGHT) or node.inputs[0])
         if self.known_shape(counted) is None and weight is not None:
-            return math.prod(weight) * self._positions.get(counted, 1.0)
-        if node.op == "ConvTranspose":
-            return self.elements(first) * math.prod((weight or ())[1:])
-        return self.elements(result) * (self.depth(node) or 1)
+            return math.prod(weight) * self._upsampling.get(counted, 1.0)
+        if is_transposed:
+            return self.elements(counted) * math.prod((weight or ())[1:])
+        return self.elements(counted) * (self.depth(node) or 1)
 
     @cached_property
     def total(self) -> float:
@@ -77,41 +59,76 @@ class Work:
         return sum(map(self.multiply_adds, nodes)) / (self.total or 1.0)
 
     @cached_property
-    def _positions(self) -> dict[str, float]:
-        """For shapes that nothing tells: how many positions a tensor has for each one of the inputs."""
-        positions: dict[str, float] = {}
+    def _upsampling(self) -> dict[str, float]:
+        """For shapes that nothing tells: how many positions a tensor has for each position of the inputs."""
+        factors: dict[str, float] = {}
         for node in self._graph.nodes:
-            count = max((positions.get(value, 1.0) for value in node.inputs if value in positions), default=1.0)
+            factor = max((factors.get(value, 1.0) for value in node.inputs), default=1.0)
             if node.op == "ConvTranspose":
-                count *= math.prod(node.attribute("strides", ()))
-            positions |= dict.fromkeys(node.outputs, min(count, 1e6))
-        return positions
+                factor *= math.prod(node.attribute("strides", ()))
+            factors |= dict.fromkeys(node.outputs, min(factor, _MOST_UPSAMPLING))
+        return factors
 
-    def _partial_shape(self, value: str) -> tuple[int | None, ...]:
+    def _sizes(self, value: str) -> Sizes:
         shape = self.known_shape(value) or self._graph.shape(value) or ()
-        return tuple(size if isinstance(size, int) else None for size in shape)
+        return [size if isinstance(size, int) else None for size in shape]
 
-    def _reduced(self, node: Node, shape: tuple[int | None, ...]) -> list[int | None]:
-        before, after = self.known_shape(node.inputs[0]), self.known_shape(node.outputs[0])
+    def _summed_sizes(self, node: Node) -> Sizes:
+        """The sizes of the axes that the node sums over."""
+        first = self._sizes(node.input(0))
+        second = self._sizes(node.input(1))
+        match node.op:
+            case "MatMul" | "FusedMatMul" | "MatMulNBits" | "MatMulBnb4":
+                return [node.attribute("K") or _at(first, -1) or _at(second, -2)]
+            case "Gemm":
+                return [_at(first, -1 - node.attribute("transA", 0)) or _at(second, node.attribute("transB", 0))]
+            case "Conv" | "FusedConv" | "NhwcConv" | "DeformConv":
+                return second[1:] or [None]
+            case "ConvTranspose":
+                return [(_at(second, 0) or 0) // node.attribute("group", 1), *second[2:]]
+            case "CumSum":
+                axis = self._graph.scalar(node.inputs[1])
+                return [None if axis is None else _at(first, int(axis))]
+            case "Attention" | "MultiHeadAttention" | "GroupQueryAttention":
+                return [max(_at(first, -1) or 0, _at(second, -2) or 0)]
+            case "LSTM" | "GRU" | "RNN":
+                return [(_at(second, -1) or 0) + node.attribute("hidden_size", 0)]
+            case "Einsum":
+                return self._contracted_sizes(node)
+            case "AveragePool":
+                return list(node.attribute("kernel_shape", [None]))
+        if node.effect in (Effect.SUM, Effect.AVERAGE, Effect.REDUCE):
+            return self._reduced_sizes(node, first)
+        return [None]
+
+    def _reduced_sizes(self, node: Node, sizes: Sizes) -> Sizes:
+        before = self.known_shape(node.inputs[0])
+        after = self.known_shape(node.outputs[0])
         if before is not None and after is not None:
             return [math.prod(before) // max(math.prod(after), 1)]
         if node.op == "GlobalAveragePool":
-            return list(shape[2:]) or [None]
-        given = self._graph.small_constant(node.inputs[1]) if len(node.inputs) > 1 else node.attribute("axes")
-        return [None] if given is None else [_at(shape, int(axis)) for axis in given]
+            return sizes[2:] or [None]
+        axes = reduced_axes(self._graph, node)
+        if axes is None:
+            return [None]
+        return [_at(sizes, axis) for axis in axes]
 
-    def _contracted(self, node: Node) -> list[int | None]:
-        terms, _, result = node.attribute("equation").decode().replace(" ", "").partition("->")
-        sizes: dict[str, int | None] = {}
-        for term, value in zip(terms.split(","), node.inputs, strict=False):
-            shape, (head, _, tail) = self._partial_shape(value), term.partition("...")
-            sizes |= dict(zip(head, shape, strict=False)) | dict(zip(tail[::-1], shape[::-1], strict=False))
-        return [size for letter, size in sizes.items() if letter not in result and terms.count(letter) > 1]
+    def _contracted_sizes(self, einsum: Node) -> Sizes:
+        terms, _, result = einsum.attribute("equation").decode().replace(" ", "").partition("->")
+        by_letter: dict[str, int | None] = {}
+        for term, value in zip(terms.split(","), einsum.inputs, strict=False):
+            sizes = self._sizes(value)
+            leading, _, trailing = term.partition("...")
+            by_letter.update(zip(leading, sizes, strict=False))
+            by_letter.update(zip(reversed(trailing), reversed(sizes), strict=False))
+        return [size for letter, size in by_letter.items() if letter not in result and terms.count(letter) > 1]
 
 
-def _is_summing_reduction(node: Node) -> bool:
-    return node.op == "GlobalAveragePool" or (node.op.startswith("Reduce") and node.op not in operators.EXACT)
+def reduced_axes(graph: Graph, reduction: Node) -> list[int] | None:
+    """The axes that a Reduce operator names; ``None`` if it names none, or they are not constant."""
+    axes = graph.small_constant(reduction.input(1)) if reduction.input(1) else reduction.attribute("axes")
+    return None if axes is None else [int(axis) for axis in axes]
 
 
-def _at(shape: tuple[int | None, ...], axis: int) -> int | None:
-    return shape[axis] if -len(shape) <= axis < len(shape) else None
+def _at(sizes: Sizes, axis: int) -> int | None:
+    return sizes[axis] if -len(sizes) <= axis < len(sizes) else None

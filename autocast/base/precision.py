@@ -29,4 +29,5 @@ class Format:
 
 FP16 = Format("fp16", FLOAT16, "tensor(float16)", 65504.0, 2.0**-14, 0.01)
 BF16 = Format("bf16", BFLOAT16, "tensor(bfloat16)", 255 * 2.0**120, 2.0**-126, 0.05)
-FORMATS = {low.name: low for low in (FP16, BF16)}
+FORMATS = {FP16.name: FP16, BF16.name: BF16}
+TYPE_NAMES = {FLOAT: "fp32", FLOAT16: FP16.name, BFLOAT16: BF16.name}

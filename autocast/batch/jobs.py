@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 import tomllib
 from collections.abc import Mapping
@@ -10,24 +9,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from autocast import api
 from autocast.base import stored
 from autocast.base.errors import UsageError, brief
 from autocast.base.files import default_output
 from autocast.base.log import LEVELS
-from autocast.options import OPTION_NAMES, Options
+from autocast.options import DECLARATIONS, Options
 from autocast.plan import Plan
 from autocast.report.report import check_suffix
-from autocast.targets.target import check_target
+from autocast.targets.target import target_named
 
 VERSION = 1
 MAX_BYTES = 16 << 20
 
-KEYS = ({*inspect.signature(api.convert).parameters} - {"model", "custom_rule"}) | {"onnx_path", "log_level"}
+_OPTIONS = [name for name, option in DECLARATIONS.items() if option.flag is not None]
+_PATH_OPTIONS = [name for name in _OPTIONS if DECLARATIONS[name].holds_paths]
+_MODELOPT_SWITCHES = ("calibrate_per_node", "use_standalone_type_inference")
 _ONE_PATH = ("onnx_path", "output_path", "plan", "save_plan")
-_SEVERAL_PATHS = ("calibration_data", "statistics", "trt_plugins", "report")
-READ_KEYS = ("onnx_path", "plan", "calibration_data", "statistics", "trt_plugins")
+_SEVERAL_PATHS = ("calibration_data", "statistics", "report", *_PATH_OPTIONS)
+
+READ_KEYS = ("onnx_path", "plan", "calibration_data", "statistics", *_PATH_OPTIONS)
 WRITTEN_KEYS = ("output_path", "save_plan", "report")
+KEYS = {*_OPTIONS, *READ_KEYS, *WRITTEN_KEYS, *_MODELOPT_SWITCHES, "log_level"}
 
 
 @dataclass(frozen=True)
@@ -37,68 +39,85 @@ class Job:
     needs_gpu: bool
 
     def paths(self, *keys: str) -> list[str]:
-        values = [self.arguments.get(key, []) for key in keys]
-        return [path for value in values for path in ([value] if isinstance(value, str) else value)]
+        """All the paths that the job gives under these keys."""
+        paths: list[str] = []
+        for key in keys:
+            value = self.arguments.get(key, [])
+            paths += [value] if isinstance(value, str) else value
+        return paths
 
 
 def read_jobs(path: Path) -> list[Job]:
+    root = _read_toml(path)
+    _check_top_level(root)
+    folder = Path(os.path.abspath(path)).parent
+    defaults = _arguments(stored.Entry(root.value.get("defaults", {}), str(path), "defaults"), folder)
+    jobs = []
+    for number, table in enumerate(root.value["job"], 1):
+        entry = stored.Entry(table, str(path), f"job {number}")
+        jobs.append(_job(number, defaults | _arguments(entry, folder), entry))
+    _check_outputs(jobs, path)
+    return jobs
+
+
+def _read_toml(path: Path) -> stored.Entry:
     text = stored.read_text(path, MAX_BYTES)
     try:
-        root = stored.Entry(tomllib.loads(text), str(path))
+        return stored.Entry(tomllib.loads(text), str(path))
     except (ValueError, RecursionError) as error:
         hint = " Write a Windows path in 'single quotes', or with forward slashes." if "\\" in text else ""
         raise UsageError(f"{path}: this is not valid TOML: {brief(error)}.{hint}") from error
-    if stray := next((key for key in root.value if key.replace("-", "_") in KEYS), None):
-        root.refuse(f"has the key '{stray}' outside any table. Put it under [defaults] or a [[job]].")
+
+
+def _check_top_level(root: stored.Entry) -> None:
+    for key in root.value:
+        if key.replace("-", "_") in KEYS:
+            root.refuse(f"has the key '{key}' outside any table. Put it under [defaults] or a [[job]].")
     root.check_keys(("version", "defaults", "job"))
     if "version" in root.value:
         root["version"].check_version(VERSION)
     if not isinstance(root.value.get("job"), list) or not root.value["job"]:
         root.refuse("has no jobs. Begin each with [[job]], in double brackets.")
-    folder = Path(os.path.abspath(path)).parent
-    defaults = _table(stored.Entry(root.value.get("defaults", {}), str(path), "defaults"), folder)
-    jobs = []
-    for number, table in enumerate(root.value["job"], 1):
-        entry = stored.Entry(table, str(path), f"job {number}")
-        jobs.append(_job(number, defaults | _table(entry, folder), entry))
-    _check_outputs(jobs, path)
-    return jobs
 
 
-def _table(table: stored.Entry, folder: Path) -> dict[str, Any]:
+def _arguments(table: stored.Entry, folder: Path) -> dict[str, Any]:
+    """A table's values, under keys with underscores, and with its paths resolved against ``folder``."""
     values = {key.lstrip("-").replace("-", "_"): value for key, value in table.of(dict).items()}
     if len(values) < len(table.value):
         table.refuse("has a key twice, with hyphens and with underscores.")
-    table = stored.Entry(values, table.file, table.place)
     if "model" in values:
         table.refuse("has the unknown key 'model'. Did you mean 'onnx_path'?")
+    table = stored.Entry(values, table.file, table.place)
     table.check_keys(sorted(KEYS))
-
-    def absolute(entry: stored.Entry) -> str:
-        if not entry.of(str) or "\0" in entry.value:
-            entry.refuse("is not a path.")
-        return os.path.normpath(folder / os.path.expanduser(entry.of(str)))
 
     for key, entry in table.items():
         if key in _ONE_PATH:
-            values[key] = absolute(entry)
+            values[key] = _absolute(entry, folder)
         elif key in _SEVERAL_PATHS:
-            values[key] = [absolute(item) for item in (entry.elements() if isinstance(entry.value, list) else [entry])]
+            items = entry.elements() if isinstance(entry.value, list) else [entry]
+            values[key] = [_absolute(item, folder) for item in items]
         elif key == "log_level" and entry.of(str).upper() not in LEVELS:
             entry.refuse(f"must be one of {', '.join(LEVELS)}.")
-        elif key not in OPTION_NAMES and key != "log_level":
+        elif key in _MODELOPT_SWITCHES:
             entry.of(bool)
     return values
+
+
+def _absolute(entry: stored.Entry, folder: Path) -> str:
+    text = entry.of(str)
+    if not text or "\0" in text:
+        entry.refuse("is not a path.")
+    return os.path.normpath(folder / os.path.expanduser(text))
 
 
 def _job(number: int, arguments: dict[str, Any], entry: stored.Entry) -> Job:
     if "onnx_path" not in arguments:
         entry.refuse("lacks the key 'onnx_path'.")
     try:
-        options = Options.of(**{key: value for key, value in arguments.items() if key in OPTION_NAMES})
+        options = Options.among(arguments)
         if "plan" in arguments:
             options = Plan.load(arguments["plan"]).applied_to(options)
-        check_target(options.target)
+        target_named(options.target)
         for report in arguments.get("report", ()):
             check_suffix(report)
     except UsageError as error:
@@ -108,6 +127,8 @@ def _job(number: int, arguments: dict[str, Any], entry: stored.Entry) -> Job:
 
 
 def _check_outputs(jobs: list[Job], path: Path) -> None:
+    """Refuse a job that would write over an input, the job file, or another output."""
+
     def identity(file: str | Path) -> str:
         return os.path.normcase(os.path.realpath(file))
 

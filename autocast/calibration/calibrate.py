@@ -2,101 +2,123 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 
 from autocast.base.errors import ModelError
+from autocast.calibration.original import Original
 from autocast.calibration.probes import SHAPE_END, Probes, add_probes
 from autocast.calibration.profile import InputTally
 from autocast.calibration.sessions import Outputs, on_runtime
 from autocast.calibration.statistics import Range, Shape, Statistics, larger
 from autocast.ir.editor import Editor
-from autocast.ir.graph import Graph
-from autocast.ir.weights import Array, as_bytes, is_on_disk
-from autocast.verify.reference import Reference
+from autocast.ir.weights import Array
 
 
-def fingerprint(graph: Graph) -> str:
-    """Identifies the graph with its weights, however they are stored."""
-    digest = hashlib.sha256(graph.fingerprint.encode())
-    for _, tensor in sorted((graph.constants | graph.defaults).items()):
-        if is_on_disk(tensor):
-            for raw in graph.weights.raw(tensor):
-                digest.update(raw)
-            continue
-        for values in graph.weights.chunks(tensor):
-            digest.update(repr(values.tolist()).encode() if values.dtype.hasobject else as_bytes(values))
-    return digest.hexdigest()[:16]
+class Observer(Protocol):
+    """Takes more from calibration's runs, which spares it runs of its own."""
+
+    def expose(self, editor: Editor) -> None:
+        """Add the outputs that it needs."""
+
+    def store(self, index: int, outputs: Outputs) -> None:
+        """Take one feed's outputs."""
 
 
-def calibrate(reference: Reference, indices: Sequence[int], *, keep: bool = False, model: str = "") -> Statistics:
-    """Statistics of these feeds. With ``keep``, their outputs are stored, which spares verification a run."""
-    graph, feeds = reference.runnable, reference.feeds
+def calibrate(
+    original: Original, indices: Sequence[int], observer: Observer | None = None, fingerprint: str = ""
+) -> Statistics:
+    """The statistics of these feeds. ``fingerprint`` identifies the model, for statistics that are stored."""
+    graph, feeds = original.graph, original.feeds
     editor = Editor(graph)
     probes = add_probes(editor)
-    if keep:
-        reference.expose(editor)
-    extremes, inputs = _Extremes(probes), InputTally(graph)
+    if observer is not None:
+        observer.expose(editor)
+    inputs = InputTally(original.shape_inputs)
     feeds.check(indices, inputs.add)
+
+    extremes = _Extremes(probes)
     try:
-        for index, outputs in reference.run(editor.finish(), indices, "Calibrating"):
+        for index, outputs in original.run(editor.finish(), indices, "Calibrating"):
             extremes.add(outputs, index)
-            if keep:
-                reference.store(index, outputs)
+            if observer is not None:
+                observer.store(index, outputs)
     except ModelError:
-        # If the model fails without its probes too, that message names the user's own nodes.
-        with on_runtime(graph.proto, graph.weights, reference.backend):
+        # If the model fails to load without its probes too, that error names the user's own nodes.
+        with on_runtime(graph.proto, graph.weights, original.backend):
             raise
-    samples = sum(map(feeds.samples_in, indices))
     return Statistics(
-        model, len(indices), samples, feeds.random, extremes.ranges(), extremes.shapes, inputs.shapes, inputs.values
+        model=fingerprint,
+        feeds=len(indices),
+        samples=sum(map(feeds.samples_in, indices)),
+        random=feeds.random,
+        ranges=extremes.ranges(),
+        shapes=extremes.shapes,
+        inputs=inputs.shapes,
+        shape_values=inputs.values,
     )
 
 
 class _Extremes:
+    """The fields of each tensor's ``Range``, as vectors with an entry for each probed tensor."""
+
     def __init__(self, probes: Probes) -> None:
-        self._probes = probes
-        count = len(probes.lanes.tensors)
-        self._low, self._high = np.full(count, np.inf), np.full(count, -np.inf)
-        self._peak, self._mean = np.full(count, -1.0), np.full(count, np.inf)
-        self._loudest, self._quietest = np.zeros(count, int), np.zeros(count, int)
-        self._nan = np.zeros(count, bool)
         self.shapes: dict[str, Shape] = {}
+        self._probes = probes
         self._last_shapes = b""
+        count = len(probes.readings.tensors)
+        self._min = np.full(count, np.inf)
+        self._max = np.full(count, -np.inf)
+        self._peak = np.full(count, -1.0)
+        self._mean = np.full(count, np.inf)
+        self._nan = np.zeros(count, bool)
+        self._peak_feed = np.zeros(count, int)
+        self._smallest_feed = np.zeros(count, int)
 
     def add(self, outputs: Outputs, index: int) -> None:
-        if self._probes.lanes.tensors:
-            self._add_lanes(index, *(outputs[name].astype(np.float64) for name in self._probes.lanes.vectors))
+        if self._probes.readings.tensors:
+            vectors = [outputs[name].astype(np.float64) for name in self._probes.readings.vectors]
+            self._add_readings(index, *vectors)
         if self._probes.shapes is not None:
             self._add_shapes(outputs[self._probes.shapes])
 
-    def _add_lanes(self, index: int, low: Array, high: Array, total: Array, count: Array) -> None:
-        seen = count > 0
-        nan = seen & (np.isnan(total) | ~(low <= high))
-        # With a NaN about, a reduction may give anything.
-        low, high = (np.where(low <= high, bound, 0.0) for bound in (low, high))
-        peak, mean = np.maximum(np.abs(low), np.abs(high)), total / np.maximum(count, 1)
-        louder, quieter = seen & (peak > self._peak), seen & (mean > 0) & (mean < self._mean)
-        self._nan |= nan
-        np.minimum(self._low, low, out=self._low, where=seen)
-        np.maximum(self._high, high, out=self._high, where=seen)
-        self._peak[louder], self._loudest[louder] = peak[louder], index
-        self._mean[quieter], self._quietest[quieter] = mean[quieter], index
+    def ranges(self) -> dict[str, Range]:
+        means = np.where(np.isfinite(self._mean), self._mean, 0.0)
+        vectors = (self._min, self._max, means, self._nan, self._peak_feed, self._smallest_feed)
+        rows = zip(*(vector.tolist() for vector in vectors), strict=True)
+        ranges = {name: Range(*row) for name, row in zip(self._probes.readings.tensors, rows, strict=True)}
+        return {name: seen for name, seen in ranges.items() if seen.min <= seen.max}
+
+    def _add_readings(self, index: int, least: Array, most: Array, magnitude_sum: Array, count: Array) -> None:
+        has_values = count > 0
+        is_ordered = least <= most  # with a NaN among its terms, a reduction may give anything
+        self._nan |= has_values & (np.isnan(magnitude_sum) | ~is_ordered)
+        least = np.where(is_ordered, least, 0.0)
+        most = np.where(is_ordered, most, 0.0)
+        np.minimum(self._min, least, out=self._min, where=has_values)
+        np.maximum(self._max, most, out=self._max, where=has_values)
+
+        peak = np.maximum(np.abs(least), np.abs(most))
+        is_larger = has_values & (peak > self._peak)
+        self._peak[is_larger] = peak[is_larger]
+        self._peak_feed[is_larger] = index
+
+        mean = magnitude_sum / np.maximum(count, 1)
+        is_smaller = has_values & (mean > 0) & (mean < self._mean)
+        self._mean[is_smaller] = mean[is_smaller]
+        self._smallest_feed[is_smaller] = index
 
     def _add_shapes(self, listed: Array) -> None:
-        if (raw := listed.tobytes()) == self._last_shapes:
+        if listed.tobytes() == self._last_shapes:
             return
-        self._last_shapes, sizes, start = raw, listed.tolist(), 0
+        self._last_shapes = listed.tobytes()
+        sizes = listed.tolist()
+        start = 0
         for name in self._probes.shaped:
             end = sizes.index(SHAPE_END, start)
-            shape, start = tuple(sizes[start:end]), end + 1
-            if (known := self.shapes.get(name)) != shape:
-                self.shapes[name] = shape if known is None else larger(known, shape)
-
-    def ranges(self) -> dict[str, Range]:
-        mean = np.where(np.isfinite(self._mean), self._mean, 0.0)
-        columns = (self._low, self._high, mean, self._nan, self._loudest, self._quietest)
-        rows = zip(self._probes.lanes.tensors, *(column.tolist() for column in columns), strict=True)
-        return {name: Range(*values) for name, *values in rows if values[0] <= values[1]}
+            shape = tuple(sizes[start:end])
+            if self.shapes.setdefault(name, shape) != shape:
+                self.shapes[name] = larger(self.shapes[name], shape)
+            start = end + 1

@@ -3,132 +3,170 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import TensorProto
 
-from autocast.analysis.ranges import follows_from_inputs
 from autocast.base.precision import FLOAT
-from autocast.ir import protos
 from autocast.ir.editor import Editor
-from autocast.ir.graph import Node
+from autocast.ir.node import Node
+from autocast.ir.operators import REARRANGING
 
-# Each lane is a vector with an entry for each tensor: the probe, how iterations combine, and the entry
-# of a tensor that was not seen. The sum of sizes also reveals NaN, which Min and Max lose.
-_LANES = (
-    ("ReduceMin", "ReduceMin", np.inf),
-    ("ReduceMax", "ReduceMax", -np.inf),
-    ("ReduceL1", "ReduceSum", 0.0),
-    ("Shape", "ReduceSum", 0.0),
-)
 SHAPE_END = -1
 
 
+class _Quantity(NamedTuple):
+    over_iterations: str  # the operator that combines a loop's readings
+    blank: float  # the reading of a tensor that was not computed
+
+
+# The least value, the largest, the sum of magnitudes and the number of elements.
+# The sum also reveals NaN, which the first two lose.
+_QUANTITIES = (
+    _Quantity("ReduceMin", np.inf),
+    _Quantity("ReduceMax", -np.inf),
+    _Quantity("ReduceSum", 0.0),
+    _Quantity("ReduceSum", 0.0),
+)
+
+
 @dataclass
-class Lanes:
+class Readings:
     tensors: list[str] = field(default_factory=list)
-    vectors: list[str] = field(default_factory=list)  # the graph values that hold the lanes
+    vectors: list[str] = field(default_factory=list)  # one graph value for each quantity, with an entry for each tensor
 
 
 @dataclass(frozen=True)
 class Probes:
-    lanes: Lanes
-    shaped: list[str]  # the tensors whose shapes are listed in `shapes`, each followed by SHAPE_END
-    shapes: str | None
+    readings: Readings
+    shaped: list[str]  # the tensors whose shapes are not static
+    shapes: str | None  # the graph value that lists those shapes, each followed by SHAPE_END
+
+
+def needs_probe(node: Node) -> bool:
+    """Whether the range of the node's output says more than follows from its inputs' ranges."""
+    return node.effect not in REARRANGING and node.op not in ("Relu", "MaxPool", "Softmax", "ConstantOfShape")
 
 
 def add_probes(editor: Editor) -> Probes:
     """Add the probes, and their results as outputs of the model."""
-    prober = _Prober(editor)
-    lanes = prober.probe_scope(0)
-    for vector in lanes.vectors:
-        editor.add_output(vector, FLOAT)
     graph = editor.graph
-    shaped = [v for v in graph.floats(graph.producers) if graph.scope_of[v] == 0 and graph.static_shape(v) is None]
+    prober = _Prober(editor)
+    readings = prober.probe_scope(0)
+    for vector in readings.vectors:
+        editor.add_output(vector, FLOAT)
+
+    in_main_graph = [value for value in graph.floats(graph.producers) if graph.scope_of[value] == 0]
+    shaped = [value for value in in_main_graph if graph.static_shape(value) is None]
     if not shaped:
-        return Probes(lanes, [], None)
-    end = editor.add_constant("probe_end", np.array([SHAPE_END], np.int64))
-    shapes = prober.add("Concat", 0, *(part for v in shaped for part in (prober.add("Shape", 0, v), end)), axis=0)
+        return Probes(readings, [], None)
+    shapes = prober.list_shapes(shaped)
     editor.add_output(shapes, TensorProto.INT64)
-    return Probes(lanes, shaped, shapes)
+    return Probes(readings, shaped, shapes)
 
 
 class _Prober:
     def __init__(self, editor: Editor) -> None:
-        self._edit, self._graph = editor, editor.graph
-        self._flat = editor.add_constant("probe_flat", np.array([-1], np.int64))
+        self._editor = editor
+        self._graph = editor.graph
+        self._flat_shape = editor.add_constant("probe_flat", np.array([-1], np.int64))
         self._first_axis = editor.add_constant("probe_axis", np.array([0], np.int64))
-        self._tensors: dict[int, list[str]] = {}
-        self._counts: dict[int, str] = {}
-        self._owners: dict[int, list[Node]] = {}
+        self._count_constants: dict[int, str] = {}
+        self._tensors_in: dict[int, list[str]] = defaultdict(list)
+        self._control_flow_in: dict[int, list[Node]] = defaultdict(list)
         for node in self._graph.nodes:
             if node.bodies:
-                self._owners.setdefault(node.scope, []).append(node)
-            for value in self._graph.floats(node.outputs) if not follows_from_inputs(node) else ():
-                self._tensors.setdefault(self._graph.scope_of[value], []).append(value)
+                self._control_flow_in[node.scope].append(node)
+            if needs_probe(node):
+                for value in self._graph.floats(node.outputs):
+                    self._tensors_in[self._graph.scope_of[value]].append(value)
 
-    def add(self, op: str, scope: int, *inputs: str, **attributes: object) -> str:
-        return self._edit.add(op, inputs, self._edit.name("probe"), None, scope, None, **attributes)
-
-    def probe_scope(self, scope: int) -> Lanes:
-        parts = [self._probe_tensors(scope)] if scope in self._tensors else []
-        for owner in self._owners.get(scope, ()):
+    def probe_scope(self, scope: int) -> Readings:
+        """The readings of a scope's tensors, and of those in the subgraphs under it."""
+        parts = []
+        if self._tensors_in[scope]:
+            parts.append(self._probe_tensors(scope))
+        for owner in self._control_flow_in[scope]:
             if owner.op == "If":
                 parts += self._out_of_branches(owner)
             elif self._graph.is_loop(owner):
                 parts += self._out_of_loop(owner)
         if len(parts) <= 1:
-            return parts[0] if parts else Lanes()
-        vectors = [self.add("Concat", scope, *lane, axis=0) for lane in zip(*(p.vectors for p in parts), strict=True)]
-        return Lanes([tensor for part in parts for tensor in part.tensors], vectors)
+            return parts[0] if parts else Readings()
+        tensors = [tensor for part in parts for tensor in part.tensors]
+        by_quantity = zip(*(part.vectors for part in parts), strict=True)
+        return Readings(tensors, [self._concat(scope, vectors) for vectors in by_quantity])
 
-    def _probe_tensors(self, scope: int) -> Lanes:
-        tensors = self._tensors[scope]
-        flats = [self.add("Reshape", scope, value, self._flat) for value in tensors]
-        lanes = [[self.add(probe, scope, flat) for flat in flats] for probe, _, _ in _LANES[:-1]]
-        lanes.append([self._count(scope, value, flat) for value, flat in zip(tensors, flats, strict=True)])
-        vectors = [self.add("Concat", scope, *lane, axis=0) for lane in lanes]
-        return Lanes(tensors, [*vectors[:-1], self.add("Cast", scope, vectors[-1], to=FLOAT)])
+    def list_shapes(self, values: Sequence[str]) -> str:
+        end = self._editor.add_constant("probe_end", np.array([SHAPE_END], np.int64))
+        pieces = []
+        for value in values:
+            pieces += [self._add("Shape", 0, value), end]
+        return self._concat(0, pieces)
+
+    def _add(self, op: str, scope: int, *inputs: str, **attributes: Any) -> str:
+        return self._editor.add(op, inputs, self._editor.name("probe"), scope=scope, **attributes)
+
+    def _concat(self, scope: int, vectors: Sequence[str]) -> str:
+        return self._add("Concat", scope, *vectors, axis=0)
+
+    def _probe_tensors(self, scope: int) -> Readings:
+        tensors = self._tensors_in[scope]
+        flats = [self._add("Reshape", scope, value, self._flat_shape) for value in tensors]
+        vectors = []
+        for reduction in ("ReduceMin", "ReduceMax", "ReduceL1"):
+            vectors.append(self._concat(scope, [self._add(reduction, scope, flat) for flat in flats]))
+        counts = [self._count(scope, value, flat) for value, flat in zip(tensors, flats, strict=True)]
+        vectors.append(self._add("Cast", scope, self._concat(scope, counts), to=FLOAT))
+        return Readings(tensors, vectors)
 
     def _count(self, scope: int, value: str, flat: str) -> str:
-        if (shape := self._graph.static_shape(value)) is None:
-            return self.add("Shape", scope, flat)
-        if (count := math.prod(shape)) not in self._counts:
-            self._counts[count] = self._edit.add_constant("probe_count", np.array([count], np.int64))
-        return self._counts[count]
+        shape = self._graph.static_shape(value)
+        if shape is None:
+            return self._add("Shape", scope, flat)
+        count = math.prod(shape)
+        if count not in self._count_constants:
+            self._count_constants[count] = self._editor.add_constant("probe_count", np.array([count], np.int64))
+        return self._count_constants[count]
 
-    def _out_of_branches(self, owner: Node) -> Iterator[Lanes]:
-        """Each branch gives its own lanes, and blank ones in place of the other's."""
-        for body in owner.bodies:
-            if (inner := self.probe_scope(body)).tensors:
-                for other in owner.bodies:
-                    vectors = inner.vectors if other == body else self._blank(other, len(inner.tensors))
-                    for vector in vectors:
-                        self._edit.add_output(vector, FLOAT, [len(inner.tensors)])
-                yield Lanes(inner.tensors, [self._edit.add_result(owner, "probe") for _ in _LANES])
+    def _out_of_branches(self, owner: Node) -> Iterator[Readings]:
+        """Each branch gives its own readings, and blank ones in place of the other's."""
+        for branch in owner.bodies:
+            inner = self.probe_scope(branch)
+            length = len(inner.tensors)
+            if not length:
+                continue
+            for other in owner.bodies:
+                vectors = inner.vectors if other == branch else self._blank(other, length)
+                for vector in vectors:
+                    self._editor.add_output(vector, FLOAT, [length])
+            yield Readings(inner.tensors, [self._editor.add_result(owner, "probe") for _ in _QUANTITIES])
 
     def _blank(self, scope: int, length: int) -> list[str]:
-        blanks = (self._edit.add_constant("probe", np.full(length, blank, np.float32)) for _, _, blank in _LANES)
-        return [self.add("Identity", scope, blank) for blank in blanks]
+        vectors = []
+        for quantity in _QUANTITIES:
+            constant = self._editor.add_constant("probe", np.full(length, quantity.blank, np.float32))
+            vectors.append(self._add("Identity", scope, constant))
+        return vectors
 
-    def _out_of_loop(self, owner: Node) -> Iterator[Lanes]:
-        """The body's lanes become scan outputs, which are then reduced over the iterations."""
+    def _out_of_loop(self, owner: Node) -> Iterator[Readings]:
+        """The body's readings become scan outputs, which are then reduced over the iterations."""
         (body,) = owner.bodies
-        if not (inner := self.probe_scope(body)).tensors:
+        inner = self.probe_scope(body)
+        if not inner.tensors:
             return
-        proto, vectors = self._edit.nodes[owner.name], []
-        results = len(self._graph.scopes[body].output) - (owner.op == "Loop")
-        proto.output.extend([""] * (results - len(proto.output)))
-        for name in ("scan_output_axes", "scan_output_directions"):
-            if (given := owner.attribute(name)) is not None:
-                protos.set_attribute(proto, name, [*given, *[0] * len(_LANES)])
-        for vector, (_, combine, _) in zip(inner.vectors, _LANES, strict=True):
-            self._edit.add_output(vector, FLOAT, [len(inner.tensors)])
-            stacked = self._edit.add_result(owner, "probe")
-            if self._graph.opset >= (13 if combine == "ReduceSum" else 18):
-                vectors.append(self.add(combine, owner.scope, stacked, self._first_axis, keepdims=0))
-            else:
-                vectors.append(self.add(combine, owner.scope, stacked, axes=[0], keepdims=0))
-        yield Lanes(inner.tensors, vectors)
+        vectors = []
+        for vector, quantity in zip(inner.vectors, _QUANTITIES, strict=True):
+            stacked = self._editor.add_scan_output(owner, vector, FLOAT, [len(inner.tensors)])
+            vectors.append(self._reduce_first_axis(quantity.over_iterations, owner.scope, stacked))
+        yield Readings(inner.tensors, vectors)
+
+    def _reduce_first_axis(self, op: str, scope: int, value: str) -> str:
+        takes_axes_as_input = self._graph.opset >= (13 if op == "ReduceSum" else 18)
+        if takes_axes_as_input:
+            return self._add(op, scope, value, self._first_axis, keepdims=0)
+        return self._add(op, scope, value, axes=[0], keepdims=0)

@@ -14,7 +14,8 @@ from onnx import ModelProto
 
 from autocast.base.errors import RunError
 from autocast.data.inputs import Feed
-from autocast.ir import operators, protos, save
+from autocast.ir import protos, save
+from autocast.ir.operators import operator
 from autocast.ir.weights import Weights
 from autocast.runtime.providers import CPU, Backend
 from autocast.runtime.session import Session, Tuning
@@ -30,11 +31,14 @@ _FEWEST_RUNS_TO_PACK, _MOST_BYTES_TO_PACK = 8, 1 << 30
 _MOST_NODES_TO_OPTIMISE = 20_000
 
 
-class Runner:
-    def __init__(self, run: Callable[[Feed], Outputs], pool: ThreadPoolExecutor | None = None) -> None:
-        self.run, self._pool = run, pool
+class LoadedModel:
+    """With a ``pool``, it runs several feeds at a time."""
 
-    def each(self, feeds: Iterable[Feed]) -> Iterator[Outputs | RunError]:
+    def __init__(self, run: Callable[[Feed], Outputs], pool: ThreadPoolExecutor | None = None) -> None:
+        self.run = run
+        self._pool = pool
+
+    def run_each(self, feeds: Iterable[Feed]) -> Iterator[Outputs | RunError]:
         """The outputs for each feed, in order, or how its run failed."""
         if self._pool is None:
             yield from map(self._attempt, feeds)
@@ -55,12 +59,13 @@ class Runner:
 
 
 @contextmanager
-def on_runtime(model: ModelProto, weights: Weights, backend: Backend, feeds: int = 1) -> Iterator[Runner]:
-    """``feeds`` is how many are going to be run in a row."""
+def on_runtime(model: ModelProto, weights: Weights, backend: Backend, feeds: int = 1) -> Iterator[LoadedModel]:
+    """Load a model in ONNX Runtime. ``feeds`` is how many are going to be run in a row."""
     ops = [node.op_type for node in protos.all_nodes(model)]
     feeds = 1 if backend.literal else feeds
     # A seeded generator moves on with each run, so the runs must keep their order.
-    is_parallel = feeds > 1 and backend.providers == (CPU,) and operators.DRAWING.isdisjoint(ops)
+    is_random = any(operator(op).is_random for op in set(ops))
+    is_parallel = feeds > 1 and backend.providers == (CPU,) and not is_random
     tuning = Tuning(
         optimise=len(ops) <= _MOST_NODES_TO_OPTIMISE and not backend.literal,
         pack=feeds >= _FEWEST_RUNS_TO_PACK and save.bytes_on_disk(model, weights) <= _MOST_BYTES_TO_PACK,
@@ -69,7 +74,7 @@ def on_runtime(model: ModelProto, weights: Weights, backend: Backend, feeds: int
     with closing(Session(*save.for_runtime(model, weights), backend, tuning)) as session:
         pool = ThreadPoolExecutor(tuning.lanes)
         try:
-            yield Runner(session.run, pool if is_parallel else None)
+            yield LoadedModel(session.run, pool if is_parallel else None)
         finally:
             session.interrupt()
             pool.shutdown(cancel_futures=True)
@@ -78,8 +83,9 @@ def on_runtime(model: ModelProto, weights: Weights, backend: Backend, feeds: int
 @contextmanager
 def on_tensorrt(
     model: ModelProto, weights: Weights, profile: Mapping[str, ShapeRange], plugins: tuple[str, ...]
-) -> Iterator[Runner]:
+) -> Iterator[LoadedModel]:
     with tempfile.TemporaryDirectory(prefix="autocast-") as folder:
-        save.save(model, weights, path := Path(folder) / "model.onnx", external_data=False)
+        path = Path(folder) / "model.onnx"
+        save.save(model, weights, path, external_data=False)
         with closing(Engine(path, profile, plugins)) as engine:
-            yield Runner(engine.run)
+            yield LoadedModel(engine.run)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import reduce
-from typing import Any
+from typing import Any, TypeVar
 
 from autocast.base import stored
 from autocast.base.errors import UsageError
@@ -17,31 +17,41 @@ from autocast.base.syntax import parse_shard
 
 VERSION = 1
 Shape = tuple[int, ...]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
 class Range:
-    low: float
-    high: float
-    mean: float = 0.0  # the mean size in the quietest feed that was not all zeros; 0 if there was none
+    """The values that one tensor held."""
+
+    min: float
+    max: float
+    mean: float = 0.0  # the smallest mean magnitude of any feed that was not all zeros; 0 if there was none
     nan: bool = False
-    peak_feed: int = 0  # the numbers of the feeds that set the peak and the mean
-    smallest_feed: int = 0
+    peak_feed: int = 0  # the number of the feed that set the peak
+    smallest_feed: int = 0  # and of the one that set the mean
     infinite: bool = False  # whether a weight holds infinities, which its bounds leave out
 
     @property
     def peak(self) -> float:
-        return max(abs(self.low), abs(self.high))
+        return max(abs(self.min), abs(self.max))
 
     def scaled(self, exponent: int) -> Range:
         factor = 2.0**exponent
-        return replace(self, low=self.low * factor, high=self.high * factor, mean=self.mean * factor)
+        return replace(self, min=self.min * factor, max=self.max * factor, mean=self.mean * factor)
 
     def union(self, other: Range) -> Range:
-        loud = min(self, other, key=lambda r: (-r.peak, r.peak_feed))
-        quiet = min(self, other, key=lambda r: (r.mean or math.inf, r.smallest_feed))
-        low, high = min(self.low, other.low), max(self.high, other.high)
-        return Range(low, high, quiet.mean, self.nan or other.nan, loud.peak_feed, quiet.smallest_feed)
+        """The range of both. Ties go to the earlier feed, so that the order of merging does not matter."""
+        largest = min(self, other, key=lambda seen: (-seen.peak, seen.peak_feed))
+        smallest = min(self, other, key=lambda seen: (seen.mean or math.inf, seen.smallest_feed))
+        return Range(
+            min=min(self.min, other.min),
+            max=max(self.max, other.max),
+            mean=smallest.mean,
+            nan=self.nan or other.nan,
+            peak_feed=largest.peak_feed,
+            smallest_feed=smallest.smallest_feed,
+        )
 
 
 def larger(first: Shape, second: Shape) -> Shape:
@@ -64,19 +74,19 @@ class Statistics:
     origin: str = field(default="the statistics", compare=False)
 
     def merge(self, *others: Statistics | Iterable[Statistics]) -> Statistics:
-        """The statistics of all the feeds together. Also works as ``Statistics.merge([a, b])``."""
-        parts = [p for part in (self, *others) for p in (part if isinstance(part, Iterable) else [part])]
+        """The statistics of these feeds and of those of ``others``. Also works as ``Statistics.merge([a, b])``."""
+        parts: list[Statistics] = []
+        for given in (self, *others):
+            parts += given if isinstance(given, Iterable) else [given]
         if not parts or not all(isinstance(part, Statistics) for part in parts):
             raise UsageError("Statistics.merge takes one or more Statistics. Open files with Statistics.load.")
         merged = reduce(_merge_two, parts)
-        if any(part.random for part in parts) and not all(part.random for part in parts):
+        if merged.random and not all(part.random for part in parts):
             warn("Some of the merged statistics come from random inputs.")
         return merged
 
     def to_dict(self) -> dict[str, Any]:
-        def tallies(table: Mapping[str, Mapping[Shape, int]]) -> dict[str, Any]:
-            return {name: sorted(table[name].items()) for name in sorted(table)}
-
+        """The statistics as they are saved."""
         document: dict[str, Any] = stored.strict(
             {
                 **stored.header("statistics", VERSION),
@@ -85,49 +95,63 @@ class Statistics:
                 "samples": self.samples,
                 "random": self.random,
                 "shards": [f"{first}/{step}" for first, step in self.shards],
-                "ranges": {
-                    name: {
-                        "min": r.low,
-                        "max": r.high,
-                        "mean": r.mean,
-                        "nan": r.nan,
-                        "loudest_feed": r.peak_feed,
-                        "quietest_feed": r.smallest_feed,
-                    }
-                    for name, r in sorted(self.ranges.items())
-                },
+                "ranges": {name: _stored_range(seen) for name, seen in sorted(self.ranges.items())},
                 "shapes": dict(sorted(self.shapes.items())),
-                "input_shapes": tallies(self.inputs),
-                "shape_values": tallies(self.shape_values),
+                "input_shapes": _stored_tallies(self.inputs),
+                "shape_values": _stored_tallies(self.shape_values),
             }
         )
         return document
 
     def save(self, path: AnyPath) -> None:
+        """Write the statistics as JSON to ``path``."""
         stored.write_json(path, self.to_dict())
 
     @staticmethod
     def load(path: AnyPath) -> Statistics:
+        """Read the statistics at ``path``, which this release or an earlier one wrote."""
         root = stored.read_json(path, "statistics", VERSION)
         return Statistics(
-            root["model"].of(str),
-            root["feeds"].of(int),
-            root["samples"].of(int),
-            root["random"].of(bool),
-            {name: _read_range(entry) for name, entry in root["ranges"].items()},
-            {name: entry.integers() for name, entry in root["shapes"].items()},
-            _read_tallies(root["input_shapes"]),
-            _read_tallies(root["shape_values"]),
-            tuple(map(_read_shard, root["shards"].elements())),
-            str(path),
+            model=root["model"].of(str),
+            feeds=root["feeds"].of(int),
+            samples=root["samples"].of(int),
+            random=root["random"].of(bool),
+            ranges={name: _read_range(entry) for name, entry in root["ranges"].items()},
+            shapes={name: entry.integers() for name, entry in root["shapes"].items()},
+            inputs=_read_tallies(root["input_shapes"]),
+            shape_values=_read_tallies(root["shape_values"]),
+            shards=tuple(map(_read_shard, root["shards"].elements())),
+            origin=str(path),
         )
 
 
+def _stored_range(seen: Range) -> dict[str, Any]:
+    return {
+        "min": seen.min,
+        "max": seen.max,
+        "mean": seen.mean,
+        "nan": seen.nan,
+        "loudest_feed": seen.peak_feed,
+        "quietest_feed": seen.smallest_feed,
+    }
+
+
+def _stored_tallies(table: Mapping[str, Mapping[Shape, int]]) -> dict[str, Any]:
+    return {name: sorted(table[name].items()) for name in sorted(table)}
+
+
 def _read_range(entry: stored.Entry) -> Range:
-    low, high, mean = (entry[key].number() for key in ("min", "max", "mean"))
-    if not (low <= high and mean >= 0):
+    seen = Range(
+        min=entry["min"].number(),
+        max=entry["max"].number(),
+        mean=entry["mean"].number(),
+        nan=entry["nan"].of(bool),
+        peak_feed=entry["loudest_feed"].of(int),
+        smallest_feed=entry["quietest_feed"].of(int),
+    )
+    if not (seen.min <= seen.max and seen.mean >= 0):
         entry.refuse("must have a min that is at most its max, and a mean of 0 or more.")
-    return Range(low, high, mean, entry["nan"].of(bool), entry["loudest_feed"].of(int), entry["quietest_feed"].of(int))
+    return seen
 
 
 def _read_shard(entry: stored.Entry) -> tuple[int, int]:
@@ -141,41 +165,48 @@ def _read_shard(entry: stored.Entry) -> tuple[int, int]:
 def left_over(shards: Iterable[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
     """The shards that remain when each complete set is taken away."""
     counts = Counter(shards)
-    for step, present in Counter(step for _, step in counts).items():
-        if present == step:
-            whole = [(first, step) for first in range(step)]
-            counts -= Counter(dict.fromkeys(whole, min(counts[shard] for shard in whole)))
+    distinct_by_step = Counter(step for _, step in counts)
+    for step, distinct in distinct_by_step.items():
+        if distinct == step:
+            whole_set = [(first, step) for first in range(step)]
+            repeats = min(counts[shard] for shard in whole_set)
+            counts -= Counter(dict.fromkeys(whole_set, repeats))
     return tuple(sorted(counts.elements()))
 
 
 def _read_tallies(table: stored.Entry) -> dict[str, dict[Shape, int]]:
-    def pair(entry: stored.Entry) -> tuple[Shape, int]:
-        if len(parts := entry.elements()) != 2:
-            entry.refuse("must be a shape and a count.")
-        return parts[0].integers(), parts[1].of(int)
-
-    return {name: dict(map(pair, entry.elements())) for name, entry in table.items()}
+    tallies: dict[str, dict[Shape, int]] = {}
+    for name, entries in table.items():
+        tallies[name] = {}
+        for entry in entries.elements():
+            if len(entry.elements()) != 2:
+                entry.refuse("must be a shape and a count.")
+            shape, count = entry.elements()
+            tallies[name][shape.integers()] = count.of(int)
+    return tallies
 
 
 def _merge_two(first: Statistics, second: Statistics) -> Statistics:
     if first.model != second.model:
         raise UsageError(f"{first.origin} and {second.origin} are of different models, so they cannot be merged.")
-
-    def combined(a: Mapping[str, Any], b: Mapping[str, Any], join: Any) -> dict[str, Any]:
-        return {**a, **b, **{name: join(a[name], b[name]) for name in a if name in b}}
-
-    def add(a: Mapping[Shape, int], b: Mapping[Shape, int]) -> dict[Shape, int]:
-        return dict(Counter(a) + Counter(b))
-
     return Statistics(
-        first.model,
-        first.feeds + second.feeds,
-        first.samples + second.samples,
-        first.random or second.random,
-        combined(first.ranges, second.ranges, Range.union),
-        combined(first.shapes, second.shapes, larger),
-        combined(first.inputs, second.inputs, add),
-        combined(first.shape_values, second.shape_values, add),
-        left_over(first.shards + second.shards),
-        first.origin,
+        model=first.model,
+        feeds=first.feeds + second.feeds,
+        samples=first.samples + second.samples,
+        random=first.random or second.random,
+        ranges=_merge_tables(first.ranges, second.ranges, Range.union),
+        shapes=_merge_tables(first.shapes, second.shapes, larger),
+        inputs=_merge_tables(first.inputs, second.inputs, _add_tallies),
+        shape_values=_merge_tables(first.shape_values, second.shape_values, _add_tallies),
+        shards=left_over(first.shards + second.shards),
+        origin=first.origin,
     )
+
+
+def _merge_tables(first: Mapping[str, T], second: Mapping[str, T], join: Callable[[T, T], T]) -> dict[str, T]:
+    in_both = {name: join(first[name], second[name]) for name in first if name in second}
+    return {**first, **second, **in_both}
+
+
+def _add_tallies(first: Mapping[Shape, int], second: Mapping[Shape, int]) -> Mapping[Shape, int]:
+    return dict(Counter(first) + Counter(second))

@@ -12,21 +12,22 @@ from autocast.base.errors import EXIT_FAULT, EXIT_TOLERANCE, UsageError, counted
 from autocast.base.files import check_outputs, default_output
 from autocast.options import Options
 from autocast.plan import Plan
-from autocast.report.summary import summary
 
 
 def convert(onnx_path: str, output_path: str | None, **arguments: Any) -> int:
     if output_path is None:
-        given = Options.of(low_precision_type=arguments["low_precision_type"])
-        options = given if arguments["plan"] is None else Plan.load(arguments["plan"]).options
+        options = Options.of(low_precision_type=arguments["low_precision_type"])
+        if arguments["plan"] is not None:
+            options = Plan.load(arguments["plan"]).options
         output_path = str(default_output(onnx_path, options.precision.name))
-    print(summary(api.convert(onnx_path, output_path=output_path, **arguments).report.to_dict()))
+    result = api.convert(onnx_path, output_path=output_path, **arguments)
+    print(result.report)
     return 0
 
 
 def compare(**arguments: Any) -> int:
     report = api.compare(**arguments)
-    print(summary(report.to_dict()))
+    print(report)
     return 0 if report.passed else EXIT_TOLERANCE
 
 
@@ -46,17 +47,20 @@ def batch(jobs: str, report: list[str] | None, shard: str | None, workers: int |
     from autocast.batch.jobs import READ_KEYS, WRITTEN_KEYS, read_jobs
 
     first, step = (0, 1) if shard is None else syntax.parse_shard(shard)
-    every, reports = read_jobs(Path(jobs)), [Path(path) for path in report or ()]
+    all_jobs = read_jobs(Path(jobs))
+    reports = [Path(path) for path in report or ()]
     if any(path.suffix.lower() != ".json" for path in reports):
         raise UsageError(
             "--report of a batch is JSON, so its name must end in .json. A job's 'report' key takes .html."
         )
-    check_outputs(reports, [Path(jobs), *(Path(p) for job in every for p in job.paths(*READ_KEYS, *WRITTEN_KEYS))])
-    outcomes = run.run_jobs(every[first::step], workers, scheduler)
+    job_files = [Path(path) for job in all_jobs for path in job.paths(*READ_KEYS, *WRITTEN_KEYS)]
+    check_outputs(reports, [Path(jobs), *job_files])
+    outcomes = run.run_jobs(all_jobs[first::step], workers, scheduler)
     print(batch_summary.table(outcomes))
     for path in reports:
         stored.write_json(path, batch_summary.document(outcomes))
-    return EXIT_FAULT if any(outcome.status == run.FAILED for outcome in outcomes) else 0
+    has_failure = any(outcome.status == run.FAILED for outcome in outcomes)
+    return EXIT_FAULT if has_failure else 0
 
 
 COMMANDS: dict[str, Callable[..., int]] = {c.__name__: c for c in (convert, compare, calibrate, batch)}

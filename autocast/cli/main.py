@@ -13,7 +13,8 @@ from autocast.base.errors import explain
 from autocast.base.log import configure_logging, logger
 from autocast.cli.flags import parse
 
-_SIGNALLED = 128
+_SIGNALLED = 128  # shells report death by a signal as this plus its number
+_SIGPIPE = 13  # Windows has no signal.SIGPIPE
 
 
 class _Terminated(KeyboardInterrupt):
@@ -40,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _SIGNALLED + (signal.SIGTERM if isinstance(interrupt, _Terminated) else signal.SIGINT)
     except BrokenPipeError:  # as under `| head`; the files are already written
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _SIGNALLED + 13
+        return _SIGNALLED + _SIGPIPE
     except Exception as error:
         if isinstance(error.__cause__ or error.__context__, KeyboardInterrupt):  # an import was interrupted
             return _SIGNALLED + signal.SIGINT

@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from autocast.ir import protos
-from autocast.ir.graph import FIRST_IR_WITH_OVERRIDES, OUTPUT, Graph, Node
+from autocast.ir.graph import FIRST_IR_WITH_OVERRIDES, Graph
+from autocast.ir.node import Node
+from autocast.ir.operators import OUTPUT
 from autocast.ir.weights import Array
+
+_BEFORE_ALL_NODES = -1
+
+
+class Gap(NamedTuple):
+    """An opening between a value's producer and its consumers. The caller makes ``target`` from ``source``."""
+
+    source: str
+    target: str
 
 
 class Editor:
@@ -22,15 +33,17 @@ class Editor:
         self.scopes = list(protos.scopes(self.proto.graph))
         self.nodes: dict[str, NodeProto] = {}
         self.scope_of = dict(graph.scope_of)
-        self._ranks: dict[str, float] = {}  # a node's place in its scope; ties keep their order
+        # A new node takes the place of the last node that it needs, and a stable sort then puts it after that one.
+        self._node_places: dict[str, int] = {}
         self._declarations: dict[str, list[ValueInfoProto]] = {}
-        self._initializers = {t.name: t for scope in self.scopes for t in scope.initializer}
+        self._initializers = {tensor.name: tensor for scope in self.scopes for tensor in scope.initializer}
         for scope in self.scopes:
-            for rank, node in enumerate(scope.node):
-                self.nodes[node.name], self._ranks[node.name] = node, rank
+            for place, node in enumerate(scope.node):
+                self.nodes[node.name] = node
+                self._node_places[node.name] = place
             for value in (*scope.input, *scope.value_info, *scope.output):
                 self._declarations.setdefault(value.name, []).append(value)
-        self._made_at = {value: self._ranks[writer] for value, writer in graph.writers.items()}
+        self._value_places = {value: self._node_places[writer] for value, writer in graph.writers.items()}
         self._value_names = protos.Names(graph.scope_of)
         self._node_names = protos.Names(graph.by_name.keys() | self.nodes.keys())
 
@@ -45,37 +58,45 @@ class Editor:
         output: str,
         element_type: int | None = None,
         scope: int | None = None,
-        after: str | None = None,
+        after: Sequence[str] = (),
         **attributes: Any,
     ) -> str:
-        """Add a node right after the last of its inputs and ``after``, in their innermost scope by default."""
-        needs = [*inputs, after] if after else inputs
-        home = max((self.scope_of[name] for name in needs), default=0) if scope is None else scope
-        rank = max((self._made_at.get(name, -1) for name in needs if self.scope_of[name] == home), default=-1)
+        """Add a node right after its inputs and the values in ``after``, by default in their innermost scope."""
+        needed = [value for value in (*inputs, *after) if value]
+        if scope is None:
+            scope = max((self.scope_of[value] for value in needed), default=0)
+        local = [value for value in needed if self.scope_of[value] == scope]
+        place = max((self._value_places.get(value, _BEFORE_ALL_NODES) for value in local), default=_BEFORE_ALL_NODES)
+
         name = self._node_names.fresh(f"{output}_{op.lower()}")
-        node = self.scopes[home].node.add(op_type=op, input=inputs, output=[output], name=name)
+        node = self.scopes[scope].node.add(op_type=op, input=inputs, output=[output], name=name)
         node.attribute.extend(helper.make_attribute(key, value) for key, value in attributes.items())
-        self.nodes[name], self._ranks[name] = node, rank
-        self.scope_of[output], self._made_at[output] = home, rank
+        self.nodes[name] = node
+        self._node_places[name] = place
+        self._define(output, scope, place)
         if element_type is not None:
             self.set_type(output, element_type, like=inputs[0] if inputs else None)
         return output
 
     def add_tensor(self, name: str, tensor: TensorProto) -> TensorProto:
-        """Add a copy of ``tensor``, visible in every scope. Returns the copy."""
-        copy = self._initializers[name] = self.proto.graph.initializer.add()
+        """Add a copy of ``tensor``, visible in every scope, and return the copy."""
+        copy = self.proto.graph.initializer.add()
         copy.CopyFrom(tensor)
-        copy.name, self.scope_of[name] = name, 0
+        copy.name = name
+        self._initializers[name] = copy
+        self.scope_of[name] = 0
         if self.proto.ir_version < FIRST_IR_WITH_OVERRIDES:
             self._declare(self.proto.graph.input, name, tensor.data_type, list(tensor.dims))
         return copy
 
     def add_constant(self, wanted: str, values: Array | np.generic) -> str:
-        self.add_tensor(name := self.name(wanted), numpy_helper.from_array(np.asarray(values)))
+        name = self.name(wanted)
+        self.add_tensor(name, numpy_helper.from_array(np.asarray(values)))
         return name
 
     def add_input(self, wanted: str, element_type: int, shape: Sequence[int] | None = None) -> str:
-        self._declare(self.proto.graph.input, name := self.name(wanted), element_type, shape)
+        name = self.name(wanted)
+        self._declare(self.proto.graph.input, name, element_type, shape)
         self.scope_of[name] = 0
         return name
 
@@ -85,16 +106,30 @@ class Editor:
 
     def add_result(self, owner: Node, wanted: str) -> str:
         """Give an If, Loop or Scan one more output, for an output that was added to its subgraphs."""
-        self.nodes[owner.name].output.append(name := self.name(wanted))
-        self.scope_of[name], self._made_at[name] = owner.scope, self._ranks[owner.name]
+        name = self.name(wanted)
+        self.nodes[owner.name].output.append(name)
+        self._define(name, owner.scope, self._node_places[owner.name])
         return name
+
+    def add_scan_output(self, loop: Node, value: str, element_type: int, shape: Sequence[int] | None = None) -> str:
+        """Make a Loop or a Scan stack a value of its body over the iterations, and return the result's name."""
+        (body,) = loop.bodies
+        proto = self.nodes[loop.name]
+        result_count = len(self.scopes[body].output) - (loop.op == "Loop")  # a Loop's body also gives a condition
+        proto.output.extend([""] * (result_count - len(proto.output)))
+        for attribute in ("scan_output_axes", "scan_output_directions"):
+            given = protos.attribute(proto, attribute)
+            if given is not None:
+                protos.set_attribute(proto, attribute, [*given, 0])
+        self.add_output(value, element_type, shape)
+        return self.add_result(loop, f"{value}_stacked")
 
     def tensor(self, value: str) -> TensorProto:
         """The tensor of an initializer, a Constant or a ConstantOfShape, to be changed in place."""
         if value in self._initializers:
             return self._initializers[value]
         node = self.nodes[self.graph.writers[value]]
-        if not node.attribute:
+        if not node.attribute:  # a ConstantOfShape that fills with its default
             protos.set_attribute(node, "value", numpy_helper.from_array(np.zeros(1, np.float32)))
         return node.attribute[0].t
 
@@ -110,45 +145,40 @@ class Editor:
 
     def rewire(self, consumer: Node, position: int, value: str) -> None:
         """Let a node read another value."""
-        owner, place = consumer.slot(position)
-        if isinstance(owner, str):
-            self.nodes[owner].input[place] = value
-            return
-        output = self.scopes[owner].output[place]
-        if output.name != value:
-            # The declaration moves to the new value, so the old one needs one of its own.
-            old = self.scopes[owner].value_info.add(name=output.name, type=output.type)
-            self._declarations[output.name] = [d for d in self._declarations[output.name] if d is not output] + [old]
-            output.name = value
-            if value in self._declarations:
-                output.type.tensor_type.elem_type = self._declarations[value][0].type.tensor_type.elem_type
-            elif value in self._initializers:
-                output.type.tensor_type.elem_type = self._initializers[value].data_type
-            self._declarations.setdefault(value, []).append(output)
+        slot = consumer.slot(position)
+        if isinstance(slot.owner, str):
+            self.nodes[slot.owner].input[slot.position] = value
+        else:
+            self._replace_output(slot.owner, slot.position, value)
 
     def detach(self, value: str, suffix: str) -> str:
         """Give what a node writes a new name, which is returned. The caller then makes ``value`` from it."""
+        renamed = self.name(f"{value}_{suffix}")
         outputs = self.nodes[self.graph.writers[value]].output
-        outputs[list(outputs).index(value)] = inner = self.name(f"{value}_{suffix}")
-        self.scope_of[inner], self._made_at[inner] = self.scope_of[value], self._made_at[value]
-        if element_type := self.graph.types.get(value):
-            self.set_type(inner, element_type, like=value)
-        return inner
+        outputs[list(outputs).index(value)] = renamed
+        self._define(renamed, self.scope_of[value], self._value_places[value])
+        element_type = self.graph.types.get(value)
+        if element_type:
+            self.set_type(renamed, element_type, like=value)
+        return renamed
 
-    def intercept(self, value: str, suffix: str) -> tuple[str, str]:
-        """Open a gap between a value's source and its readers. Returns the names on either side of it."""
+    def intercept(self, value: str, suffix: str) -> Gap:
+        """Open a gap between a value's producer and its consumers."""
         if value in self.graph.writers:
-            return self.detach(value, suffix), value
-        changed = self.name(f"{value}_{suffix}")
+            return Gap(self.detach(value, suffix), value)
+        # An input or an initializer keeps its name, so here it is the consumers that change.
+        target = self.name(f"{value}_{suffix}")
         for consumer, position in self.graph.uses(value):
             if consumer.op != OUTPUT:
-                self.rewire(consumer, position, changed)
-        return value, changed
+                self.rewire(consumer, position, target)
+        return Gap(value, target)
 
     def finish(self) -> ModelProto:
+        """The changed model, in topological order and with each value declared once."""
         for scope in reversed(self.scopes):
-            scope.node.sort(key=self._rank)
-            listed = {value.name for value in (*scope.input, *scope.output)} | {t.name for t in scope.initializer}
+            scope.node.sort(key=self._place_of)
+            listed = {value.name for value in (*scope.input, *scope.output)}
+            listed |= {tensor.name for tensor in scope.initializer}
             for position in reversed(range(len(scope.value_info))):
                 if scope.value_info[position].name in listed:
                     del scope.value_info[position]
@@ -157,9 +187,30 @@ class Editor:
     def to_graph(self) -> Graph:
         return Graph(self.finish(), self.graph.weights)
 
-    def _rank(self, node: Any) -> float:
-        return self._ranks[node.name]
+    def _place_of(self, node: Any) -> int:
+        return self._node_places[node.name]
+
+    def _define(self, value: str, scope: int, place: int) -> None:
+        self.scope_of[value] = scope
+        self._value_places[value] = place
 
     def _declare(self, values: Any, name: str, element_type: int, shape: Sequence[int | None] | None) -> None:
         values.append(helper.make_tensor_value_info(name, element_type, shape))
         self._declarations.setdefault(name, []).append(values[-1])
+
+    def _replace_output(self, scope: int, position: int, value: str) -> None:
+        """Let a subgraph give another value."""
+        output = self.scopes[scope].output[position]
+        if output.name == value:
+            return
+        # The declaration moves to the new value, so the old value needs one of its own.
+        replacement = self.scopes[scope].value_info.add(name=output.name, type=output.type)
+        others = [declaration for declaration in self._declarations[output.name] if declaration is not output]
+        self._declarations[output.name] = [*others, replacement]
+
+        output.name = value
+        if value in self._declarations:
+            output.type.tensor_type.elem_type = self._declarations[value][0].type.tensor_type.elem_type
+        elif value in self._initializers:
+            output.type.tensor_type.elem_type = self._initializers[value].data_type
+        self._declarations.setdefault(value, []).append(output)

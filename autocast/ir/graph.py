@@ -1,4 +1,4 @@
-"""A read-only view of a prepared model, flat across all its subgraphs.
+"""A read-only view of a normalized model, flat across all its subgraphs.
 
 Boundaries appear as nodes of their own, so that one mechanism decides and casts everything:
 
@@ -12,60 +12,24 @@ from __future__ import annotations
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, cast
+from typing import cast
 
 import numpy as np
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, numpy_helper
 
 from autocast.base.errors import ModelError
-from autocast.base.precision import FLOAT
-from autocast.ir import protos
+from autocast.base.precision import FLOAT, FLOAT_TYPES, LOW_TYPES
+from autocast.ir import control_flow, protos
+from autocast.ir.node import Node, Use
+from autocast.ir.operators import CARRY, INPUT, OUTPUT, Effect
 from autocast.ir.protos import DeclaredShape, Names
 from autocast.ir.weights import Array, Weights, is_on_disk
 
-INPUT, OUTPUT, CARRY = "Input", "Output", "Carry"
 FIRST_IR_WITH_OVERRIDES = 4  # before it, every weight had to be listed as an input; since, that makes it overridable
+WHOLE_TYPES = frozenset(number for name, number in TensorProto.DataType.items() if "INT" in name or name == "BOOL")
 _KEEP_VALUES = ("Identity", "Cast", "CastLike", "Reshape", "Unsqueeze", "Squeeze", "Expand")
-
-
-class Slot(NamedTuple):
-    """Where a name is read in the proto: an input of the named node, or an output of the numbered scope."""
-
-    owner: str | int
-    position: int
-
-
-@dataclass(eq=False, slots=True)
-class Node:
-    name: str
-    op: str  # the operator type, with its domain unless that is ONNX's or ONNX Runtime's
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    scope: int
-    proto: NodeProto | None = None  # for a Carry, that of its If, Loop or Scan
-    slots: tuple[Slot, ...] | None = None
-    bodies: tuple[int, ...] = ()
-
-    @property
-    def is_boundary(self) -> bool:
-        return self.op in (INPUT, OUTPUT, CARRY)
-
-    @property
-    def operands(self) -> tuple[str, ...]:
-        return self.inputs + self.outputs
-
-    def attribute(self, name: str, default: Any = None) -> Any:
-        return default if self.proto is None else protos.attribute(self.proto, name, default)
-
-    def is_among(self, names: Container[str]) -> bool:
-        """A Carry also goes by the name of its If, Loop or Scan."""
-        return self.name in names or (self.op == CARRY and self.proto is not None and self.proto.name in names)
-
-    def slot(self, position: int) -> Slot:
-        return Slot(self.name, position) if self.slots is None else self.slots[position]
 
 
 class Graph:
@@ -74,7 +38,7 @@ class Graph:
         self.weights = weights
         self.opsets = protos.opsets(proto)
         self.opset = self.opsets.get("", 1)
-        self.scopes: list[GraphProto] = []
+        self.scopes: list[GraphProto] = []  # the main graph is scope 0
         self.nodes: list[Node] = []  # in topological order, but for the values that loops feed back
         self.declared: dict[str, TypeProto] = {}
         self.types: dict[str, int] = {}  # element types; 0 for sequences, optionals and maps
@@ -85,33 +49,26 @@ class Graph:
         self._names = Names(node.name for node in protos.all_nodes(proto))
 
         main = proto.graph
-        defaults = {tensor.name: tensor for tensor in main.initializer}
+        initializers = {tensor.name: tensor for tensor in main.initializer}
         can_override = proto.ir_version >= FIRST_IR_WITH_OVERRIDES
-        self.inputs = [v.name for v in main.input if can_override or v.name not in defaults]
-        self.defaults = {name: defaults[name] for name in self.inputs if name in defaults}
+        self.inputs = [value.name for value in main.input if can_override or value.name not in initializers]
+        self.defaults = {name: initializers[name] for name in self.inputs if name in initializers}
         self.outputs = [value.name for value in main.output]
-        for name in self.inputs:
-            self.nodes.append(Node(self._names.fresh(f"input {name}"), INPUT, (), (name,), 0))
-        self._add_scope(main)
-        for name in dict.fromkeys(self.outputs):
-            if name not in self.inputs:
-                self.nodes.append(Node(self._names.fresh(f"output {name}"), OUTPUT, (name,), (), 0))
-        for name in self.defaults:
-            del self.constants[name]
+        self._add_main_graph()
 
         self.by_name = {node.name: node for node in self.nodes}
         self.producers = {name: node for node in self.nodes for name in node.outputs if name}
-        self._uses: dict[str, list[tuple[Node, int]]] = defaultdict(list)
-        for node in self.nodes:
+        self._uses: dict[str, list[Use]] = defaultdict(list)
+        for index, node in enumerate(self.nodes):
+            node.index = index
             for position, name in enumerate(node.inputs):
-                self._uses[name].append((node, position))
+                self._uses[name].append(Use(node, position))
 
-    def uses(self, value: str) -> Sequence[tuple[Node, int]]:
-        """Each node that reads the value, with the position at which it does."""
+    def uses(self, value: str) -> Sequence[Use]:
         return self._uses.get(value, ()) if value else ()
 
     def consumers(self, value: str) -> list[Node]:
-        return list(dict.fromkeys(node for node, _ in self.uses(value)))
+        return list(dict.fromkeys(use.consumer for use in self.uses(value)))
 
     def floats(self, values: Iterable[str]) -> list[str]:
         """Those of the values that are FP32 tensors."""
@@ -123,23 +80,38 @@ class Graph:
 
     def literals(self) -> list[str]:
         """The FP32 values that the model spells out: its constants, and what ConstantOfShape fills in."""
-        return self.floats([*self.constants, *(node.outputs[0] for node in self.nodes if node.op == "ConstantOfShape")])
+        filled = [node.outputs[0] for node in self.nodes if node.op == "ConstantOfShape"]
+        return self.floats([*self.constants, *filled])
 
     def is_loop(self, node: Node) -> bool:
-        """Before opset 9 a Scan had another signature, and its values stay as they are."""
-        return node.op == "Loop" or (node.op == "Scan" and self.opset >= 9)
+        return control_flow.is_loop(node, self.opset)
+
+    def is_low(self, node: Node) -> bool:
+        """Whether the node writes a 16-bit tensor; for an Output, whether it reads one."""
+        return any(self.types.get(value) in LOW_TYPES for value in node.outputs or node.inputs)
+
+    def is_decision(self, node: Node) -> bool:
+        """Whether the node turns floats into a choice, which the smallest error can change."""
+        if node.effect is Effect.CAST:
+            chooses = self.types.get(node.outputs[0]) in WHOLE_TYPES
+        else:
+            chooses = node.effect in (Effect.ROUND, Effect.COMPARE, Effect.CHOOSE)
+        return chooses and self.types.get(node.input(0)) in FLOAT_TYPES
 
     def shape(self, value: str) -> DeclaredShape | None:
+        """The declared or inferred shape; ``None`` where even the rank is unknown."""
         if value not in self._shapes:
             if value in self.constants:
                 self._shapes[value] = tuple(self.constants[value].dims)
-            else:
-                self._shapes[value] = protos.declared_shape(self.declared[value]) if value in self.declared else None
-        return self._shapes[value]
+            elif value in self.declared:
+                self._shapes[value] = protos.declared_shape(self.declared[value])
+        return self._shapes.get(value)
 
     def static_shape(self, value: str) -> tuple[int, ...] | None:
         shape = self.shape(value)
-        return cast(tuple[int, ...], shape) if shape is not None and {int}.issuperset(map(type, shape)) else None
+        if shape is None or not all(isinstance(size, int) for size in shape):
+            return None
+        return cast(tuple[int, ...], shape)
 
     def small_constant(self, value: str) -> Array | None:
         """The values of a small constant, seen through Casts and changes of shape."""
@@ -156,6 +128,14 @@ class Graph:
         values = self.small_constant(value)
         return None if values is None or values.size != 1 else float(np.real(values.reshape(-1)[0]))
 
+    def power(self, node: Node) -> float | None:
+        """The exponent, if the node raises each element of its first input to a fixed power."""
+        if node.effect is Effect.POWER:
+            return node.operator.power or self.scalar(node.input(1))
+        if node.effect is Effect.MULTIPLY and node.inputs[0] == node.inputs[1]:
+            return 2
+        return None
+
     @cached_property
     def fingerprint(self) -> str:
         """Identifies the structure: retrained weights leave it the same."""
@@ -166,80 +146,75 @@ class Graph:
             digest.update(repr((name, tensor.data_type, list(tensor.dims))).encode())
         return digest.hexdigest()[:16]
 
-    def _add_scope(self, scope: GraphProto) -> int:
-        number = len(self.scopes)
-        self.scopes.append(scope)
-        for value in (*scope.value_info, *scope.output, *scope.input):
+    def _add_main_graph(self) -> None:
+        for name in self.inputs:
+            self.nodes.append(Node(self._names.fresh(f"input {name}"), INPUT, (), (name,), scope=0))
+        self._add_scope(self.proto.graph)
+        for name in dict.fromkeys(self.outputs):
+            if name not in self.inputs:
+                self.nodes.append(Node(self._names.fresh(f"output {name}"), OUTPUT, (name,), (), scope=0))
+        for name in self.defaults:
+            del self.constants[name]
+
+    def _add_scope(self, proto: GraphProto) -> int:
+        """Add a graph's values and nodes, and return its number."""
+        scope = len(self.scopes)
+        self.scopes.append(proto)
+        for value in (*proto.value_info, *proto.output, *proto.input):
             self.declared[value.name] = value.type
             self.types[value.name] = value.type.tensor_type.elem_type
-        for value in scope.input:
-            self.scope_of[value.name] = number
-        for tensor in scope.initializer:
-            self._add_constant(tensor.name, tensor, number)
-        for proto in scope.node:
-            domain, op = proto.domain, proto.op_type
-            if domain not in ("", "com.microsoft") or op in (INPUT, OUTPUT, CARRY):
-                op = f"{domain}.{op}"
-            node = Node(proto.name, op, tuple(proto.input), tuple(proto.output), number, proto)
-            for name in filter(None, node.outputs):
-                self.scope_of[name], self.writers[name] = number, node.name
-            if op == "Constant" and proto.attribute and proto.attribute[0].type == AttributeProto.TENSOR:
-                for name in node.outputs:
-                    self._add_constant(name, proto.attribute[0].t, number)
-            elif nested := protos.bodies(proto):
-                self._add_control_flow(node, nested)
-            else:
-                self.nodes.append(node)
-        return number
+        for value in proto.input:
+            self.scope_of[value.name] = scope
+        for tensor in proto.initializer:
+            self._add_constant(tensor.name, tensor, scope)
+        for node in proto.node:
+            self._add_node(node, scope)
+        return scope
+
+    def _add_node(self, proto: NodeProto, scope: int) -> None:
+        op = proto.op_type
+        if proto.domain not in ("", "com.microsoft") or op in (INPUT, OUTPUT, CARRY):
+            op = f"{proto.domain}.{op}"
+        node = Node(proto.name, op, tuple(proto.input), tuple(proto.output), scope, proto)
+        for name in filter(None, node.outputs):
+            self.scope_of[name] = scope
+            self.writers[name] = node.name
+
+        if op == "Constant" and proto.attribute and proto.attribute[0].type == AttributeProto.TENSOR:
+            for name in node.outputs:
+                self._add_constant(name, proto.attribute[0].t, scope)
+        elif bodies := protos.bodies(proto):
+            self._add_control_flow(node, bodies)
+        else:
+            self.nodes.append(node)
 
     def _add_constant(self, name: str, tensor: TensorProto, scope: int) -> None:
-        self.constants[name], self.types[name], self.scope_of[name] = tensor, tensor.data_type, scope
+        self.constants[name] = tensor
+        self.types[name] = tensor.data_type
+        self.scope_of[name] = scope
 
-    def _add_control_flow(self, node: Node, nested: list[GraphProto]) -> None:
+    def _add_control_flow(self, node: Node, bodies: list[GraphProto]) -> None:
+        """Add, in this order: the node, the Carries into its subgraphs, the subgraphs' nodes, the Carries out."""
         start = len(self.nodes)
-        node.bodies = tuple(self._add_scope(body) for body in nested)
+        node.bodies = tuple(self._add_scope(body) for body in bodies)
         try:
-            carries = list(self._carries(node))
+            carries = [
+                self._carry(node, crossing) for crossing in control_flow.crossings(node, self.scopes, self.opset)
+            ]
         except (IndexError, ValueError) as error:
             raise ModelError(f"the node '{node.name}' does not match its subgraph. Export it again.") from error
-        # Whatever no Carry accounts for belongs to the node itself, and keeps its type.
-        read = {slot for carry in carries for slot in carry.slots or ()}
-        written = {name for carry in carries for name in carry.outputs}
-        slots = [Slot(node.name, position) for position in range(len(node.inputs))]
-        slots += [Slot(body, i) for body in node.bodies for i in range(len(self.scopes[body].output))]
-        node.slots = tuple(slot for slot in slots if slot not in read)
-        made = (*node.outputs, *(value.name for body in nested for value in body.input))
-        node.inputs, node.outputs = (self._names_at(node, node.slots), tuple(n for n in made if n not in written))
-        entering = [carry for carry in carries if carry.outputs and self.scope_of[carry.outputs[0]] != node.scope]
-        self.nodes[start:start] = [node, *entering]
-        self.nodes += [carry for carry in carries if carry not in entering]
+        control_flow.keep_uncarried_operands(node, carries, self.scopes)
 
-    def _names_at(self, node: Node, slots: Iterable[Slot]) -> tuple[str, ...]:
-        return tuple(
-            node.inputs[position] if isinstance(owner, str) else self.scopes[owner].output[position].name
-            for owner, position in slots
-        )
+        entering = [carry for carry in carries if self.enters_subgraph(carry)]
+        leaving = [carry for carry in carries if not self.enters_subgraph(carry)]
+        self.nodes[start:] = [node, *entering, *self.nodes[start:], *leaving]
 
-    def _carries(self, node: Node) -> Iterator[Node]:
-        def carry(slots: list[Slot], *outputs: str) -> Node:
-            inputs, outputs = self._names_at(node, slots), tuple(filter(None, outputs))
-            name = self._names.fresh(f"{node.name} carrying {(outputs or inputs)[0]}")
-            return Node(name, CARRY, inputs, outputs, node.scope, node.proto, tuple(slots))
+    def _carry(self, owner: Node, crossing: control_flow.Crossing) -> Node:
+        inputs = control_flow.names_at(crossing.sources, owner, self.scopes)
+        outputs = tuple(filter(None, crossing.outputs))
+        name = self._names.fresh(f"{owner.name} carrying {(outputs or inputs)[0]}")
+        return Node(name, CARRY, inputs, outputs, owner.scope, owner.proto, tuple(crossing.sources))
 
-        if node.op == "If":
-            for position, name in enumerate(node.outputs):
-                yield carry([Slot(body, position) for body in node.bodies], name)
-        elif self.is_loop(node):
-            (body,) = node.bodies
-            inner = [value.name for value in self.scopes[body].input]
-            # A Loop's body takes a counter and a condition before its state, and gives a condition.
-            first_in, first_out = (2, 1) if node.op == "Loop" else (0, 0)
-            states = len(inner) - first_in - node.attribute("num_scan_inputs", 0)
-            results = (*node.outputs, *[""] * len(self.scopes[body].output))
-            for i in range(states):
-                slots = [Slot(node.name, first_in + i), Slot(body, first_out + i)]
-                yield carry(slots, inner[first_in + i], results[i])
-            for i in range(first_in + states, len(inner)):
-                yield carry([Slot(node.name, i)], inner[i])
-            for i in range(states, len(self.scopes[body].output) - first_out):
-                yield carry([Slot(body, first_out + i)], results[i])
+    def enters_subgraph(self, carry: Node) -> bool:
+        """Whether a Carry's first output is an input of a subgraph."""
+        return bool(carry.outputs) and self.scope_of[carry.outputs[0]] != carry.scope

@@ -1,116 +1,212 @@
-"""What operators do, as far as precision is concerned. Contrib operators go by their plain names."""
+"""The operator table: the one place that says what each operator does to the values that it reads.
+
+ONNX Runtime's contrib operators go by their plain names. An operator that is not listed has the effect
+``OTHER``, and no analysis follows a value through it.
+"""
 
 from __future__ import annotations
 
-from onnx import TensorProto
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+from typing import Any
 
-from autocast.base.precision import FLOAT_TYPES
-from autocast.ir.graph import CARRY, Graph, Node
-
-
-def _set(names: str) -> frozenset[str]:
-    return frozenset(names.split())
-
-
-LINEAR = _set("MatMul Gemm Conv ConvTranspose")
-RECURRENT = _set("LSTM GRU RNN")
-ATTENTION = _set("Attention MultiHeadAttention GroupQueryAttention")
-HEAVY = LINEAR | RECURRENT | ATTENTION | _set("Einsum DeformConv FusedMatMul FusedConv NhwcConv MatMulNBits MatMulBnb4")
-
-# These cost nothing on a GPU.
-VIEWS = _set("Identity Reshape Squeeze Unsqueeze Flatten")
-# The output holds every value of the float inputs, and no other.
-REARRANGING = VIEWS | _set("Transpose Concat Expand Tile DepthToSpace SpaceToDepth ReverseSequence")
-# The output holds some values of the float inputs, and perhaps zeros.
-SELECTING = _set("Slice Split Gather GatherElements GatherND Compress Where Pad Trilu")
-MOVING = REARRANGING | SELECTING
-SCATTERS = _set("ScatterND ScatterElements")
-LOOKUPS = _set("Gather GatherElements GatherND")
-# Values pass through these without being rounded.
-EXACT = MOVING | _set("Relu MaxPool GlobalMaxPool Neg Abs Max Min ReduceMax ReduceMin") | {CARRY}
-# Scaling every float input by a positive number scales the output by the same.
-HOMOGENEOUS = (EXACT - {CARRY}) | _set(
-    "Add Sub Sum Mean LeakyRelu AveragePool GlobalAveragePool ReduceMean ReduceSum ReduceL1"
-)
-
-# Normalisations that ignore their first input's scale, once this epsilon (the default) is scaled with it.
-SCALE_FREE = {
-    "LayerNormalization": 1e-5,
-    "SimplifiedLayerNormalization": 1e-5,
-    "RMSNormalization": 1e-5,
-    "InstanceNormalization": 1e-5,
-    "GroupNormalization": 1e-5,
-}
-NORMS = frozenset(SCALE_FREE) | _set(
-    "BatchNormalization LpNormalization GroupNorm SkipLayerNormalization "
-    "SkipSimplifiedLayerNormalization EmbedLayerNormalization"
-)
-SOFTMAXES = _set("Softmax LogSoftmax")
-SATURATING = _set("Tanh Sigmoid Erf")
-AVERAGING = _set("ReduceMean ReduceSum GlobalAveragePool AveragePool")
-CASTS = _set("Cast CastLike")
-SHAPE_READERS = _set("Shape Size")
-QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
-RANDOM = _set("RandomNormal RandomNormalLike RandomUniform RandomUniformLike")
-DRAWING = RANDOM | _set("Bernoulli Multinomial")
-
-ROUNDING = _set("Floor Ceil Round")
-COMPARING = _set("Equal Greater GreaterOrEqual Less LessOrEqual")
-_CHOOSING = _set("ArgMax ArgMin TopK NonZero NonMaxSuppression Hardmax Sign Multinomial")
-_DECIDING = ROUNDING | COMPARING | _CHOOSING | CASTS
-_WHOLE_TYPES = {number for name, number in TensorProto.DataType.items() if "INT" in name or name == "BOOL"}
-
-# The attribute that sets the type of an output that no input binds.
-TYPE_ATTRIBUTES = {
-    "Cast": "to",
-    DEQUANTIZE: "output_dtype",
-    **dict.fromkeys(RANDOM | _set("EyeLike Bernoulli"), "dtype"),
-    **dict.fromkeys(_set("BlackmanWindow HammingWindow HannWindow"), "output_datatype"),
-}
-# Inputs that steer an operator. They have a type variable of their own, and stay FP32 beside 16-bit data.
-PARAMETERS = {"Resize": (1, 2), "Dropout": (1,), "OneHot": (0, 1)}
-# Inputs that are positions, where an error is a shift and not a small change of value.
-COORDINATES = {
-    "GridSample": (1,),
-    "AffineGrid": (0,),
-    "RoiAlign": (1,),
-    "MaxRoiPool": (1,),
-    "Resize": (1, 2),
-    "Upsample": (1,),
-    "Range": (0, 1, 2),
-    "OneHot": (0, 1),
-}
-# Inputs whose values set the size of an output.
-SIZES = {
-    "Reshape": (1,),
-    "Expand": (1,),
-    "Tile": (1,),
-    "ConstantOfShape": (0,),
-    "Range": (0, 1, 2),
-    "Slice": (1, 2, 4),
-    "Pad": (1,),
-    "Split": (1,),
-    "Resize": (2, 3),
-    "Upsample": (1,),
-    "TopK": (1,),
-    "OneHot": (1,),
-    "Loop": (0,),
-}
-# The size of these operators' outputs depends on their data.
-FILTERS = _set("NonZero Compress NonMaxSuppression Unique")
+# The graph's boundaries are nodes too. See ``ir/graph.py``.
+INPUT, OUTPUT, CARRY = "Input", "Output", "Carry"
 
 
-def is_decision(graph: Graph, node: Node) -> bool:
-    """Whether the node turns floats into a choice, which the smallest error can change."""
-    if node.op not in _DECIDING or not node.inputs or graph.types.get(node.inputs[0]) not in FLOAT_TYPES:
-        return False
-    return node.op not in CASTS or graph.types.get(node.outputs[0]) in _WHOLE_TYPES
+class Effect(StrEnum):
+    """What an operator does to its data inputs."""
+
+    INTERFACE = auto()
+    CARRY = auto()  # passes a value into or out of an If, Loop or Scan
+
+    VIEW = auto()  # keeps the values and their order, so it costs nothing on a GPU
+    REARRANGE = auto()  # gives every value of its inputs, and no other
+    SELECT = auto()  # gives some values of its inputs, and perhaps zeros
+    SCATTER = auto()  # replaces some values of its first input
+    CAST = auto()
+    SHAPE = auto()  # reads a tensor's shape, and none of its values
+
+    SIGN = auto()  # changes signs only
+    BOUND = auto()  # limits each value by another
+    EXTREME = auto()  # gives the largest or the smallest of several values
+
+    ADD = auto()
+    SUBTRACT = auto()
+    MULTIPLY = auto()
+    DIVIDE = auto()
+    POWER = auto()
+    EXP = auto()
+    LOG = auto()
+    PERIODIC = auto()
+    SATURATE = auto()  # is flat far from zero
+
+    SUM = auto()  # adds up along axes
+    AVERAGE = auto()
+    REDUCE = auto()  # any other reduction that sums
+    CUMULATE = auto()
+    SOFTMAX = auto()
+    NORMALIZE = auto()
+
+    LINEAR = auto()  # a product of its first two inputs that sums many terms, plus a bias
+    HEAVY = auto()  # any other operator whose cost is its multiply-adds
+
+    COMPARE = auto()
+    ROUND = auto()
+    CHOOSE = auto()  # turns floats into indices or flags
+
+    QUANTIZE = auto()
+    DEQUANTIZE = auto()
+    INTEGER_PRODUCT = auto()
+    OTHER = auto()
 
 
-def power(graph: Graph, node: Node) -> float | None:
-    """The exponent, if the node raises its first input to a fixed power."""
-    if node.op == "Pow":
-        return graph.scalar(node.inputs[1])
-    if node.op == "Mul" and node.inputs[0] == node.inputs[1]:
-        return 2
-    return {"Sqrt": 0.5, "Reciprocal": -1}.get(node.op)
+HEAVY = frozenset({Effect.LINEAR, Effect.HEAVY})
+REARRANGING = frozenset({Effect.VIEW, Effect.REARRANGE})
+MOVING = REARRANGING | {Effect.SELECT}
+COPYING = MOVING | {Effect.CAST}  # each output value is an input value, but for rounding
+ADDING = frozenset({Effect.ADD, Effect.SUBTRACT})
+SCALING = frozenset({Effect.MULTIPLY, Effect.DIVIDE})
+TOTALLING = frozenset({Effect.SUM, Effect.AVERAGE})
+QUANTIZING = frozenset({Effect.QUANTIZE, Effect.DEQUANTIZE})
+EXACT = MOVING | {Effect.SIGN, Effect.BOUND, Effect.EXTREME, Effect.CARRY}  # these never round a value
+
+# Positions of inputs that several operators share.
+WEIGHT, BIAS = 1, 2  # of a LINEAR operator
+NUMERATOR, DIVISOR = 0, 1
+SCALE, ZERO_POINT = 1, 2  # of QuantizeLinear and DequantizeLinear
+
+
+@dataclass(frozen=True)
+class Operator:
+    """One row of the table. Its tuples hold positions of inputs."""
+
+    effect: Effect = Effect.OTHER
+    data: tuple[int, ...] | None = None  # the inputs whose values reach the output; None for all
+    sizes: tuple[int, ...] = ()  # their values set the size of an output
+    coordinates: tuple[int, ...] = ()  # they are positions, where an error is a shift
+    parameters: tuple[int, ...] = ()  # they have a type variable of their own, and stay FP32 beside 16-bit data
+    masks: tuple[int, ...] = ()  # a huge negative value there gives a weight of zero
+    states: Mapping[int, int] = field(default_factory=dict)  # input -> the output that holds its next value
+
+    power: float | None = None  # the fixed exponent to which it raises its input
+    epsilon: float | None = None  # the default of a norm that ignores its input's scale, if this is scaled too
+    type_attribute: str | None = None  # it sets the type of an output that no input binds
+
+    is_homogeneous: bool = False  # scaling every float input by a positive number scales the output alike
+    is_filter: bool = False  # the size of its output depends on its data
+    is_random: bool = False
+    gives_probabilities: bool = False
+    has_narrow_intermediates: bool = False  # 16-bit kernels store its squares or exponentials in 16 bits
+
+    def reads_data_at(self, position: int) -> bool:
+        return self.data is None or position in self.data
+
+
+_TABLE: dict[str, Operator] = {}
+_UNKNOWN = Operator()
+_FIRST = (0,)
+
+
+def operator(op: str) -> Operator:
+    return _TABLE.get(op, _UNKNOWN)
+
+
+def type_attributes() -> set[str]:
+    return {row.type_attribute for row in _TABLE.values() if row.type_attribute}
+
+
+def _row(names: str, effect: Effect, **properties: Any) -> None:
+    properties.setdefault("is_homogeneous", effect in EXACT | ADDING | TOTALLING)
+    for name in names.split():
+        _TABLE[name] = Operator(effect, **properties)
+
+
+_row(f"{INPUT} {OUTPUT}", Effect.INTERFACE)
+_row(CARRY, Effect.CARRY, is_homogeneous=False)
+_row("Loop", Effect.OTHER, sizes=(0,))
+
+_row("Identity Squeeze Unsqueeze Flatten", Effect.VIEW, data=_FIRST)
+_row("Reshape", Effect.VIEW, data=_FIRST, sizes=(1,))
+_row("Transpose DepthToSpace SpaceToDepth ReverseSequence", Effect.REARRANGE, data=_FIRST)
+_row("Expand Tile", Effect.REARRANGE, data=_FIRST, sizes=(1,))
+_row("Concat", Effect.REARRANGE)
+_row("Gather GatherElements GatherND Trilu", Effect.SELECT, data=_FIRST)
+_row("Slice", Effect.SELECT, data=_FIRST, sizes=(1, 2, 4))
+_row("Split", Effect.SELECT, data=_FIRST, sizes=(1,))
+_row("Pad", Effect.SELECT, data=(0, 2), sizes=(1,))
+_row("Compress", Effect.SELECT, data=_FIRST, is_filter=True)
+_row("Where", Effect.SELECT, data=(1, 2))
+_row("ScatterND", Effect.SCATTER, data=(0, 2), states={0: 0})
+_row("ScatterElements", Effect.SCATTER, data=(0, 2))
+_row("TensorScatter", Effect.SCATTER, data=(0, 1), states={0: 0})
+_row("Cast", Effect.CAST, type_attribute="to")
+_row("CastLike", Effect.CAST, data=_FIRST)
+_row("Shape Size", Effect.SHAPE, data=())
+
+_row("Neg Abs", Effect.SIGN)
+_row("Relu Max Min", Effect.BOUND)
+_row("Clip", Effect.BOUND, is_homogeneous=False)  # before opset 11 its limits are attributes
+_row("LeakyRelu", Effect.OTHER, is_homogeneous=True)
+_row("MaxPool GlobalMaxPool ReduceMax ReduceMin", Effect.EXTREME, data=_FIRST)
+
+_row("Add Sum Mean", Effect.ADD)
+_row("Sub", Effect.SUBTRACT)
+_row("Mul", Effect.MULTIPLY)
+_row("Div", Effect.DIVIDE)
+_row("Pow", Effect.POWER)
+_row("Sqrt", Effect.POWER, power=0.5)
+_row("Reciprocal", Effect.POWER, power=-1)
+_row("Exp", Effect.EXP)
+_row("Log", Effect.LOG)
+_row("Sin Cos Tan Mod", Effect.PERIODIC)
+_row("Tanh Erf", Effect.SATURATE)
+_row("Sigmoid", Effect.SATURATE, gives_probabilities=True)
+
+_row("ReduceSum ReduceL1", Effect.SUM, data=_FIRST)
+_row("ReduceMean GlobalAveragePool AveragePool", Effect.AVERAGE, data=_FIRST)
+_row("ReduceL2 ReduceLogSum ReduceProd", Effect.REDUCE, data=_FIRST)
+_row("ReduceSumSquare", Effect.REDUCE, data=_FIRST, power=2)
+_row("ReduceLogSumExp", Effect.REDUCE, data=_FIRST, has_narrow_intermediates=True)
+_row("CumSum CumProd", Effect.CUMULATE, data=_FIRST)
+_row("Softmax", Effect.SOFTMAX, masks=_FIRST, gives_probabilities=True)
+_row("LogSoftmax", Effect.SOFTMAX)
+_row("LayerNormalization SimplifiedLayerNormalization RMSNormalization", Effect.NORMALIZE, epsilon=1e-5)
+_row("InstanceNormalization GroupNormalization", Effect.NORMALIZE, epsilon=1e-5)
+_row("BatchNormalization LpNormalization GroupNorm", Effect.NORMALIZE)
+_row("SkipLayerNormalization SkipSimplifiedLayerNormalization EmbedLayerNormalization", Effect.NORMALIZE)
+_row("MeanVarianceNormalization", Effect.OTHER, has_narrow_intermediates=True)
+
+_row("MatMul Gemm Conv ConvTranspose", Effect.LINEAR)
+_row("Einsum DeformConv FusedMatMul FusedConv NhwcConv MatMulNBits MatMulBnb4", Effect.HEAVY)
+_row("LSTM", Effect.HEAVY, states={5: 1, 6: 2})
+_row("GRU RNN", Effect.HEAVY, states={5: 1})
+_row("Attention", Effect.HEAVY, masks=(3, 5), states={4: 1, 5: 2})
+_row("MultiHeadAttention", Effect.HEAVY, masks=(5,), states={6: 1, 7: 2})
+_row("GroupQueryAttention", Effect.HEAVY, masks=(10,), states={3: 1, 4: 2})
+
+_row("Equal Greater GreaterOrEqual Less LessOrEqual", Effect.COMPARE)
+_row("Floor Ceil Round", Effect.ROUND)
+_row("ArgMax ArgMin Hardmax Sign", Effect.CHOOSE)
+_row("TopK", Effect.CHOOSE, sizes=(1,))
+_row("NonZero NonMaxSuppression", Effect.CHOOSE, is_filter=True)
+_row("Multinomial", Effect.CHOOSE, is_random=True)
+_row("Unique", Effect.OTHER, is_filter=True)
+
+_row("QuantizeLinear", Effect.QUANTIZE)
+_row("DequantizeLinear", Effect.DEQUANTIZE, type_attribute="output_dtype")
+_row("MatMulInteger ConvInteger", Effect.INTEGER_PRODUCT)
+
+_row("Resize", Effect.OTHER, sizes=(2, 3), coordinates=(1, 2), parameters=(1, 2))
+_row("Upsample", Effect.OTHER, sizes=(1,), coordinates=(1,))
+_row("GridSample RoiAlign MaxRoiPool", Effect.OTHER, coordinates=(1,))
+_row("AffineGrid", Effect.OTHER, coordinates=(0,))
+_row("Range", Effect.OTHER, sizes=(0, 1, 2), coordinates=(0, 1, 2))
+_row("OneHot", Effect.OTHER, sizes=(1,), coordinates=(0, 1), parameters=(0, 1))
+_row("ConstantOfShape", Effect.OTHER, sizes=(0,))
+_row("Dropout", Effect.OTHER, parameters=(1,))
+_row("EyeLike", Effect.OTHER, type_attribute="dtype")
+_row("BlackmanWindow HammingWindow HannWindow", Effect.OTHER, type_attribute="output_datatype")
+_row("RandomNormal RandomNormalLike Bernoulli", Effect.OTHER, is_random=True, type_attribute="dtype")
+_row("RandomUniform RandomUniformLike", Effect.OTHER, is_random=True, type_attribute="dtype")

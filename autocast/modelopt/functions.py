@@ -11,6 +11,7 @@ from onnx import ModelProto, NodeProto
 from autocast import api, pipeline
 from autocast.base.files import AnyPath
 from autocast.base.log import keeping_warnings
+from autocast.evidence import Request
 from autocast.ir.load import ModelSource, name_of
 from autocast.ir.save import to_proto
 from autocast.options import NodeRule, Options
@@ -51,7 +52,30 @@ def convert_to_mixed_precision(
     calibrate_per_node: bool = False,
     **more: Any,
 ) -> ModelProto:
-    """Calibrate, convert and verify. ``more`` takes the other keywords of ``autocast.convert``."""
+    """Calibrate, convert and verify, and return the converted model.
+
+    Args:
+        onnx_path: A path, or an ``onnx.ModelProto``.
+        low_precision_type: "fp16" or "bf16".
+        nodes_to_exclude: Keep in FP32 the nodes whose names start with a match of these regular expressions.
+        op_types_to_exclude: Keep these operator types in FP32.
+        nodes_to_include: Force the matching nodes to 16 bits. Include beats exclude.
+        op_types_to_include: Force these operator types to 16 bits.
+        data_max: Keep a node in FP32 if an activation is larger. The default comes from the format.
+        init_max: The same for weights.
+        keep_io_types: Leave the model's inputs and outputs in FP32.
+        calibration_data: Samples for the model's inputs, in any form that ``autocast.convert`` takes.
+        custom_rule: A ``NodeRuleBase`` that says which nodes must stay in FP32.
+        init_conversion_max_bytes: Store larger weights in FP32, and cast them at run time.
+        providers: Where the FP32 model runs.
+        trt_plugins: TensorRT plugin libraries.
+        trt_plugins_precision: The types of plugins, such as "Op:fp16".
+        max_depth_of_reduction: Keep a node in FP32 if it sums more terms.
+        opset: Raise the opset to at least this.
+        use_standalone_type_inference: Accepted, and not needed.
+        calibrate_per_node: The same.
+        more: The other keywords of ``autocast.convert``.
+    """
     arguments = {name: value for name, value in locals().items() if name not in ("onnx_path", "more")}
     return api.convert(onnx_path, **arguments, **more).to_proto()
 
@@ -69,7 +93,20 @@ def convert_to_f16(
     *,
     target: str = "any",
 ) -> ModelProto:
-    """Convert with no data and no run, from the graph and its weights alone. It never rescales."""
+    """Convert from the graph and its weights alone, with no data, no verification and no rescaling.
+
+    Args:
+        model: An ``onnx.ModelProto``, which is left unchanged, or a path.
+        low_precision_type: "fp16" or "bf16".
+        keep_io_types: Leave the model's inputs and outputs in FP32.
+        op_block_list: Keep these operator types in FP32.
+        tensor_block_dict: Operands to keep in FP32, as ``{op_type: {"inp": [0], "out": [0]}}``.
+        trt_plugins: TensorRT plugin libraries.
+        use_standalone_type_inference: Accepted, and not needed.
+        opset: Raise the opset to at least this.
+        nodes_to_exclude: Keep in FP32 the nodes whose names start with a match of these regular expressions.
+        target: Whose kernels must exist, as in ``autocast.convert``.
+    """
     options = Options.of(
         low_precision_type=low_precision_type,
         keep_io_types=keep_io_types,
@@ -83,7 +120,6 @@ def convert_to_f16(
     )
     plugin_paths(options.trt_plugins)
     with keeping_warnings():
-        converted, _, _ = pipeline.convert(
-            pipeline.Request(load_graph(model), options, name_of(model), "model", may_run=False)
-        )
+        request = Request(load_graph(model), options, name_of(model), "model", may_run=False)
+        converted = pipeline.convert(request).graph
     return to_proto(converted.proto, converted.weights)

@@ -7,9 +7,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from autocast.analysis import flow
-from autocast.analysis.facts import Facts, Pin
-from autocast.ir import operators
-from autocast.ir.graph import INPUT, Graph, Node
+from autocast.analysis import op_sets as operators
+from autocast.analysis.facts import Facts
+from autocast.ir.graph import Graph
+from autocast.ir.node import Node
+from autocast.ir.operators import INPUT
+from autocast.policy.pins import Pin, old_pin
 
 _LONGEST_FORMULA = 8  # nodes, between a square and its root, or a guard and its division
 _RESHAPING = operators.VIEWS | operators.CASTS | {"Expand", "Transpose"}
@@ -31,7 +34,7 @@ def variances(facts: Facts) -> Iterator[Pin]:
             operands = [value for node in (*before, *after) for value in node.inputs]
             before += flow.upstream(graph, operands, lambda n: n.op in _IN_A_VARIANCE, floats_only=True)
         yield from (
-            Pin(node, f"variance: it is part of the norm around '{root.name}'") for node in (*before, root, *after)
+            old_pin(node, f"variance: it is part of the norm around '{root.name}'") for node in (*before, root, *after)
         )
 
 
@@ -80,7 +83,7 @@ def guards(facts: Facts) -> Iterator[Pin]:
             guard = graph.small_constant(value)
             if guard is not None and 0 < (size := np.abs(guard).max()) < tiny and (after := to_division(graph, node)):
                 reason = f"guard: the {size:.2g} in '{node.name}' keeps a value from zero"
-                yield from (Pin(member, reason) for member in (node, *after) if not _divides_safely(facts, member))
+                yield from (old_pin(member, reason) for member in (node, *after) if not _divides_safely(facts, member))
 
 
 def standardizations(facts: Facts) -> Iterator[Pin]:
@@ -88,8 +91,8 @@ def standardizations(facts: Facts) -> Iterator[Pin]:
     graph = facts.graph
     for node in facts.constraints:
         if node.op == "BatchNormalization" and (variance := facts.seen.get(node.inputs[4])) is not None:
-            if variance.low + node.attribute("epsilon", 1e-5) < facts.options.precision.smallest_normal / 16:
-                yield Pin(node, f"variance: '{node.inputs[4]}' holds {variance.low:.2g}, with hardly an epsilon")
+            if variance.min + node.attribute("epsilon", 1e-5) < facts.options.precision.smallest_normal / 16:
+                yield old_pin(node, f"variance: '{node.inputs[4]}' holds {variance.min:.2g}, with hardly an epsilon")
         elif node.op == "Div" and (centring := graph.producers.get(node.inputs[0])) and centring.op == "Sub":
             mean, deviation = (graph.small_constant(member.inputs[1]) for member in (centring, node))
             if mean is None or deviation is None or len({mean.size, deviation.size} - {1}) > 1:
@@ -97,7 +100,7 @@ def standardizations(facts: Facts) -> Iterator[Pin]:
             if (np.abs(mean).reshape(-1) > _FARTHEST_MEAN * np.abs(deviation).reshape(-1)).any():
                 before = flow.upstream(graph, centring.inputs, lambda n: n.op in operators.MOVING or n.op == INPUT)
                 reason = f"variance: '{centring.name}' takes away a mean that dwarfs its deviation"
-                yield from (Pin(member, reason) for member in (*before, centring))
+                yield from (old_pin(member, reason) for member in (*before, centring))
 
 
 def _divides_safely(facts: Facts, node: Node) -> bool:

@@ -6,9 +6,10 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from autocast.analysis import flow
+from autocast.analysis import op_sets as operators
 from autocast.analysis.facts import Facts
-from autocast.ir import operators
-from autocast.ir.graph import Graph, Node
+from autocast.ir.graph import Graph
+from autocast.ir.node import Node
 
 T = TypeVar("T", bound=Hashable)
 
@@ -18,23 +19,23 @@ _IN_A_GELU = ("Add", "Mul", "Div", "Pow")
 
 class Tie(NamedTuple):
     nodes: Sequence[Node]
-    what: str
+    name: str
 
 
-def classes(items: Iterable[T], groups: Iterable[Iterable[T]]) -> dict[T, list[T]]:
-    """Each item's class, where the items of a group are in one class. Other members are ignored."""
-    found = {item: [item] for item in items}
+def merge_groups(items: Iterable[T], groups: Iterable[Iterable[T]]) -> list[list[T]]:
+    """The items in disjoint groups, where overlapping groups are one. Members that are not items are ignored."""
+    group_of = {item: [item] for item in items}
     for group in groups:
-        members = [item for item in group if item in found]
+        members = [item for item in group if item in group_of]
         for item in members[1:]:
-            small, large = sorted((found[item], found[members[0]]), key=len)
-            if small is not large:
-                large += small
-                found.update(dict.fromkeys(small, large))
-    return found
+            smaller, larger = sorted((group_of[item], group_of[members[0]]), key=len)
+            if smaller is not larger:
+                larger += smaller
+                group_of.update(dict.fromkeys(smaller, larger))
+    return list({group[0]: group for group in group_of.values()}.values())
 
 
-def find_ties(facts: Facts) -> list[Tie]:
+def same_type_groups(facts: Facts) -> list[Tie]:
     graph = facts.graph
     ties = [Tie(mask.nodes, "a mask") for mask in facts.masks]
     ties += [

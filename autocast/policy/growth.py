@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from autocast.analysis import flow
-from autocast.analysis.facts import HEADROOM, Facts, Pin
-from autocast.ir import operators
-from autocast.ir.graph import Graph, Node
+from autocast.analysis import op_sets as operators
+from autocast.analysis.facts import HEADROOM, Facts
+from autocast.ir.graph import Graph
+from autocast.ir.node import Node
 from autocast.policy.divisors import to_division
 from autocast.policy.limits import only_saturates
+from autocast.policy.pins import Pin, old_pin
 
 LONG_SEQUENCE = 32_768
 _HIGHEST_POWER = 16
@@ -49,7 +51,7 @@ def positions(facts: Facts) -> Iterator[Pin]:
             )
             pinned.update(before)
             reason = f"position: it takes a position or a length to the {node.op} '{node.name}'"
-            yield from (Pin(member, reason) for member in (*before, node))
+            yield from (old_pin(member, reason) for member in (*before, node))
 
 
 def long_sums(facts: Facts) -> Iterator[Pin]:
@@ -61,7 +63,7 @@ def long_sums(facts: Facts) -> Iterator[Pin]:
         total, terms = facts.ranges.get(node.outputs[0]), facts.work.depth(node)
         if total is None or terms is None or total.peak / terms * LONG_SEQUENCE > facts.options.precision.largest:
             reason = f"running sum: '{node.name}' adds up a free number of terms"
-            yield from (Pin(member, reason) for member in (node, *to_division(graph, node, as_numerator=True)))
+            yield from (old_pin(member, reason) for member in (node, *to_division(graph, node, as_numerator=True)))
 
 
 def _sums_a_free_axis(graph: Graph, node: Node) -> bool:
@@ -88,9 +90,9 @@ def dormant_values(facts: Facts) -> Iterator[Pin]:
         passed = [_passed_on(facts, node, i, reaches[v]) for i, v in enumerate(node.inputs) if v in reaches]
         if found := max(filter(None, [_awakened(facts, node), *passed]), default=None):
             reaches |= dict.fromkeys(facts.graph.floats(node.outputs), found)
-        for value in facts.changing(node):
+        for value in facts.following_operands(node):
             if value in reaches and reaches[value].peak > largest and not only_saturates(facts, value, largest):
-                yield Pin(node, f"too large: on other data '{value}' may overflow, through {reaches[value].cause}")
+                yield old_pin(node, f"too large: on other data '{value}' may overflow, through {reaches[value].cause}")
 
 
 def _awakened(facts: Facts, node: Node) -> _Reach | None:

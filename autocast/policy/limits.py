@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from autocast.analysis.facts import Facts, Pin
+from autocast.analysis import op_sets as operators
+from autocast.analysis.facts import Facts
 from autocast.base.precision import Format
 from autocast.calibration.statistics import Range
-from autocast.ir import operators
-from autocast.ir.graph import Node
+from autocast.ir.node import Node
+from autocast.policy.pins import Pin, old_pin
 
 _SATURATED = 20  # Tanh, Sigmoid and Erf are flat beyond this
 _LONGEST_WAY_TO_SATURATION = 6
@@ -54,9 +55,9 @@ def too_large(facts: Facts) -> Iterator[Pin]:
     for node, value in facts.operands():
         if is_too_large(facts, value):
             peak, limit = facts.ranges[value].peak, _limit(facts, value)
-            yield Pin(node, f"too large: '{value}' reaches {peak:.3g}, above {limit:.5g}")
+            yield old_pin(node, f"too large: '{value}' reaches {peak:.3g}, above {limit:.5g}")
         elif value in facts.ranges and facts.ranges[value].nan:
-            yield Pin(node, f"range unknown: '{value}' holds NaN in the original")
+            yield old_pin(node, f"range unknown: '{value}' holds NaN in the original")
 
 
 def keeps_no_digits(found: Range, low: Format) -> bool:
@@ -69,7 +70,7 @@ def too_small(facts: Facts) -> Iterator[Pin]:
         # A bias or a statistic that vanishes beside the result does no harm.
         is_side_term = node.op in operators.LINEAR | operators.NORMS and value in node.inputs[2:]
         if not is_side_term and (found := facts.ranges.get(value)) and keeps_no_digits(found, facts.options.precision):
-            yield Pin(
+            yield old_pin(
                 node,
                 f"too small: '{value}' is about {found.mean:.2g}, where {facts.options.precision.label} has few digits",
             )
@@ -77,7 +78,7 @@ def too_small(facts: Facts) -> Iterator[Pin]:
 
 def unobserved(facts: Facts) -> Iterator[Pin]:
     """A tensor that was always empty, or lies in a branch that was never taken, is not known to be safe."""
-    if facts.measured and facts.options.data_max != math.inf:
+    if facts.is_measured and facts.options.data_max != math.inf:
         for node, value in facts.operands():
             if value not in facts.ranges:
-                yield Pin(node, f"range unknown: calibration never saw a value in '{value}'")
+                yield old_pin(node, f"range unknown: calibration never saw a value in '{value}'")

@@ -7,10 +7,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from autocast.analysis import flow
-from autocast.analysis.facts import Facts, Pin
-from autocast.ir import operators
-from autocast.ir.graph import Graph, Node
+from autocast.analysis import op_sets as operators
+from autocast.analysis.facts import Facts
+from autocast.ir.graph import Graph
+from autocast.ir.node import Node
 from autocast.ir.weights import numpy_type
+from autocast.policy.pins import Pin, old_pin
 
 
 def _quantizers(facts: Facts) -> Iterator[Node]:
@@ -25,16 +27,16 @@ def scales(facts: Facts) -> Iterator[Pin]:
         for values in graph.weights.chunks(graph.constants[scale := node.inputs[1]]):
             sizes = np.abs(values[values != 0].astype(np.float64))
             if (unfit := sizes[(sizes < low.smallest_normal) | (sizes > low.largest)]).size:
-                yield Pin(node, f"quantization scale: {low.label} cannot hold the {unfit[0]:.3g} in '{scale}'")
+                yield old_pin(node, f"quantization scale: {low.label} cannot hold the {unfit[0]:.3g} in '{scale}'")
 
 
 def spans(facts: Facts) -> Iterator[Pin]:
     """A scale was chosen to span its tensor, so it tells the range that nothing else has measured."""
-    for node in _quantizers(facts) if not facts.measured else ():
+    for node in _quantizers(facts) if not facts.is_measured else ():
         if (scale := facts.seen.get(node.inputs[1])) is not None:
             peak = scale.peak * _largest_code(facts.graph, node)
             if peak > facts.activation_limit:
-                yield Pin(node, f"too large: the scale '{node.inputs[1]}' spans values up to {peak:.3g}")
+                yield old_pin(node, f"too large: the scale '{node.inputs[1]}' spans values up to {peak:.3g}")
 
 
 def _largest_code(graph: Graph, node: Node) -> float:
@@ -59,4 +61,4 @@ def integer_sums(facts: Facts) -> Iterator[Pin]:
             operands = [value for node in products for value in node.inputs]
             factors = flow.upstream(graph, operands, lambda node: node.op == "Mul", floats_only=True)
             reason = f"quantization scale: it scales the integer sums of '{source.name}'"
-            yield from (Pin(node, reason) for node in (cast, *products, *factors))
+            yield from (old_pin(node, reason) for node in (cast, *products, *factors))

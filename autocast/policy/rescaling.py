@@ -1,101 +1,170 @@
-"""Chooses the tensors to hold divided by a power of two, so that heavy operators around them fit."""
+"""Chooses the tensors to hold divided by a power of two, so that heavy operators around them fit the format."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Container
+from typing import NamedTuple
 
 from autocast.analysis.facts import Facts
-from autocast.ir import operators
-from autocast.ir.graph import Node
-from autocast.policy.groups import classes
-from autocast.policy.limits import is_too_large
-from autocast.transforms.rescale import Passage, absorbing_input, is_own, natural_exponent, passage
+from autocast.ir.node import Node
+from autocast.ir.operators import HEAVY, MOVING, Effect
+from autocast.policy import limits, overrides
+from autocast.policy.groups import merge_groups, quantized_groups
+from autocast.transforms.rescale import (
+    Scaling,
+    absorbing_input,
+    is_private_constant,
+    natural_exponent,
+    rescale,
+    scaling_of,
+)
 
 MAX_EXPONENT = 12
+_MAX_DERIVED_EXPONENT = 3 * MAX_EXPONENT  # of the square or the cube of a rescaled tensor
 
 
-def choose_exponents(facts: Facts, untouchable: Container[Node]) -> dict[str, int]:
-    """For each tensor to rescale, the k by which it is held as value / 2^k."""
-    heavy = (node for node in facts.constraints if node.op in operators.LINEAR and node not in untouchable)
-    hot = [v for node in heavy for v in facts.changing(node) if v in facts.graph.producers and is_too_large(facts, v)]
-    return _Chooser(facts, untouchable).choose(hot) if hot else {}
+class Rescaling(NamedTuple):
+    facts: Facts  # of the rescaled graph
+    exponents: dict[str, int]  # for each rescaled tensor, the k by which it is held as value / 2^k
+
+
+def rescale_where_useful(facts: Facts, rejected: Container[str]) -> Rescaling:
+    """Rescale, if that lets more of the work be 16-bit. ``rejected`` is the answer of the user's custom rule."""
+    unchanged = Rescaling(facts, {})
+    if facts.options.no_rescale or facts.options.data_max is not None or not facts.is_measured:
+        return unchanged
+    frozen = _frozen_nodes(facts, rejected)
+    overflowing = _overflowing_operands(facts, frozen)
+    exponents = _Chooser(facts, frozen).choose(overflowing) if overflowing else {}
+    if not exponents:
+        return unchanged
+    rescaled = facts.after_rescaling(rescale(facts.graph, exponents))
+    if _work_out_of_range(rescaled) < _work_out_of_range(facts) - 1e-12:
+        return Rescaling(rescaled, exponents)
+    return unchanged
+
+
+def _frozen_nodes(facts: Facts, rejected: Container[str]) -> set[Node]:
+    """The nodes whose operands must keep their true values."""
+    frozen = {pin.node for pin in overrides.user_pins(facts, rejected)}
+    frozen |= {node for node, allowed in facts.constraints.items() if allowed.unsupported and node.effect in HEAVY}
+    frozen |= {node for mask in facts.masks for node in mask.nodes}
+    frozen |= {node for group in quantized_groups(facts.graph) for node in group.nodes}
+    return frozen
+
+
+def _overflowing_operands(facts: Facts, frozen: Container[Node]) -> list[str]:
+    products = [node for node in facts.constraints if node.effect is Effect.LINEAR and node not in frozen]
+    operands = [value for node in products for value in facts.following_operands(node)]
+    return [value for value in operands if value in facts.graph.producers and limits.is_too_large(facts, value)]
+
+
+def _work_out_of_range(facts: Facts) -> float:
+    pins = [*limits.too_large(facts), *limits.too_small(facts)]
+    return facts.work.share({pin.node for pin in pins})
 
 
 class _Chooser:
-    """A region is a set of tensors between which a common factor passes unchanged. It goes by its first."""
+    """A region is a set of tensors between which a common factor passes unchanged. It is known by its first."""
 
-    def __init__(self, facts: Facts, untouchable: Container[Node]) -> None:
-        self._facts, self._graph = facts, (graph := facts.graph)
-        self._kinds = {node: self._passage(node) for node in graph.nodes if node not in untouchable}
-        self._kinds = {node: kind for node, kind in self._kinds.items() if kind not in (Passage.NONE, Passage.NORM)}
-        self._regions = classes(
-            (value for node in self._kinds for value in graph.floats(node.outputs)),
-            (node.operands for node, kind in self._kinds.items() if kind is Passage.SAME),
-        )
-        self._wanted: dict[str, int] = {}
+    def __init__(self, facts: Facts, frozen: Container[Node]) -> None:
+        self._facts = facts
+        self._graph = facts.graph
+        self._wanted: dict[str, int] = {}  # by region
+        self._scalings: dict[Node, Scaling] = {}  # of the nodes that pass a factor on
+        for node in self._graph.nodes:
+            scaling = Scaling.NONE if node in frozen else self._scaling_of(node)
+            if scaling not in (Scaling.NONE, Scaling.NORM):
+                self._scalings[node] = scaling
 
-    def choose(self, hot: list[str]) -> dict[str, int]:
-        for first in dict.fromkeys(self._regions[value][0] for value in hot if value in self._regions):
-            peak = max(self._facts.ranges[v].peak for v in self._regions[first] if v in self._facts.ranges)
-            if math.isfinite(peak):
-                least = math.ceil(math.log2(peak / self._facts.activation_limit))
-                if not self._want(first, least + 1):  # spare room, if the digits allow
-                    self._want(first, least)
-        for node in reversed(self._kinds):
-            if self._kinds[node] is Passage.PRODUCT and not self._absorbs(node):
-                self._pass_back(node)
-        return self._spread()
+        values = [value for node in self._scalings for value in self._graph.floats(node.outputs)]
+        sharing = [node.operands for node, scaling in self._scalings.items() if scaling is Scaling.SAME]
+        self._regions = {value: region for region in merge_groups(values, sharing) for value in region}
 
-    def _passage(self, node: Node) -> Passage:
-        kind, graph = passage(self._graph, node), self._graph
-        # Scaling what is read from a tied table would mean scaling the whole table on each run.
-        shared = [v for v in graph.floats(node.inputs) if graph.is_weight(v) and not is_own(graph, v)]
-        return Passage.NONE if kind is Passage.SAME and node.op in operators.MOVING and shared else kind
+    def choose(self, overflowing: list[str]) -> dict[str, int]:
+        regions = [self._regions[value][0] for value in overflowing if value in self._regions]
+        for region in dict.fromkeys(regions):
+            self._shrink(region)
+        for node in reversed(self._scalings):
+            if self._scalings[node] is Scaling.PRODUCT and not self._absorbs(node):
+                self._shrink_a_factor(node)
+        return self._propagate()
+
+    def _scaling_of(self, node: Node) -> Scaling:
+        graph = self._graph
+        weights = [value for value in graph.floats(node.inputs) if graph.is_weight(value)]
+        if node.effect in MOVING and not all(is_private_constant(graph, weight) for weight in weights):
+            return Scaling.NONE  # scaling what is read from a shared table would scale the whole table on each run
+        return scaling_of(graph, node)
 
     def _absorbs(self, node: Node) -> bool:
-        return self._kinds[node] is Passage.PRODUCT and absorbing_input(self._graph, node) is not None
+        """Whether the node can take up any factor in a weight of its own."""
+        return self._scalings[node] is Scaling.PRODUCT and absorbing_input(self._graph, node) is not None
 
-    def _want(self, value: str, exponent: int) -> bool:
-        """Ask for the value's region to be scaled, if its small values and its weights keep their digits."""
-        graph, ranges, members = self._graph, self._facts.ranges, self._regions[value]
-        producers = [graph.producers[member] for member in members]
-        weights = [node.inputs[absorbing_input(graph, node) or 0] for node in producers if self._absorbs(node)]
-        least = math.ldexp(self._facts.options.precision.smallest_normal, exponent - 1)
-        if exponent > MAX_EXPONENT or any(v not in ranges or 0 < ranges[v].mean < least for v in (*members, *weights)):
-            return False
-        self._wanted[members[0]] = max(self._wanted.get(members[0], 0), exponent)
-        return True
+    def _producers(self, value: str) -> list[Node]:
+        """The nodes that write the tensors of the value's region."""
+        return [self._graph.producers[member] for member in self._regions.get(value, ())]
 
-    def _pass_back(self, node: Node) -> None:
-        """A product of two activations is scaled through the one that weights make."""
-        if not (exponent := self._wanted.get(self._regions[node.outputs[0]][0])):
+    def _shrink(self, region: str) -> None:
+        """Ask for the exponent that makes a region fit, and one more if its small values allow."""
+        ranges = self._facts.ranges
+        peak = max(ranges[value].peak for value in self._regions[region] if value in ranges)
+        if not math.isfinite(peak):
             return
-
-        def is_free(value: str) -> bool:
-            producers = [self._graph.producers[member] for member in self._regions.get(value, ())]
-            return any(map(self._absorbs, producers)) and all(
-                self._kinds[producer] is Passage.SAME or self._absorbs(producer) for producer in producers
-            )
-
-        factors = [v for v in node.inputs[: 1 if node.op == "Div" else 2] if is_free(v) and v in self._facts.ranges]
-        for value in sorted(factors, key=lambda v: -self._facts.ranges[v].peak):
-            if self._want(value, exponent):
+        least = math.ceil(math.log2(peak / self._facts.activation_limit))
+        for exponent in (least + 1, least):
+            if self._keeps_digits(region, exponent):
+                self._want(region, exponent)
                 return
 
-    def _spread(self) -> dict[str, int]:
+    def _shrink_a_factor(self, product: Node) -> None:
+        """Scale a product of two activations through the larger of those that come from weights."""
+        exponent = self._wanted.get(self._regions[product.outputs[0]][0])
+        if not exponent:
+            return
+        ranges = self._facts.ranges
+        factors = product.inputs[:1] if product.effect is Effect.DIVIDE else product.inputs[:2]
+        scalable = [value for value in factors if value in ranges and self._is_scalable_for_free(value)]
+        for value in sorted(scalable, key=lambda value: -ranges[value].peak):
+            if self._keeps_digits(value, exponent):
+                self._want(value, exponent)
+                return
+
+    def _is_scalable_for_free(self, value: str) -> bool:
+        """Whether weights can take up the factor at every entrance of the value's region."""
+        entrances = [node for node in self._producers(value) if self._scalings[node] is not Scaling.SAME]
+        return bool(entrances) and all(map(self._absorbs, entrances))
+
+    def _keeps_digits(self, value: str, exponent: int) -> bool:
+        """Whether the tensors and the weights of the value's region stay clear of underflow at this exponent."""
+        if exponent > MAX_EXPONENT:
+            return False
+        scaled = list(self._regions[value])
+        for node in filter(self._absorbs, self._producers(value)):
+            scaled.append(node.inputs[absorbing_input(self._graph, node) or 0])
+        ranges = self._facts.ranges
+        least_mean = math.ldexp(self._facts.options.precision.smallest_normal, exponent - 1)
+        return all(member in ranges and not 0 < ranges[member].mean < least_mean for member in scaled)
+
+    def _want(self, value: str, exponent: int) -> None:
+        region = self._regions[value][0]
+        self._wanted[region] = max(self._wanted.get(region, 0), exponent)
+
+    def _propagate(self) -> dict[str, int]:
         """Follow the factors forward: through squares and roots, until weights or a norm take them up."""
         exponents: dict[str, int] = {}
-        settled: dict[str, int] = {}
-        for node, kind in self._kinds.items():
-            first = self._regions[node.outputs[0]][0]
-            wanted = self._wanted.get(first, 0)
-            if kind is Passage.SAME or self._absorbs(node):
-                exponent = settled.setdefault(first, wanted)
+        by_region: dict[str, int] = {}
+        for node, scaling in self._scalings.items():
+            region = self._regions[node.outputs[0]][0]
+            wanted = self._wanted.get(region, 0)
+            if scaling is Scaling.SAME or self._absorbs(node):
+                exponent = by_region.setdefault(region, wanted)
             else:
                 natural = natural_exponent(self._graph, node, exponents)
-                exponent = 0 if natural % 1 or abs(natural) > 3 * MAX_EXPONENT else int(natural)
-                settled.setdefault(first, max(wanted, exponent) if wanted else exponent)
+                is_usable = natural % 1 == 0 and abs(natural) <= _MAX_DERIVED_EXPONENT
+                exponent = int(natural) if is_usable else 0
+                by_region.setdefault(region, max(wanted, exponent) if wanted else exponent)
             if exponent:
                 exponents |= dict.fromkeys(self._graph.floats(node.outputs), exponent)
         return exponents

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from autocast.analysis import flow
-from autocast.analysis.facts import Facts, Pin
-from autocast.ir import operators
-from autocast.ir.graph import CARRY, OUTPUT, Graph, Node
+from autocast.analysis import op_sets as operators
+from autocast.analysis.facts import Facts
+from autocast.ir.graph import Graph
+from autocast.ir.node import Node
+from autocast.ir.operators import CARRY, OUTPUT
+from autocast.policy.pins import Pin, old_pin
 
 MOST_WORK_FOR_A_LENGTH = 0.25
 
@@ -30,13 +33,13 @@ def exact_values(facts: Facts) -> Iterator[Pin]:
         return node.op not in operators.HEAVY or facts.work.depth(node) == 1 or learned.isdisjoint(node.inputs)
 
     for sink, values, reason in _sinks(graph):
-        if sink in facts.constraints and not set(values).isdisjoint(facts.changing(sink)):
-            yield Pin(sink, reason)
+        if sink in facts.constraints and not set(values).isdisjoint(facts.following_operands(sink)):
+            yield old_pin(sink, reason)
         for node in flow.upstream(graph, values, passes, floats_only=True):
             stops.add(node)
-            yield Pin(node, reason)
+            yield old_pin(node, reason)
             consumers = (consumer for value in node.outputs for consumer in graph.consumers(value))
-            yield from (Pin(consumer, reason) for consumer in consumers if consumer.op == OUTPUT)
+            yield from (old_pin(consumer, reason) for consumer in consumers if consumer.op == OUTPUT)
 
 
 def _sinks(graph: Graph) -> Iterator[tuple[Node, list[str], str]]:
@@ -80,7 +83,9 @@ def lengths(facts: Facts) -> Iterator[Pin]:
         if (share := spent + facts.work.share(feeding)) < MOST_WORK_FOR_A_LENGTH:
             spent = share
             pinned.update(feeding)
-            yield from (Pin(node, f"length: it leads to '{decision.name}', which sets a length") for node in feeding)
+            yield from (
+                old_pin(node, f"length: it leads to '{decision.name}', which sets a length") for node in feeding
+            )
         else:
             too_dear.update(
                 flow.downstream(graph, decision.inputs, lambda n: flow.carries_values(n) and n not in too_dear)
@@ -95,20 +100,22 @@ def log_probabilities(facts: Facts) -> Iterator[Pin]:
         read = (graph.producers.get(value) for node in (log, *between) for value in node.inputs)
         if sources := [node for node in read if node is not None and node.op in ("Softmax", "Sigmoid")]:
             reason = f"guard: it takes a probability to the Log '{log.name}'"
-            yield from (Pin(node, reason) for node in (*sources, *between, log))
+            yield from (old_pin(node, reason) for node in (*sources, *between, log))
 
 
 def running_sums(facts: Facts) -> Iterator[Pin]:
     """Small steps vanish in a 16-bit total."""
     for node in facts.constraints:
         if node.op in ("CumSum", "CumProd"):
-            yield Pin(node, f"running sum: {node.op} rounds each step")
+            yield old_pin(node, f"running sum: {node.op} rounds each step")
         elif node.op in _SIXTEEN_BIT_INSIDE:
-            yield Pin(node, f"running sum: {node.op} would hold its exponentials or squares in 16 bits")
+            yield old_pin(node, f"running sum: {node.op} would hold its exponentials or squares in 16 bits")
         elif node.op == CARRY and len(node.inputs) > 1:
             cycle = _cycle(facts.graph, node)
             if any(member.op in ("Add", "Sub", "Sum") for member in cycle):
-                yield from (Pin(member, f"running sum: '{node.outputs[0]}' adds up over a loop") for member in cycle)
+                yield from (
+                    old_pin(member, f"running sum: '{node.outputs[0]}' adds up over a loop") for member in cycle
+                )
 
 
 def _cycle(graph: Graph, carry: Node) -> Iterable[Node]:

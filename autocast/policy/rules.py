@@ -1,11 +1,9 @@
 """Every rule, in order of precedence: a node's reason is that of the first rule that pins it."""
 
-from autocast.analysis.facts import Rule
-from autocast.policy import divisors, growth, limits, overrides, quantization, roles
+from autocast.policy import divisors, growth, limits, quantization, roles
+from autocast.policy.pins import Rule
 
 RULES: tuple[Rule, ...] = (
-    overrides.excluded,
-    overrides.deep_reductions,
     quantization.scales,
     quantization.integer_sums,
     quantization.spans,

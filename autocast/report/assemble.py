@@ -17,6 +17,7 @@ from autocast.ir.graph import Graph
 from autocast.options import Options
 from autocast.plan import Plan
 from autocast.report import record, trtexec
+from autocast.report.nodes import found_nodes, planned_nodes
 from autocast.report.report import Report
 from autocast.transforms.apply import Applied
 
@@ -36,11 +37,16 @@ class Subject:
 
 def _work_of(converted: Graph, graph: Graph, shapes: Mapping[str, Shape]) -> Work:
     """The work of a converted graph, from the shapes of the graph whose node names it shares."""
-    known, renamed = Work(graph, shapes), dict(shapes)
+    original_work = Work(graph, shapes)
+    renamed = dict(shapes)
     for node in converted.nodes:
-        if (counterpart := graph.by_name.get(node.name)) and len(counterpart.operands) == len(node.operands):
-            pairs = zip(node.operands, map(known.known_shape, counterpart.operands), strict=True)
-            renamed |= {value: shape for value, shape in pairs if shape is not None}
+        counterpart = graph.by_name.get(node.name)
+        if counterpart is None or len(counterpart.operands) != len(node.operands):
+            continue
+        for value, original in zip(node.operands, counterpart.operands, strict=True):
+            shape = original_work.known_shape(original)
+            if shape is not None:
+                renamed[value] = shape
     return Work(converted, renamed)
 
 
@@ -66,7 +72,7 @@ def _report(subject: Subject, kind: str, verdict: record.Section, converted: Gra
 
 def conversion(subject: Subject, verdict: record.Section, plan: Plan, applied: Applied, facts: Facts) -> Report:
     totals = record.totals(subject.original, applied.converted, _work_of(applied.converted, facts.graph, facts.shapes))
-    nodes = record.planned_nodes(applied, plan, _after_clamping(facts, plan), Work(applied.prepared, facts.shapes))
+    nodes = planned_nodes(applied, plan, _after_clamping(facts, plan), Work(applied.prepared, facts.shapes))
     _warn_of_surprises(subject, totals, nodes)
     return _report(
         subject,
@@ -83,11 +89,13 @@ def conversion(subject: Subject, verdict: record.Section, plan: Plan, applied: A
 
 def _after_clamping(facts: Facts, plan: Plan) -> Ranges:
     limit = plan.options.precision.mask_limit
-    masked = {value for mask in facts.masks if mask.source in plan.masks for value in mask.signs}
-    return {
-        value: replace(found, low=max(found.low, -limit), high=min(found.high, limit)) if value in masked else found
-        for value, found in facts.seen.items()
-    }
+    ranges = dict(facts.seen)
+    for mask in facts.masks:
+        if mask.source in plan.masks:
+            for value in mask.signs.keys() & ranges.keys():
+                seen = ranges[value]
+                ranges[value] = replace(seen, min=max(seen.min, -limit), max=min(seen.max, limit))
+    return ranges
 
 
 def _warn_of_surprises(subject: Subject, totals: record.Section, nodes: list[record.Section]) -> None:
@@ -98,7 +106,8 @@ def _warn_of_surprises(subject: Subject, totals: record.Section, nodes: list[rec
     ranges = subject.statistics.ranges if subject.statistics else {}
     if graph.inputs and all(name in ranges and ranges[name].peak == 0 for name in graph.inputs):
         warn("The calibration data is all zeros, so it says little about real inputs.")
-    if subject.options.keep_io_types and len(defaults := graph.floats(graph.defaults)) > 1:
+    defaults = graph.floats(graph.defaults)
+    if subject.options.keep_io_types and len(defaults) > 1:
         warn(f"The weights {listing(defaults, 3)} are also inputs, so --keep_io_types stores them in FP32.")
     if not any(node["precision"] != "fp32" for node in nodes) and not totals["low_share"]:
         warn(f"No node went to {low.label}: the result computes what the original does.")
@@ -119,5 +128,5 @@ def comparison(subject: Subject, verdict: record.Section, converted: Graph) -> R
         calibration=None,
         rescaling=None,
         masks=[],
-        nodes=record.found_nodes(converted, subject.options.precision.name, ranges, work),
+        nodes=found_nodes(converted, subject.options.precision, ranges, work),
     )

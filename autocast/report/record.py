@@ -12,22 +12,21 @@ import onnx
 
 from autocast.analysis.ranges import Ranges
 from autocast.analysis.work import Work
-from autocast.base.precision import FLOAT, FORMATS, LOW_TYPES
+from autocast.base.precision import LOW_TYPES, TYPE_NAMES
 from autocast.base.version import VERSION
 from autocast.calibration.statistics import Statistics
 from autocast.data.feeds import Feeds
-from autocast.ir import operators, protos
-from autocast.ir.constraints import Constraint
-from autocast.ir.graph import Graph, Node
+from autocast.ir import protos
+from autocast.ir.graph import Graph
+from autocast.ir.operators import Effect
 from autocast.plan import Plan
 from autocast.runtime.library import onnxruntime
-from autocast.transforms.apply import Applied
+from autocast.verify.criteria import Criteria
 from autocast.verify.divergence import Divergence
 from autocast.verify.verdict import Difference, Verdict, root_mean_square
 from autocast.verify.verifier import Verifier
 
 Section = dict[str, Any]
-_TYPE_NAMES = {FLOAT: "fp32", **{low.onnx_type: low.name for low in FORMATS.values()}}
 
 
 def versions() -> Section:
@@ -40,19 +39,20 @@ def versions() -> Section:
     }
 
 
-def unverified(why: str, tolerance: float) -> Section:
+def unverified(why: str, criteria: Criteria) -> Section:
+    tolerance = criteria.tolerance
     return {"passed": None, "error": None, "tolerance": tolerance, "not_verified": why, "verification": None}
 
 
-def verified(verdict: Verdict, verifier: Verifier, tolerance: float, divergence: Divergence | None = None) -> Section:
+def verified(verdict: Verdict, verifier: Verifier, divergence: Divergence | None = None) -> Section:
     feeds = verifier.reference.feeds
     return {
-        "passed": verdict.needed_tolerance <= tolerance,
+        "passed": verifier.criteria.accept(verdict),
         "error": verdict.error,
-        "tolerance": tolerance,
+        "tolerance": verifier.criteria.tolerance,
         "not_verified": None,
         "verification": {
-            "method": "emulation" if verifier.device is None else str(verifier.device),
+            "method": verifier.runner.name,
             "reference": str(verifier.reference.backend),
             "random_inputs": feeds.random,
             "needed_tolerance": verdict.needed_tolerance,
@@ -103,66 +103,20 @@ def _weight_bytes(graph: Graph) -> int:
     return sum(map(graph.weights.length, tensors))
 
 
-def _is_low(graph: Graph, node: Node) -> bool:
-    return any(graph.types.get(value) in LOW_TYPES for value in node.outputs or node.inputs)
-
-
 def totals(original: Graph, converted: Graph, work: Work) -> Section:
     """``work`` is that of the converted graph."""
-    casts = (node for node in converted.nodes if node.op in operators.CASTS)
+    low_nodes = [node for node in converted.nodes if converted.is_low(node)]
+    low_values = {value for value, element_type in converted.types.items() if element_type in LOW_TYPES}
+    casts = [node for node in converted.nodes if node.effect is Effect.CAST]
     return {
-        "low_share": work.share(n for n in converted.nodes if _is_low(converted, n)) if work.total else None,
+        "low_share": work.share(low_nodes) if work.total else None,
         "multiply_adds": work.total,
-        "casts": sum(any(converted.types.get(value) in LOW_TYPES for value in node.operands) for node in casts),
+        "casts": sum(not low_values.isdisjoint(node.operands) for node in casts),
         "weight_bytes": {"before": _weight_bytes(original), "after": _weight_bytes(converted)},
         "opset": {"before": original.opset, "after": converted.opset},
-        "inputs": {name: _TYPE_NAMES.get(converted.types[name]) for name in converted.inputs},
-        "outputs": {name: _TYPE_NAMES.get(converted.types.get(name, 0)) for name in converted.outputs},
+        "inputs": {name: TYPE_NAMES.get(converted.types[name]) for name in converted.inputs},
+        "outputs": {name: TYPE_NAMES.get(converted.types.get(name, 0)) for name in converted.outputs},
     }
-
-
-def _node(graph: Graph, node: Node, precision: str, reason: str | None, ranges: Ranges, work: Work) -> Section:
-    def listed(values: tuple[str, ...]) -> Section:
-        return {value: [ranges[value].low, ranges[value].high] for value in values if value in ranges}
-
-    return {
-        "name": node.name,
-        "op_type": node.op,
-        "precision": precision,
-        "reason": reason,
-        "work": work.share([node]),
-        "inputs": listed(node.inputs),
-        "outputs": listed(node.outputs),
-    }
-
-
-def planned_nodes(applied: Applied, plan: Plan, ranges: Ranges, work: Work) -> list[Section]:
-    """Every node that has a float type to choose."""
-    nodes = []
-    for node, constraints in applied.constraints.items():
-        if constraints.unsupported:
-            reason = f"{'interface' if node.proto is None else 'cannot be low'}: {constraints.unsupported}"
-        elif constraints.is_convertible:
-            reason = (plan.fp32.get(node.name) or "by plan: the plan lists it") if node.is_among(plan.fp32) else ""
-        elif Constraint.LOW in constraints.inputs + constraints.outputs:
-            reason = ""
-        else:
-            continue
-        nodes.append(
-            _node(
-                applied.prepared, node, "fp32" if reason else plan.options.precision.name, reason or None, ranges, work
-            )
-        )
-    return nodes
-
-
-def found_nodes(graph: Graph, low_name: str, ranges: Ranges, work: Work) -> list[Section]:
-    """The float nodes of another converter's model, which gives no reasons."""
-    return [
-        _node(graph, node, low_name if _is_low(graph, node) else "fp32", None, ranges, work)
-        for node in graph.nodes
-        if any(graph.types.get(value) in _TYPE_NAMES for value in node.outputs)
-    ]
 
 
 def rescaling(plan: Plan, weights: Mapping[str, int]) -> Section:

@@ -11,6 +11,7 @@ from autocast.base import stored
 from autocast.base.errors import UsageError
 from autocast.base.files import AnyPath
 from autocast.report.page import render
+from autocast.report.summary import summary
 
 VERSION = 1
 _PAGE_SUFFIXES = (".html", ".htm")
@@ -22,7 +23,7 @@ def check_suffix(path: AnyPath) -> None:
 
 
 class Report:
-    """Only ``passed``, ``error``, ``save``, ``load`` and ``to_dict`` are public."""
+    """Only ``passed``, ``error``, ``save``, ``load``, ``to_dict`` and ``str`` are public."""
 
     def __init__(self, record: Mapping[str, Any]) -> None:
         self._record: dict[str, Any] = stored.strict({**stored.header("report", VERSION), **record})
@@ -39,10 +40,11 @@ class Report:
         return None if self._record["error"] is None else float(self._record["error"])
 
     def to_dict(self) -> dict[str, Any]:
+        """The report as it is saved in JSON."""
         return copy.deepcopy(self._record)
 
     def save(self, path: AnyPath) -> None:
-        """Write a page if the name ends in .html, and JSON otherwise."""
+        """Write the report to ``path``: as a page if that ends in .html, and JSON otherwise."""
         if Path(path).suffix.lower() in _PAGE_SUFFIXES:
             stored.write_text(path, render(self._record))
         else:
@@ -50,6 +52,7 @@ class Report:
 
     @staticmethod
     def load(path: AnyPath) -> Report:
+        """Read the JSON report at ``path``, which this release or an earlier one wrote."""
         root = stored.read_json(path, "report", VERSION)
         if root["passed"].value is not None:
             root["passed"].of(bool)
@@ -57,6 +60,10 @@ class Report:
         elif root["error"].value is not None:
             root["error"].refuse("must be null where nothing was verified.")
         return Report(root.value)
+
+    def __str__(self) -> str:
+        """The summary that the command line prints."""
+        return summary(self._record)
 
     def __repr__(self) -> str:
         return f"Report(passed={self.passed}, error={self.error})"

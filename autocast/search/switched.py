@@ -1,92 +1,139 @@
-"""A twin whose roundings are switched by its inputs, so that trying a plan costs one run, not a session."""
+"""A model whose roundings are switched by its inputs, so that trying a plan costs one run and not a new session."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Container
-from typing import NamedTuple
+from collections.abc import Collection, Container, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from autocast.base.precision import FLOAT, Format
 from autocast.ir.editor import Editor
-from autocast.ir.graph import OUTPUT, Graph
-from autocast.ir.weights import Array, Clamp, Retype, is_on_disk
+from autocast.ir.graph import Graph
+from autocast.ir.node import Node
+from autocast.ir.operators import OUTPUT
+from autocast.ir.weights import Array, Clamp, is_on_disk
+from autocast.verify.lowering import add_rounding, rounding_steps
 
 
 class Edge(NamedTuple):
-    """One node's reading of one tensor. It sees rounded values if the tensor's writer is low, or it is."""
+    """One node's reading of one tensor. It sees rounded values if either the producer or the consumer is 16-bit."""
 
     value: str
     consumer: str
 
 
-class GatedTwin:
+class _FedWeight(NamedTuple):
+    """A large weight as an input. Choosing its form inside the graph would copy it on each run."""
+
+    input: str
+    exact: TensorProto
+    rounded: TensorProto
+
+
+class SwitchedModel:
     """An FP32 graph in which each of ``edges`` may round. ``masks`` are clamped when they are rounded."""
 
-    def __init__(self, graph: Graph, edges: Collection[Edge], masks: Container[str], low: Format) -> None:
-        self._edit, self._masks, self._low = Editor(graph), masks, low
-        self._gated: list[Edge] = []
-        # One vector for all gates: ONNX Runtime checks a feed in time that is quadratic in its inputs.
-        self._gates = self._edit.add_input("gates", TensorProto.BOOL)
-        fed: dict[Edge, tuple[str, TensorProto, TensorProto]] = {}
+    def __init__(self, graph: Graph, edges: Collection[Edge], masks: Container[str], precision: Format) -> None:
+        self._editor = Editor(graph)
+        self._edges = edges
+        self._masks = masks
+        self._precision = precision
+        # One vector for all switches: ONNX Runtime checks a feed in time that is quadratic in its inputs.
+        self._switches = self._editor.add_input("switches", TensorProto.BOOL)
+        self._switched: list[Edge] = []
+        self._fed: dict[Edge, _FedWeight] = {}
+
         for value in dict.fromkeys(edge.value for edge in edges):
-            consumers = [consumer for consumer in graph.consumers(value) if Edge(value, consumer.name) in edges]
-            source = self._edit.detach(value, "exact") if any(r.op == OUTPUT for r in consumers) else value
-            for consumer in graph.consumers(value):
-                if (edge := Edge(value, consumer.name)) not in edges:
-                    name = source
-                elif value in graph.constants and is_on_disk(graph.constants[value]):
-                    name, _, _ = fed[edge] = self._as_input(value)
-                else:
-                    name = self._gate(
-                        edge, source, value if consumer.op == OUTPUT else self._edit.name(f"{value}_gated")
-                    )
-                for position in (
-                    i for i, read in enumerate(consumer.inputs) if read == value and consumer.op != OUTPUT
-                ):
-                    self._edit.rewire(consumer, position, name)
-        self.graph = self._edit.to_graph()
-        mapped = graph.weights.mapped([tensor for _, *pair in fed.values() for tensor in pair])
-        self._weights = {edge: (fed[edge][0], mapped[2 * i], mapped[2 * i + 1]) for i, edge in enumerate(fed)}
+            self._switch_uses(value)
+        self.graph = self._editor.to_graph()
 
-    def switches(self, rounded: Container[Edge]) -> dict[str, Array]:
+        exact = graph.weights.mapped([weight.exact for weight in self._fed.values()])
+        rounded = graph.weights.mapped([weight.rounded for weight in self._fed.values()])
+        self._exact_arrays = dict(zip(self._fed, exact, strict=True))
+        self._rounded_arrays = dict(zip(self._fed, rounded, strict=True))
+
+    def inputs_for(self, rounded: Container[Edge]) -> dict[str, Array]:
         """The extra inputs that turn on the rounding of just these edges."""
-        gates = {self._gates: np.array([edge in rounded for edge in self._gated], bool)}
-        return gates | {name: low if edge in rounded else exact for edge, (name, exact, low) in self._weights.items()}
+        inputs = {self._switches: np.array([edge in rounded for edge in self._switched], bool)}
+        for edge, weight in self._fed.items():
+            arrays = self._rounded_arrays if edge in rounded else self._exact_arrays
+            inputs[weight.input] = arrays[edge]
+        return inputs
 
-    def _as_input(self, value: str) -> tuple[str, TensorProto, TensorProto]:
-        """Choosing inside the graph would copy the weight on each run, so the caller feeds either form."""
-        graph = self._edit.graph
-        exact, rounded = graph.constants[value], TensorProto()
+    def _switch_uses(self, value: str) -> None:
+        graph = self._editor.graph
+        consumers = graph.consumers(value)
+        source = value
+        if any(consumer.op == OUTPUT and Edge(value, consumer.name) in self._edges for consumer in consumers):
+            source = self._editor.detach(value, "exact")  # the switched output takes over the name
+        for consumer in consumers:
+            edge = Edge(value, consumer.name)
+            if edge not in self._edges:
+                self._rewire(consumer, value, source)
+            elif consumer.op == OUTPUT:
+                self._add_switch(edge, source, value)
+            elif value in graph.constants and is_on_disk(graph.constants[value]):
+                self._rewire(consumer, value, self._feed_weight(edge))
+            else:
+                target = self._editor.name(f"{value}_switched")
+                self._add_switch(edge, source, target)
+                self._rewire(consumer, value, target)
+
+    def _rewire(self, consumer: Node, old: str, new: str) -> None:
+        for position, value in enumerate(consumer.inputs):
+            if value == old and consumer.op != OUTPUT:
+                self._editor.rewire(consumer, position, new)
+
+    def _feed_weight(self, edge: Edge) -> str:
+        graph = self._editor.graph
+        exact = graph.constants[edge.value]
+        rounded = TensorProto()
         rounded.CopyFrom(exact)
-        clamp = [Clamp(self._low.mask_limit)] if value in self._masks else []
-        graph.weights.change(rounded, *clamp, Retype(self._low.onnx_type), Retype(FLOAT))
-        return self._edit.add_input(f"{value}_fed", FLOAT, list(exact.dims)), exact, rounded
-
-    def _gate(self, edge: Edge, source: str, target: str) -> str:
-        editor, held = self._edit, source
         if edge.value in self._masks:
-            for op, sign in (("Max", -1), ("Min", 1)):
-                limit = editor.add_constant("limit", np.float32(sign * self._low.mask_limit))
-                held = editor.add(op, [held, limit], editor.name(f"{target}_clamped"))
-        narrow, rounded, same = (editor.name(f"{target}_{step}") for step in ("narrow", "rounded", "same"))
-        on = _branch(_node("Cast", held, narrow, to=self._low.onnx_type), _node("Cast", narrow, rounded, to=FLOAT))
-        place = editor.add_constant(f"{target}_place", np.int64(len(self._gated)))
-        gate = editor.add("Gather", [self._gates, place], editor.name(f"{target}_gate"))
-        self._gated.append(edge)
-        off = _branch(_node("Identity", source, same))
-        editor.add("If", [gate], target, after=held, then_branch=on, else_branch=off)
+            graph.weights.change(rounded, Clamp(self._precision.mask_limit))
+        graph.weights.change(rounded, *rounding_steps(self._precision.onnx_type))
+        name = self._editor.add_input(f"{edge.value}_fed", FLOAT, list(exact.dims))
+        self._fed[edge] = _FedWeight(name, exact, rounded)
+        return name
+
+    def _add_switch(self, edge: Edge, source: str, target: str) -> None:
+        """Write ``source`` as ``target``, through an If that rounds it when the edge's switch is on."""
+        editor = self._editor
+        on = _Branch(editor)
+        clamped = self._clamp(on, source) if edge.value in self._masks else source
+        add_rounding(on, clamped, editor.name(f"{target}_on"), self._precision.onnx_type)
+        off = _Branch(editor)
+        off.add("Identity", [source], editor.name(f"{target}_off"))
+
+        place = editor.add_constant(f"{target}_place", np.int64(len(self._switched)))
+        self._switched.append(edge)
+        is_on = editor.add("Gather", [self._switches, place], editor.name(f"{target}_is_on"))
+        editor.add("If", [is_on], target, after=[source], then_branch=on.finish(), else_branch=off.finish())
         editor.set_type(target, FLOAT, like=source)
-        return target
+
+    def _clamp(self, branch: _Branch, mask: str) -> str:
+        highest = self._editor.add_constant("highest", np.float32(self._precision.mask_limit))
+        lowest = self._editor.add_constant("lowest", np.float32(-self._precision.mask_limit))
+        raised = branch.add("Max", [mask, lowest], branch.name(f"{mask}_raised"))
+        return branch.add("Min", [raised, highest], branch.name(f"{mask}_clamped"))
 
 
-def _node(op: str, source: str, target: str, **attributes: int) -> NodeProto:
-    node = helper.make_node(op, [source], [target], target)
-    node.attribute.extend(helper.make_attribute(name, value) for name, value in attributes.items())
-    return node
+class _Branch:
+    """Collects the nodes of one branch of an If. The last one gives its result."""
 
+    def __init__(self, editor: Editor) -> None:
+        self._editor = editor
+        self._nodes: list[NodeProto] = []
 
-def _branch(*nodes: NodeProto) -> GraphProto:
-    result = nodes[-1].output[0]
-    return helper.make_graph(nodes, result, [], [helper.make_tensor_value_info(result, FLOAT, None)])
+    def name(self, wanted: str) -> str:
+        return self._editor.name(wanted)
+
+    def add(self, op: str, inputs: Sequence[str], output: str, **attributes: Any) -> str:
+        self._nodes.append(helper.make_node(op, inputs, [output], output, **attributes))
+        return output
+
+    def finish(self) -> GraphProto:
+        result = self._nodes[-1].output[0]
+        return helper.make_graph(self._nodes, result, [], [helper.make_tensor_value_info(result, FLOAT, None)])

@@ -1,4 +1,4 @@
-"""Carries out a plan: rescale, clamp the masks, rewrite."""
+"""Carries out a plan: rescale, clamp the masks, insert Casts."""
 
 from __future__ import annotations
 
@@ -9,34 +9,44 @@ from autocast.base.errors import UsageError, suggestion
 from autocast.ir.constraints import Solution, solve
 from autocast.ir.graph import Graph
 from autocast.plan import Plan
+from autocast.targets.target import target_named
 from autocast.transforms.clamp import clamp_masks
-from autocast.transforms.insert_casts import rewrite
-from autocast.transforms.redundant_casts import without_idle_casts
+from autocast.transforms.insert_casts import insert_casts
+from autocast.transforms.redundant_casts import without_redundant_casts
 from autocast.transforms.rescale import Rescaled, rescale
 
 
 @dataclass(frozen=True)
 class Applied:
+    """The converted graph, and the steps on the way to it."""
+
     rescaled: Rescaled
     prepared: Graph  # still FP32, and with every node that the plan speaks of
-    constraints: Solution
+    constraints: Solution  # of the prepared graph
     converted: Graph
 
 
 def apply(graph: Graph, plan: Plan) -> Applied:
-    """``graph`` already has the plan's opset."""
-    _require(plan, "rescaled", plan.exponents, set(graph.floats(graph.producers)), "FP32 activation")
+    """Convert a graph that already has the plan's opset."""
+    options = plan.options
+    _require_names(plan, "rescaled", plan.exponents, set(graph.floats(graph.producers)), "FP32 activation")
     rescaled = rescale(graph, plan.exponents)
+
     graph = rescaled.graph
-    _require(plan, "masks", plan.masks, {*graph.literals(), *graph.floats(graph.inputs)}, "FP32 constant or input")
-    _require(plan, "fp32", plan.fp32, graph.by_name, "node")
-    graph = clamp_masks(graph, plan.masks, plan.options.precision.mask_limit)
-    constraints = solve(graph, plan.options)
-    converted = Graph(rewrite(graph, constraints, plan.fp32, plan.options), graph.weights)
-    return Applied(rescaled, graph, constraints, without_idle_casts(converted, plan.options.precision.onnx_type))
+    _require_names(
+        plan, "masks", plan.masks, {*graph.literals(), *graph.floats(graph.inputs)}, "FP32 constant or input"
+    )
+    _require_names(plan, "fp32", plan.fp32, graph.by_name, "node")
+    prepared = clamp_masks(graph, plan.masks, options.precision.mask_limit)
+
+    constraints = solve(prepared, options, target_named(options.target))
+    converted = insert_casts(prepared, constraints, plan.fp32, options)
+    converted = without_redundant_casts(converted, options.precision.onnx_type)
+    return Applied(rescaled, prepared, constraints, converted)
 
 
-def _require(plan: Plan, key: str, names: Iterable[str], known: Collection[str], noun: str) -> None:
+def _require_names(plan: Plan, key: str, names: Iterable[str], known: Collection[str], noun: str) -> None:
+    """Users edit plans, so a name may be misspelt."""
     for name in names:
         if name not in known:
             raise UsageError(

@@ -1,91 +1,136 @@
-"""Gives each node its type, and makes each Cast once, where it is needed. It decides nothing."""
+"""Gives each tensor its type, and makes each Cast once, where it is needed."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Container
-
-from onnx import ModelProto
+from dataclasses import dataclass, field
 
 from autocast.base.precision import FLOAT
-from autocast.ir import operators, protos
+from autocast.ir import protos
 from autocast.ir.constraints import Constraint, Solution, is_low
 from autocast.ir.editor import Editor
-from autocast.ir.graph import OUTPUT, Graph, Node
+from autocast.ir.graph import Graph
+from autocast.ir.node import Node, Use
+from autocast.ir.operators import OUTPUT, QUANTIZING, SCALE, Effect
 from autocast.ir.weights import MAX_ELEMENTS_TO_COPY, Retype
 from autocast.options import Options
 
-Use = tuple[Node, int]
 
-
-def rewrite(graph: Graph, constraints: Solution, fp32: Container[str], options: Options) -> ModelProto:
-    """The model with every node low that can be, except those named in ``fp32``."""
-    editor, low = Editor(graph), options.precision.onnx_type
-    lowered = {node for node, solved in constraints.items() if solved.is_convertible and not node.is_among(fp32)}
+def insert_casts(graph: Graph, constraints: Solution, fp32: Container[str], options: Options) -> Graph:
+    """The model with every node in 16 bits that can be, except those named in ``fp32``."""
+    low_nodes = {node for node, allowed in constraints.items() if allowed.is_convertible and not node.is_among(fp32)}
+    rewriter = _Rewriter(graph, constraints, low_nodes, options)
     for node in constraints:
-        if node in lowered:
-            _set_type_attribute(editor, node, low)
+        if node in low_nodes:
+            rewriter.set_type_attribute(node)
     for value in graph.floats(graph.scope_of):
-        uses: dict[int | None, list[Use]] = {FLOAT: [], low: [], None: []}
-        for consumer, position in graph.uses(value):
-            constraint = constraints[consumer].inputs[position]
-            wanted = None if constraint is Constraint.ANY else low if is_low(constraint, consumer in lowered) else FLOAT
-            uses[wanted].append((consumer, position))
-        if value in graph.constants:
-            limit = options.init_conversion_max_bytes
-            fits = limit is None or graph.weights.length(graph.constants[value]) <= limit
-            made = low if fits and uses[low] and not uses[FLOAT] else FLOAT
+        rewriter.connect(value)
+    return rewriter.editor.to_graph()
+
+
+@dataclass
+class _Uses:
+    """The uses of one value, by the type that they need."""
+
+    fp32: list[Use] = field(default_factory=list)
+    low: list[Use] = field(default_factory=list)
+    either: list[Use] = field(default_factory=list)
+
+
+class _Rewriter:
+    def __init__(self, graph: Graph, constraints: Solution, low_nodes: Container[Node], options: Options) -> None:
+        self.editor = Editor(graph)
+        self._graph = graph
+        self._constraints = constraints
+        self._low_nodes = low_nodes
+        self._low_type = options.precision.onnx_type
+        self._suffixes = {FLOAT: "fp32", self._low_type: options.precision.name}
+        self._largest_weight = options.init_conversion_max_bytes
+
+    def set_type_attribute(self, node: Node) -> None:
+        """Make a node write 16 bits, where an attribute and not an input sets its type."""
+        if not self._graph.floats(node.outputs):
+            return
+        attribute = node.operator.type_attribute
+        if node.op == "ConstantOfShape":
+            self._retype_weight(node.outputs[0])
+        elif attribute is not None:
+            # Without the attribute, DequantizeLinear follows its scale, and older opsets do not have it.
+            follows_scale = node.effect is Effect.DEQUANTIZE and not node.attribute(attribute)
+            if not follows_scale:
+                protos.set_attribute(self.editor.nodes[node.name], attribute, self._low_type)
+
+    def connect(self, value: str) -> None:
+        """Give a value the type that it is written in, and give its consumers of the other type a copy."""
+        uses = self._sort_uses(value)
+        if self._is_written_low(value, uses):
+            self.editor.set_type(value, self._low_type)
+            if self._graph.is_weight(value):
+                self._retype_weight(value)
+            own_type, other_type = self._low_type, FLOAT
+            matching, mismatched = uses.low, uses.fp32
         else:
-            producer = graph.producers[value]
-            constraint = constraints[producer].outputs[producer.outputs.index(value)]
-            made = low if is_low(constraint, producer in lowered) else FLOAT
-        _connect(editor, value, made, uses, options)
-    return editor.finish()
+            own_type, other_type = FLOAT, self._low_type
+            matching, mismatched = uses.fp32, uses.low
 
+        if any(use.consumer.op == OUTPUT for use in mismatched):
+            # An output keeps its name, so here it is the source that gets a new one.
+            source = self.editor.detach(value, self._suffixes[own_type])
+            self.editor.set_type(source, own_type)
+            self.editor.add("Cast", [source], value, other_type, to=other_type)
+            self._rewire(matching + uses.either, source)
+        elif mismatched:
+            self._rewire(mismatched, self._copy(value, other_type, mismatched))
 
-def _set_type_attribute(editor: Editor, node: Node, low: int) -> None:
-    if not editor.graph.floats(node.outputs):
-        return
-    if node.op == "ConstantOfShape":
-        editor.graph.weights.change(editor.tensor(node.outputs[0]), Retype(low))
-    # Without the attribute, DequantizeLinear follows its scale, and older opsets do not have it.
-    elif (name := operators.TYPE_ATTRIBUTES.get(node.op)) and (node.op != operators.DEQUANTIZE or node.attribute(name)):
-        protos.set_attribute(editor.nodes[node.name], name, low)
+    def _sort_uses(self, value: str) -> _Uses:
+        uses = _Uses()
+        for use in self._graph.uses(value):
+            constraint = self._constraints[use.consumer].inputs[use.position]
+            if constraint is Constraint.ANY:
+                uses.either.append(use)
+            elif is_low(constraint, use.consumer in self._low_nodes):
+                uses.low.append(use)
+            else:
+                uses.fp32.append(use)
+        return uses
 
+    def _is_written_low(self, value: str, uses: _Uses) -> bool:
+        if value in self._graph.constants:
+            return bool(uses.low) and not uses.fp32 and self._may_be_stored_low(value)
+        producer = self._graph.producers[value]
+        constraint = self._constraints[producer].outputs[producer.outputs.index(value)]
+        return is_low(constraint, producer in self._low_nodes)
 
-def _connect(editor: Editor, value: str, made: int, uses: dict[int | None, list[Use]], options: Options) -> None:
-    """Give the value the type that it is made in, and its readers of the other type a copy."""
-    graph, low = editor.graph, options.precision.onnx_type
-    other = FLOAT if made == low else low
-    suffixes = {FLOAT: "fp32", low: options.precision.name}
-    if made == low:
-        editor.set_type(value, low)
-        if graph.is_weight(value):
-            graph.weights.change(editor.tensor(value), Retype(low))
-    if not uses[other]:
-        return
-    if any(consumer.op == OUTPUT for consumer, _ in uses[other]):
-        # An output keeps its name, so here it is the source that gets a new one.
-        source = editor.detach(value, suffixes[made])
-        editor.set_type(source, made)
-        editor.add("Cast", [source], value, other, to=other)
-        moved, target = uses[made] + uses[None], source
-    else:
-        moved, target = uses[other], editor.name(f"{value}_{suffixes[other]}")
-        if _is_worth_copying(graph, value, moved, options):
-            graph.weights.change(editor.add_tensor(target, graph.constants[value]), Retype(other))
-            editor.set_type(target, other)
+    def _may_be_stored_low(self, constant: str) -> bool:
+        if self._largest_weight is None:
+            return True
+        return self._graph.weights.length(self._graph.constants[constant]) <= self._largest_weight
+
+    def _copy(self, value: str, element_type: int, uses: list[Use]) -> str:
+        """The name of the value in another type: a second constant, or the result of a Cast."""
+        name = self.editor.name(f"{value}_{self._suffixes[element_type]}")
+        if self._is_worth_storing_twice(value, uses):
+            tensor = self.editor.add_tensor(name, self._graph.constants[value])
+            self._graph.weights.change(tensor, Retype(element_type))
+            self.editor.set_type(name, element_type)
         else:
-            editor.add("Cast", [value], target, other, to=other)
-    for consumer, position in moved:
-        editor.rewire(consumer, position, target)
+            self.editor.add("Cast", [value], name, element_type, to=element_type)
+        return name
 
+    def _is_worth_storing_twice(self, value: str, uses: list[Use]) -> bool:
+        if value not in self._graph.constants:
+            return False
+        if any(isinstance(consumer.slot(position).owner, int) for consumer, position in uses):
+            return False  # the output of a subgraph must be made inside it
+        if any(consumer.effect in QUANTIZING and position == SCALE for consumer, position in uses):
+            return True  # TensorRT needs a Q/DQ scale to be a constant
+        is_small = math.prod(self._graph.constants[value].dims) <= MAX_ELEMENTS_TO_COPY
+        return is_small and self._may_be_stored_low(value)
 
-def _is_worth_copying(graph: Graph, value: str, uses: list[Use], options: Options) -> bool:
-    if value not in graph.constants or any(isinstance(node.slot(position).owner, int) for node, position in uses):
-        return False
-    tensor, limit = graph.constants[value], options.init_conversion_max_bytes
-    # TensorRT needs a Q/DQ scale to be a constant.
-    if any(node.op in (operators.QUANTIZE, operators.DEQUANTIZE) and position == 1 for node, position in uses):
-        return True
-    return math.prod(tensor.dims) <= MAX_ELEMENTS_TO_COPY and (limit is None or graph.weights.length(tensor) <= limit)
+    def _retype_weight(self, value: str) -> None:
+        self._graph.weights.change(self.editor.tensor(value), Retype(self._low_type))
+
+    def _rewire(self, uses: list[Use], value: str) -> None:
+        for consumer, position in uses:
+            self.editor.rewire(consumer, position, value)

@@ -8,15 +8,17 @@ from onnx import ModelProto, helper
 
 from autocast.base.errors import ModelError, UsageError, brief, counted, listing
 from autocast.base.log import logger, warn
-from autocast.ir import constraints, operators, protos
-from autocast.ir.graph import FIRST_IR_WITH_OVERRIDES, INPUT, OUTPUT, Graph, Node
+from autocast.ir import constraints, protos
+from autocast.ir.graph import FIRST_IR_WITH_OVERRIDES, Graph
+from autocast.ir.node import Node
+from autocast.ir.operators import HEAVY, QUANTIZING, Effect
 from autocast.options import Options
-from autocast.targets import target as targets
+from autocast.targets.target import target_named
 from autocast.transforms.normalize import normalize
 
 # The opsets that brought BF16, Q/DQ with 16-bit scales, and BF16 convolutions.
 _MILESTONES = (13, 19, 22)
-_WORTH_RAISING_FOR = operators.HEAVY | {operators.QUANTIZE, operators.DEQUANTIZE, INPUT, OUTPUT}
+_WORTH_RAISING_FOR = HEAVY | QUANTIZING | {Effect.INTERFACE}
 _SET_ASIDE = "autocast.set_aside"
 # ONNX's converter does not carry these operators into these opsets with their meaning intact.
 _BROKEN_AT = {"GroupNormalization": 21}
@@ -25,9 +27,11 @@ if tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24):
 
 
 def at_least(graph: Graph, opset: int | None) -> Graph:
+    """The graph at this opset, unless its own is later."""
     if opset is None or opset <= graph.opset:
         return graph
-    if opset > (newest := onnx.defs.onnx_opset_version()):
+    newest = onnx.defs.onnx_opset_version()
+    if opset > newest:
         raise UsageError(f"--opset {opset} does not exist: the newest that the installed onnx knows is {newest}.")
     source = protos.copy_of(graph.proto)
     for node in protos.all_nodes(source):
@@ -41,7 +45,8 @@ def at_least(graph: Graph, opset: int | None) -> Graph:
             f"ONNX cannot raise the model from opset {graph.opset} to {opset}: {brief(error)}. "
             f"Export it at opset {opset}."
         ) from error
-    return Graph(normalize(_with_nodes_of(converted, graph, opset), graph.weights), graph.weights)
+    model = _with_nodes_of(converted, graph, opset)
+    return Graph(normalize(model, graph.weights), graph.weights)
 
 
 def _with_nodes_of(converted: ModelProto, graph: Graph, opset: int) -> ModelProto:
@@ -68,46 +73,66 @@ def _with_nodes_of(converted: ModelProto, graph: Graph, opset: int) -> ModelProt
 
 
 def _is_misconverted(graph: Graph, node: Node, opset: int) -> bool:
-    """Beside what it always breaks, ONNX's converter rounds the other way in a nearest Resize that shrinks."""
+    """Whether ONNX's converter changes what the node computes on the way to this opset."""
     if graph.opset < _BROKEN_AT.get(node.op, 0) <= opset:
         return True
     if node.op == "Resize" and graph.opset < 11 and node.attribute("mode", b"nearest") == b"nearest":
-        return (scales := graph.small_constant(node.inputs[1])) is None or bool(scales.min() < 1)
+        # The converter rounds the other way in a nearest Resize that shrinks.
+        scales = graph.small_constant(node.inputs[1])
+        return scales is None or bool(scales.min() < 1)
     return False
 
 
 def _change_of_meaning(graph: Graph, opset: int) -> str | None:
-    if changed := [node.name for node in graph.nodes if _is_misconverted(graph, node, opset)]:
-        return f"ONNX's converter may change what {listing(changed)} computes. Export the model at opset {opset}"
-    return None
+    changed = [node.name for node in graph.nodes if _is_misconverted(graph, node, opset)]
+    if not changed:
+        return None
+    return f"ONNX's converter may change what {listing(changed)} computes. Export the model at opset {opset}"
 
 
-def _loss_of_kernels(graph: Graph, target: str, opset: int) -> str | None:
+def _loss_of_kernels(graph: Graph, options: Options, opset: int) -> str | None:
+    target = target_named(options.target)
     ops = dict.fromkeys(node.op for node in graph.nodes)
-    if losers := [op for op in ops if targets.loses_kernel(target, op, graph.opset, opset)]:
-        return f"{listing(losers)} would have no kernel. Pass --opset {opset} to accept that"
-    return None
+    without_kernel = [op for op in ops if target.loses_kernel(op, graph.opset, opset)]
+    if not without_kernel:
+        return None
+    return f"{listing(without_kernel)} would have no kernel. Pass --opset {opset} to accept that"
+
+
+def _best_opset(graph: Graph, options: Options) -> int:
+    """The opset that lets the most heavy operators and Q/DQ nodes be 16-bit without doing harm."""
+    target = target_named(options.target)
+    wanted = [node for node in graph.nodes if node.effect in _WORTH_RAISING_FOR and graph.floats(node.operands)]
+
+    def count_unsupported(opset: int) -> int:
+        return sum(constraints.unsupported_reason(graph, node, options, target, opset) is not None for node in wanted)
+
+    best = graph.opset
+    fewest = count_unsupported(best)
+    for opset in _MILESTONES:
+        if opset <= graph.opset or not fewest:
+            continue
+        gained = fewest - count_unsupported(opset)
+        if gained <= 0:
+            continue
+        harm = _change_of_meaning(graph, opset) or _loss_of_kernels(graph, options, opset)
+        if harm:
+            warn(f"{counted(gained, 'more node')} could be {options.precision.label} at opset {opset}, where {harm}.")
+        else:
+            best = opset
+            fewest -= gained
+    return best
 
 
 def raise_where_useful(graph: Graph, options: Options) -> Graph:
-    """The graph at the user's opset, or at a later one that lets heavy operators or Q/DQ nodes go low."""
-    if options.opset and options.opset > graph.opset and (harm := _change_of_meaning(graph, options.opset)):
-        warn(f"With --opset {options.opset}, {harm}.")
+    """The graph at the user's opset, or at a later one that lets heavy operators or Q/DQ nodes be 16-bit."""
+    if options.opset and options.opset > graph.opset:
+        harm = _change_of_meaning(graph, options.opset)
+        if harm:
+            warn(f"With --opset {options.opset}, {harm}.")
     graph = at_least(graph, options.opset)
-    wanted = [node for node in graph.nodes if node.op in _WORTH_RAISING_FOR and graph.floats(node.operands)]
 
-    def blocked(opset: int) -> int:
-        return sum(constraints.unsupported(graph, node, options, opset) is not None for node in wanted)
-
-    best, fewest = graph.opset, blocked(graph.opset)
-    for opset in _MILESTONES:
-        if opset <= graph.opset or not fewest or (count := blocked(opset)) >= fewest:
-            continue
-        if harm := _change_of_meaning(graph, opset) or _loss_of_kernels(graph, options.target, opset):
-            gained = counted(fewest - count, "more node")
-            warn(f"{gained} could be {options.precision.label} at opset {opset}, where {harm}.")
-        else:
-            best, fewest = opset, count
+    best = _best_opset(graph, options)
     if best == graph.opset:
         return graph
     try:

@@ -1,7 +1,8 @@
 """Holds chosen tensors divided by powers of two, while the graph is still FP32.
 
-Any choice of exponents gives a graph with the same outputs. Each node reconciles what it reads with
-what it must write: in a weight of its own where it has one, else with a Mul.
+A tensor with the exponent k holds its true value times ``2 ** -k``. Any choice of exponents gives a graph with
+the same outputs. Each node reconciles what it reads with what it must write: in a weight of its own where it
+has one, else with a Mul.
 """
 
 from __future__ import annotations
@@ -10,17 +11,20 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import NamedTuple
 
 import numpy as np
 
 from autocast.base.precision import FLOAT
-from autocast.ir import operators, protos
+from autocast.ir import protos
 from autocast.ir.editor import Editor
-from autocast.ir.graph import OUTPUT, Graph, Node
+from autocast.ir.graph import Graph
+from autocast.ir.node import Node
+from autocast.ir.operators import BIAS, DIVISOR, OUTPUT, SCALING, Effect
 from autocast.ir.weights import MAX_ELEMENTS_TO_COPY, Scale
 
 
-class Passage(Enum):
+class Scaling(Enum):
     """What becomes of a factor on a node's inputs."""
 
     SAME = auto()  # the output has the factor that all inputs share
@@ -30,130 +34,186 @@ class Passage(Enum):
     NONE = auto()  # the node needs its true inputs
 
 
-def passage(graph: Graph, node: Node) -> Passage:
-    if not graph.floats(node.outputs[:1]):
-        return Passage.NONE
-    if operators.power(graph, node) is not None:
-        return Passage.POWER
-    if node.op in operators.LINEAR or node.op in ("Mul", "Div"):
-        return Passage.PRODUCT
-    if node.op in operators.SCALE_FREE and not any(node.outputs[1:]):
-        return Passage.NORM
-    if node.op in operators.HOMOGENEOUS and not node.attribute("value"):  # an old Pad's fill
-        return Passage.SAME
-    return Passage.NONE
+class Origin(NamedTuple):
+    """What a tensor of the rescaled graph holds."""
 
-
-def is_own(graph: Graph, value: str) -> bool:
-    """Whether one reader may scale this constant: it is no one else's, or is small enough to copy."""
-    tensor = graph.constants.get(value)
-    return tensor is not None and (len(graph.uses(value)) == 1 or math.prod(tensor.dims) <= MAX_ELEMENTS_TO_COPY)
-
-
-def absorbing_input(graph: Graph, node: Node) -> int | None:
-    """The position of the weight in which a product can take up any factor."""
-    return next((position for position in (1, 0) if is_own(graph, node.inputs[position])), None)
-
-
-def natural_exponent(graph: Graph, node: Node, exponents: Mapping[str, int]) -> float:
-    """The exponent of what a product or a power writes if nothing is changed."""
-    first = exponents.get(node.inputs[0], 0)
-    if (power := operators.power(graph, node)) is not None:
-        return first and first * power
-    return first + exponents.get(node.inputs[1], 0) * (-1 if node.op == "Div" else 1)
+    value: str  # of the original graph
+    exponent: int
 
 
 @dataclass
 class Rescaled:
     graph: Graph
-    origins: dict[str, tuple[str, int]] = field(default_factory=dict)  # value -> original value, exponent
+    origins: dict[str, Origin] = field(default_factory=dict)
     weights: dict[str, int] = field(default_factory=dict)  # original weight -> exponent of its factor
 
 
 def rescale(graph: Graph, exponents: Mapping[str, int]) -> Rescaled:
     """The graph in which each tensor in ``exponents`` holds its value times ``2 ** -exponent``."""
-    return _Rescaler(graph, exponents).run() if exponents else Rescaled(graph)
+    if not exponents:
+        return Rescaled(graph)
+    return _Rescaler(graph, exponents).run()
+
+
+def scaling_of(graph: Graph, node: Node) -> Scaling:
+    if not graph.floats(node.outputs[:1]):
+        return Scaling.NONE
+    if graph.power(node) is not None:
+        return Scaling.POWER
+    if node.effect is Effect.LINEAR or node.effect in SCALING:
+        return Scaling.PRODUCT
+    if node.operator.epsilon is not None and not any(node.outputs[1:]):
+        return Scaling.NORM
+    has_fixed_fill = node.attribute("value")  # as an old Pad may
+    if node.operator.is_homogeneous and not has_fixed_fill:
+        return Scaling.SAME
+    return Scaling.NONE
+
+
+def is_private_constant(graph: Graph, value: str) -> bool:
+    """Whether one consumer may scale this constant: it has no other, or is small enough to copy."""
+    if value not in graph.constants:
+        return False
+    return len(graph.uses(value)) == 1 or math.prod(graph.constants[value].dims) <= MAX_ELEMENTS_TO_COPY
+
+
+def absorbing_input(graph: Graph, node: Node) -> int | None:
+    """The position of the weight in which a product can take up any factor."""
+    for position in (1, 0):
+        if is_private_constant(graph, node.inputs[position]):
+            return position
+    return None
+
+
+def natural_exponent(graph: Graph, node: Node, exponents: Mapping[str, int]) -> float:
+    """The exponent of what a product or a power writes if none of its weights is changed."""
+    first = exponents.get(node.inputs[0], 0)
+    power = graph.power(node)
+    if power is not None:
+        return first * power if first else 0  # the power may be infinite
+    second = exponents.get(node.inputs[1], 0)
+    return first - second if node.effect is Effect.DIVIDE else first + second
+
+
+class _Scales(NamedTuple):
+    """The exponents at which a node reads its float inputs, by position, and at which it then writes."""
+
+    inputs: dict[int, int]
+    output: int
+
+
+def _scales(graph: Graph, node: Node, exponents: Mapping[str, int]) -> _Scales:
+    positions = [position for position, value in enumerate(node.inputs) if graph.types.get(value) == FLOAT]
+    current = {position: exponents.get(node.inputs[position], 0) for position in positions}
+    unscaled = dict.fromkeys(positions, 0)
+    target = exponents.get(node.outputs[0], 0) if node.outputs else 0
+    if node.effect is Effect.SHAPE or not (target or any(current.values())):
+        return _Scales(current, 0)
+
+    scaling = scaling_of(graph, node)
+    if scaling is Scaling.NONE:
+        return _Scales(unscaled, 0)
+    if scaling is Scaling.SAME:
+        return _Scales(dict.fromkeys(positions, target), target)
+    if scaling is Scaling.NORM:
+        return _Scales(unscaled | {0: current[0]}, 0)
+
+    natural = natural_exponent(graph, node, exponents)
+    if natural % 1:  # such as the root of an odd exponent
+        return _Scales(unscaled, 0)
+    if scaling is Scaling.PRODUCT:
+        return _product_scales(graph, node, current, int(natural), target)
+    if node.effect is Effect.MULTIPLY:  # a square, which reads its base twice
+        return _Scales(dict.fromkeys(positions, current[0]), int(natural))
+    return _Scales(unscaled | {0: current[0]}, int(natural))
+
+
+def _product_scales(graph: Graph, node: Node, current: dict[int, int], natural: int, target: int) -> _Scales:
+    inputs, output = dict(current), natural
+    weight = absorbing_input(graph, node)
+    if weight is not None:
+        is_divisor = node.effect is Effect.DIVIDE and weight == DIVISOR
+        inputs[weight] = natural - target if is_divisor else target - natural
+        output = target
+    if BIAS in inputs:
+        inputs[BIAS] = output  # the bias is added to the product, so it needs the same scale
+    return _Scales(inputs, output)
 
 
 class _Rescaler:
     def __init__(self, graph: Graph, exponents: Mapping[str, int]) -> None:
-        self.graph, self.exponents, self.editor = graph, exponents, Editor(graph)
-        self.result = Rescaled(graph)
-        self.versions: dict[tuple[str, int], str] = {}  # (value, exponent) -> the name that holds it
-        self.sources: dict[str, str] = {}  # value -> the name that its own node writes
+        self._graph = graph
+        self._exponents = exponents
+        self._editor = Editor(graph)
+        self._result = Rescaled(graph)
+        self._names: dict[Origin, str] = {}  # the tensor that holds a value at an exponent
+        self._written: dict[str, str] = {}  # value -> the tensor that its own producer writes
 
     def run(self) -> Rescaled:
-        # Loops read values that are made later, so every source is settled before any reader.
-        needs = {node: self._needs(node) for node in self.graph.nodes}
-        for node, (_, written) in needs.items():
-            for value in self.graph.floats(node.outputs):
-                self._settle(value, written)
-        for node, (read, _) in needs.items():
-            for position, exponent in read.items():
-                if node.op != OUTPUT:
-                    self._supply(node, position, exponent)
-        self.result.graph = self.editor.to_graph()
-        return self.result
+        graph = self._graph
+        scales = {node: _scales(graph, node, self._exponents) for node in graph.nodes}
+        # Loops read values that are made later, so all outputs are named before any input is connected.
+        for node in graph.nodes:
+            for value in graph.floats(node.outputs):
+                self._name_output(value, scales[node].output)
+        for node in graph.nodes:
+            if node.op == OUTPUT or node.effect is Effect.SHAPE:
+                continue
+            for position, exponent in scales[node].inputs.items():
+                self._connect_input(node, position, exponent)
+            if node.operator.epsilon is not None and any(scales[node].inputs.values()):
+                self._scale_epsilon(node, scales[node].inputs[0])
+        self._result.graph = self._editor.to_graph()
+        return self._result
 
-    def _needs(self, node: Node) -> tuple[dict[int, int], int]:
-        """The exponent at which the node reads each float input, and that at which it then writes."""
-        graph = self.graph
-        held = {i: self.exponents.get(v, 0) for i, v in enumerate(node.inputs) if graph.types.get(v) == FLOAT}
-        wanted = self.exponents.get(node.outputs[0], 0) if node.outputs else 0
-        true = dict.fromkeys(held, 0)
-        if node.op in operators.SHAPE_READERS or not (wanted or any(held.values())):
-            return held, 0
-        kind = passage(graph, node)
-        if kind is Passage.SAME:
-            return dict.fromkeys(held, wanted), wanted
-        if kind is Passage.NORM:
-            epsilon = node.attribute("epsilon", operators.SCALE_FREE[node.op])
-            protos.set_attribute(self.editor.nodes[node.name], "epsilon", math.ldexp(epsilon, -2 * held[0]))
-            return true | {0: held[0]}, 0
-        if kind is Passage.NONE or (natural := natural_exponent(graph, node, self.exponents)) % 1:
-            return true, 0
-        if kind is Passage.POWER:
-            return held if node.op == "Mul" else true | {0: held[0]}, int(natural)
-        if (position := absorbing_input(graph, node)) is None:
-            return held | {2: int(natural)} if 2 in held else held, int(natural)
-        sign = -1 if node.op == "Div" and position == 1 else 1
-        return held | {position: sign * (wanted - int(natural))} | ({2: wanted} if 2 in held else {}), wanted
-
-    def _settle(self, value: str, written: int) -> None:
-        """Note which name holds a value. One that leaves its scope keeps its true size under its name."""
-        leaves = any(consumer.op == OUTPUT or consumer.slots is not None for consumer in self.graph.consumers(value))
-        name = self.editor.detach(value, "scaled") if written and leaves else value
-        self._note(value, written, name)
-        self.sources[value] = name
+    def _name_output(self, value: str, exponent: int) -> None:
+        """Record which tensor holds a value. One that leaves its scope keeps its true size under its own name."""
+        consumers = self._graph.consumers(value)
+        leaves_scope = any(consumer.op == OUTPUT or consumer.slots is not None for consumer in consumers)
+        name = self._editor.detach(value, "scaled") if exponent and leaves_scope else value
+        self._record(Origin(value, exponent), name)
+        self._written[value] = name
         if name != value:
-            self._multiply(value, 0, value)
+            self._add_mul(Origin(value, 0), value)
 
-    def _supply(self, node: Node, position: int, exponent: int) -> None:
-        graph, editor, value = self.graph, self.editor, node.inputs[position]
-        if node.op in operators.SHAPE_READERS or (value in graph.constants and not exponent):
+    def _connect_input(self, node: Node, position: int, exponent: int) -> None:
+        value = node.inputs[position]
+        wanted = Origin(value, exponent)
+        if value in self._graph.constants and not exponent:
             return
-        if is_own(graph, value):
-            name = value
-            if len(graph.uses(value)) > 1:
-                editor.add_tensor(name := editor.name(f"{value}_scaled"), graph.constants[value])
-            graph.weights.change(editor.tensor(name), Scale(-exponent))
-            self.result.origins[name], self.result.weights[value] = (value, exponent), -exponent
+        if is_private_constant(self._graph, value):
+            name = self._scale_constant(wanted)
+        elif wanted in self._names:
+            name = self._names[wanted]
         else:
-            name = self.versions.get((value, exponent)) or self._multiply(
-                value, exponent, editor.name(f"{value}_scaled")
-            )
+            name = self._add_mul(wanted, self._editor.name(f"{value}_scaled"))
         if name != value:
-            editor.rewire(node, position, name)
+            self._editor.rewire(node, position, name)
 
-    def _multiply(self, value: str, exponent: int, name: str) -> str:
-        source = self.sources.get(value, value)
-        shift = self.result.origins.get(source, (value, 0))[1] - exponent
-        factor = self.editor.add_constant(f"{name}_factor", np.float32(2.0**shift))
-        self.editor.add("Mul", [source, factor], name, FLOAT, scope=self.graph.scope_of[value])
-        self._note(value, exponent, name)
+    def _scale_constant(self, wanted: Origin) -> str:
+        name = wanted.value
+        if len(self._graph.uses(wanted.value)) > 1:
+            name = self._editor.name(f"{wanted.value}_scaled")
+            self._editor.add_tensor(name, self._graph.constants[wanted.value])
+        self._graph.weights.change(self._editor.tensor(name), Scale(-wanted.exponent))
+        self._result.origins[name] = wanted
+        self._result.weights[wanted.value] = -wanted.exponent
         return name
 
-    def _note(self, value: str, exponent: int, name: str) -> None:
-        self.versions[value, exponent] = name
-        if exponent or name != value:
-            self.result.origins[name] = (value, exponent)
+    def _scale_epsilon(self, norm: Node, exponent: int) -> None:
+        """The epsilon is added to a variance, which has the square of the input's factor."""
+        epsilon = norm.attribute("epsilon", norm.operator.epsilon)
+        protos.set_attribute(self._editor.nodes[norm.name], "epsilon", math.ldexp(epsilon, -2 * exponent))
+
+    def _add_mul(self, wanted: Origin, name: str) -> str:
+        source = self._written.get(wanted.value, wanted.value)
+        held = self._result.origins.get(source, Origin(wanted.value, 0))
+        factor = self._editor.add_constant(f"{name}_factor", np.float32(2.0 ** (held.exponent - wanted.exponent)))
+        self._editor.add("Mul", [source, factor], name, FLOAT, scope=self._graph.scope_of[wanted.value])
+        self._record(wanted, name)
+        return name
+
+    def _record(self, origin: Origin, name: str) -> None:
+        self._names[origin] = name
+        if origin.exponent or name != origin.value:
+            self._result.origins[name] = origin

@@ -13,10 +13,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from autocast.analysis import flow
+from autocast.analysis import op_sets as operators
 from autocast.base.precision import FLOAT, FLOAT_TYPES
-from autocast.ir import operators
 from autocast.ir.editor import Editor
-from autocast.ir.graph import Graph, Node
+from autocast.ir.graph import Graph
+from autocast.ir.node import Node
 from autocast.ir.weights import Array
 
 
@@ -26,6 +27,10 @@ class Decision:
     choice: str  # the output that holds it
     rank: int | None
     evidence: tuple[int, ...]  # the positions of the inputs that the model computed
+
+    @property
+    def values(self) -> list[str]:
+        return [self.choice, *self.node.inputs_at(self.evidence)]
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from autocast.calibration.sessions import on_runtime
 from autocast.ir.editor import Editor
 from autocast.ir.graph import Graph
 from autocast.ir.weights import Array
-from autocast.verify.verdict import difference
+from autocast.verify.verdict import Verdict, difference
 from autocast.verify.verifier import Verifier
 
 _ELEMENTS_AT_ONCE = 1 << 25
@@ -33,17 +33,19 @@ class Divergence:
     peak: float  # in the original
 
 
-def first_divergence(verifier: Verifier, converted: Graph, index: int, threshold: float) -> Divergence | None:
-    """The first tensor of the main graph that overflows on this feed, or whose error passes ``threshold``."""
+def first_divergence(verifier: Verifier, converted: Graph, verdict: Verdict) -> Divergence | None:
+    """The first tensor of the main graph that overflows on the worst feed, or is as far off as the outputs."""
+    (index,) = verdict.worst_feeds(1)
+    threshold = max(verifier.criteria.tolerance, min(max(verdict.feed_errors), 1.0) / 4)
     reference = verifier.reference
-    original, (candidate, replays) = reference.runnable, verifier.replaying(converted)
+    original, (candidate, replays) = reference.original.graph, verifier.replaying(converted)
     pairs = _pairs(reference.graph, candidate)
     try:
-        work = Work(original, calibrate(reference, [index]).shapes)
+        work = Work(original, calibrate(reference.original, [index]).shapes)
         for batch in _batches(list(pairs), work):
             with on_runtime(_exposing(original, batch).proto, original.weights, reference.backend) as runner:
                 expected = runner.run(reference.feeds[index])
-            with verifier.start(_exposing(candidate, [pairs[v] for v in batch]), replays) as runner:
+            with verifier.load(_exposing(candidate, [pairs[v] for v in batch]), replays) as runner:
                 actual = runner.run(verifier.feed(index, replays))
             for value in batch:
                 error, peak = _error(expected[value], actual[pairs[value]])

@@ -3,87 +3,86 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 
 import numpy as np
 
 from autocast.base.errors import RunError
-from autocast.base.log import progress
-from autocast.calibration.profile import InputTally, profile
-from autocast.calibration.sessions import Outputs, Runner, on_runtime, on_tensorrt
+from autocast.base.log import progress, warn
+from autocast.calibration.sessions import LoadedModel, Outputs
 from autocast.calibration.statistics import Statistics
 from autocast.data.inputs import Feed
 from autocast.ir.graph import Graph
-from autocast.runtime.providers import Backend
+from autocast.verify.criteria import Criteria
 from autocast.verify.decisions import Replay, add_replays, count_flips
-from autocast.verify.emulation import emulate, with_fp32_interface
 from autocast.verify.randomness import fix_noise
 from autocast.verify.reference import Reference, as_array
+from autocast.verify.runners import Runner, Workload
 from autocast.verify.verdict import Difference, Flips, Verdict, difference
 
 
 def choose_feeds(count: int, most: int, statistics: Statistics | None) -> list[int]:
-    """Up to ``most`` feeds: those that set the extreme ranges, and an even spread."""
+    """Up to ``most`` feeds: those that set the extreme ranges, and an even spread of the rest."""
     if count <= most:
         return list(range(count))
     ranges = list(statistics.ranges.values()) if statistics else []
-    loud = [r.peak_feed for r in sorted(ranges, key=lambda r: (-r.peak, r.peak_feed))]
-    quiet = [r.smallest_feed for r in sorted(ranges, key=lambda r: (r.mean or math.inf, r.smallest_feed))]
-    chosen: dict[int, None] = {}
-    for extremes, limit in ((loud, -(-most * 3 // 8)), (quiet, most // 2)):
-        for feed in extremes:
-            if len(chosen) < limit and 0 <= feed < count:
-                chosen[feed] = None
+    by_peak = sorted(ranges, key=lambda seen: (-seen.peak, seen.peak_feed))
+    by_mean = sorted(ranges, key=lambda seen: (seen.mean or math.inf, seen.smallest_feed))
+
+    chosen: set[int] = set()
+
+    def take(feeds: Iterable[int], until: int) -> None:
+        for feed in feeds:
+            if len(chosen) < until and 0 <= feed < count:
+                chosen.add(feed)
+
+    take((seen.peak_feed for seen in by_peak), until=math.ceil(most * 3 / 8))
+    take((seen.smallest_feed for seen in by_mean), until=most // 2)
     rest = [feed for feed in range(count) if feed not in chosen]
     spread = np.linspace(0, len(rest) - 1, most - len(chosen)).round().astype(int)
     return sorted([*chosen, *(rest[place] for place in spread)])
 
 
-@dataclass(frozen=True)
 class Verifier:
-    """Judges models against a reference, on the given feeds. Without a ``device`` it emulates."""
+    """Judges models against a reference, on the feeds with these ``indices``."""
 
-    reference: Reference
-    indices: Sequence[int]
-    device: Backend | None
+    def __init__(self, reference: Reference, indices: Sequence[int], runner: Runner, criteria: Criteria) -> None:
+        self.reference = reference
+        self.indices = indices
+        self.runner = runner
+        self.criteria = criteria
+        self._has_measured_noise = False
 
-    def verify(self, converted: Graph, tolerance: float) -> Verdict:
-        verdict = self._verify(converted)
-        if verdict.needed_tolerance > tolerance and self.reference.settle(verdict.worst_feeds(1)[0], tolerance / 4):
-            return self._verify(converted)
-        return verdict
+    def verify(self, converted: Graph) -> Verdict:
+        verdict = self._run_all_feeds(converted)
+        if self.criteria.accept(verdict) or self._has_measured_noise:
+            return verdict
+        # Quantized models and vocoders amplify even FP32's last digit, which must not be blamed on 16 bits.
+        self._has_measured_noise = True
+        noise = self.reference.fp32_noise(verdict.worst_feeds(1)[0])
+        if noise <= self.criteria.tolerance / 4:
+            return verdict
+        warn(
+            f"The model amplifies the smallest rounding, as quantized ones do: in FP32, ONNX Runtime's optimisations "
+            f"alone move its outputs by {noise:.2g}. A tolerance below that keeps much of it in FP32."
+        )
+        self.reference.disable_optimisations()
+        return self._run_all_feeds(converted)
 
-    def _verify(self, converted: Graph) -> Verdict:
-        self.reference.prepare(self.indices)
-        with self.open(converted) as (runner, replays), progress("Verifying", len(self.indices), "feed") as step:
-            return self.measure(runner, replays, self.indices, step=step, rank=True)
+    def _run_all_feeds(self, converted: Graph) -> Verdict:
+        self.reference.run_missing(self.indices)
+        graph, replays = self.replaying(converted)
+        with self.load(graph, replays) as loaded, progress("Verifying", len(self.indices), "feed") as step:
+            return self.measure(loaded, replays, self.indices, step=step, rank=True)
 
     def replaying(self, graph: Graph) -> tuple[Graph, list[Replay]]:
         """The graph on the reference's noise and decisions."""
         return add_replays(fix_noise(graph, self.reference.seed), self.reference.decisions)
 
-    @contextmanager
-    def open(self, converted: Graph) -> Iterator[tuple[Runner, list[Replay]]]:
-        graph, replays = self.replaying(converted)
-        with self.start(graph, replays, len(self.indices)) as runner:
-            yield runner, replays
-
-    @contextmanager
-    def start(self, graph: Graph, replays: Sequence[Replay], feeds: int = 1) -> Iterator[Runner]:
-        if self.device is None:
-            opened = on_runtime(emulate(graph).proto, graph.weights, self.reference.backend, feeds)
-        elif self.device.providers[0].kind != "trt":
-            opened = on_runtime(with_fp32_interface(graph).proto, graph.weights, self.device)
-        else:
-            tally = InputTally(graph)
-            for index in self.indices:
-                tally.add(self.feed(index, replays))
-            shapes = profile(graph, tally.shapes, tally.values)
-            opened = on_tensorrt(with_fp32_interface(graph).proto, graph.weights, shapes, self.device.plugins)
-        with opened as runner:
-            yield runner
+    def load(self, graph: Graph, replays: Sequence[Replay]) -> AbstractContextManager[LoadedModel]:
+        feeds = (self.feed(index, replays) for index in self.indices)
+        return self.runner.load(graph, Workload(feeds, len(self.indices), self.reference.backend))
 
     def feed(self, index: int, replays: Sequence[Replay]) -> Feed:
         reference = self.reference
@@ -91,7 +90,7 @@ class Verifier:
 
     def measure(
         self,
-        runner: Runner,
+        loaded: LoadedModel,
         replays: Sequence[Replay],
         indices: Sequence[int],
         extra: Mapping[str, object] | None = None,
@@ -103,7 +102,7 @@ class Verifier:
         outputs: dict[str, list[Difference]] = {name: [] for name in reference.graph.outputs}
         flips = {replay.decision.node.name: Flips() for replay in replays}
         evidence_errors = []
-        runs = runner.each({**self.feed(index, replays), **(extra or {})} for index in indices)
+        runs = loaded.run_each({**self.feed(index, replays), **(extra or {})} for index in indices)
         for index, actual in zip(indices, runs, strict=True):
             if isinstance(actual, RunError):
                 for entries in outputs.values():

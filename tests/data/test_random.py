@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import autocast
-from autocast.data.random import random_feeds
+from autocast.evidence import open_feeds
 from autocast.options import Options
 from autocast.transforms.normalize import load_graph
 from tests.support.models import dense, parse, rows
@@ -13,7 +13,7 @@ TEXT = """g (int64[batch,seq] input_ids, int64[batch,seq] attention_mask, int64[
 
 
 def feeds(**options):
-    made = random_feeds(load_graph(parse(TEXT, {"table": rows(50)["x"]})), Options.of(**options))
+    made = open_feeds(load_graph(parse(TEXT, {"table": rows(50)["x"]})), None, Options.of(**options))
     return [made[index] for index in range(len(made))]
 
 

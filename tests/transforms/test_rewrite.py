@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import autocast
+from autocast.base.reasons import Reason
 from autocast.ir.save import to_proto
 from autocast.options import Options
 from autocast.plan import Plan
@@ -131,7 +132,7 @@ def test_one_cast_serves_all_readers():
 
 def with_plan(model, fp32):
     graph = load_graph(model)
-    converted = apply(graph, Plan(graph.fingerprint, Options.of(), dict.fromkeys(fp32, ""))).converted
+    converted = apply(graph, Plan(graph.fingerprint, Options.of(), dict.fromkeys(fp32, Reason("any")))).converted
     return to_proto(converted.proto, graph.weights)
 
 
@@ -169,5 +170,5 @@ def test_large_weights_are_cast_at_run_time_when_asked():
 def test_a_plan_that_lists_everything_changes_nothing():
     graph = load_graph(dense())
     plan = autocast.convert(dense(), rows()).plan
-    converted = apply(graph, replace(plan, fp32=dict.fromkeys(graph.by_name, ""))).converted
+    converted = apply(graph, replace(plan, fp32=dict.fromkeys(graph.by_name, Reason("any")))).converted
     assert set(types(converted.proto).values()) == {onnx.TensorProto.FLOAT}

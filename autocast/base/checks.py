@@ -1,0 +1,148 @@
+"""Checks of the values that users give to options. Each returns the value in its one stored form."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from autocast.base import syntax
+from autocast.base.errors import UsageError
+from autocast.base.precision import FORMATS
+
+_UNLIMITED = 1 << 62
+_LARGEST_OPSET = 1000
+
+
+def wrong(flag: str, value: object, wanted: str) -> UsageError:
+    return UsageError(f"{flag} must be {wanted}, not {value!r:.80}.")
+
+
+def switch(value: Any, flag: str) -> bool:
+    if not isinstance(value, int) or value not in (False, True):
+        raise wrong(flag, value, "true or false")
+    return bool(value)
+
+
+def text(value: Any, flag: str) -> str:
+    if not isinstance(value, str):
+        raise wrong(flag, value, "text")
+    return value
+
+
+def format_name(value: Any, flag: str) -> str:
+    name = text(value, flag).lower()
+    if name not in FORMATS:
+        raise wrong(flag, value, " or ".join(FORMATS))
+    return name
+
+
+def count(value: Any, flag: str, most: int = _UNLIMITED) -> int:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not is_whole or not 0 <= int(value) <= most:
+        upper_end = "up" if most == _UNLIMITED else f"to {most}"
+        raise wrong(flag, value, f"a whole number from 0 {upper_end}")
+    return int(value)
+
+
+def opset(value: Any, flag: str) -> int:
+    return count(value, flag, _LARGEST_OPSET)
+
+
+def limit(value: Any, flag: str) -> int | None:
+    """A count, where infinity means that there is no limit."""
+    return None if value == math.inf else count(value, flag)
+
+
+def positive(value: Any, flag: str) -> float:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_number or not value > 0:
+        raise wrong(flag, value, "a number above 0")
+    if isinstance(value, int) and value > 1e308:  # float() would overflow
+        return math.inf
+    return float(value)
+
+
+def texts(value: Any, flag: str) -> tuple[str, ...]:
+    """One text or path, or several."""
+    items = [value] if isinstance(value, str | os.PathLike) else value
+    if not isinstance(items, Iterable) or isinstance(items, Mapping):
+        raise wrong(flag, value, "text, or a list of texts")
+    found = []
+    for item in items:
+        entry = os.fspath(item) if isinstance(item, os.PathLike) else item
+        if not isinstance(entry, str):
+            raise wrong(flag, value, "text, or a list of texts")
+        found.append(entry)
+    return tuple(found)
+
+
+def patterns(value: Any, flag: str) -> tuple[str, ...]:
+    given = texts(value, flag)
+    for pattern in given:
+        try:
+            re.compile(pattern)
+        except (re.error, OverflowError, RecursionError) as error:
+            raise UsageError(
+                f"{flag}: '{pattern}' is not a regular expression ({error}). "
+                "Write .* for any text, and put a backslash before a literal bracket."
+            ) from error
+    return given
+
+
+def _entries(value: Any, flag: str, parse: Callable[[Iterable[str]], object]) -> tuple[str, ...]:
+    """Entries in a flag's own syntax. In Python, a mapping from names to lists says the same."""
+    if isinstance(value, Mapping) and all(isinstance(items, list | tuple) for items in value.values()):
+        value = [f"{name}:[{','.join(map(str, items))}]" for name, items in value.items()]
+    entries = texts(value, flag)
+    parse(entries)
+    return entries
+
+
+def shapes(value: Any, flag: str) -> tuple[str, ...]:
+    return _entries(value, flag, syntax.parse_shapes)
+
+
+def plugin_types(value: Any, flag: str) -> tuple[str, ...]:
+    return _entries(value, flag, syntax.parse_plugin_types)
+
+
+def ranges(value: Any, flag: str) -> tuple[str, ...]:
+    if isinstance(value, list | tuple) and value and all(isinstance(bound, numbers.Real) for bound in value):
+        value = {"": value}  # one range, for all inputs
+    return _entries(value, flag, syntax.parse_ranges)
+
+
+def provider(value: Any, flag: str) -> str:
+    return str(syntax.parse_provider(text(value, flag), flag))
+
+
+def providers(value: Any, flag: str) -> tuple[str, ...] | None:
+    return tuple(provider(name, flag) for name in texts(value, flag)) or None
+
+
+def node_rule(value: Any, flag: str) -> Any:
+    if isinstance(value, type) or not callable(getattr(value, "check", None)):
+        raise wrong(flag, value, "an object with a check(node) method")
+    return value
+
+
+def blocked_tensors(value: Any, flag: str) -> dict[str, dict[str, tuple[int, ...]]]:
+    misshapen = wrong(flag, value, 'of the form {op_type: {"inp": [0], "out": [0]}}')
+    if not isinstance(value, Mapping):
+        raise misshapen
+    blocked: dict[str, dict[str, tuple[int, ...]]] = {}
+    for op_type, sides in value.items():
+        if not isinstance(sides, Mapping) or not set(sides) <= {"inp", "out"}:
+            raise misshapen
+        blocked[op_type] = {}
+        for side, indices in sides.items():
+            if not isinstance(indices, list | tuple | set):
+                raise misshapen
+            blocked[op_type][side] = tuple(count(index, f"An index in {flag}") for index in indices)
+    return blocked

@@ -1,0 +1,66 @@
+"""The report's list of nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from autocast.analysis.ranges import Ranges
+from autocast.analysis.work import Work
+from autocast.base.precision import TYPE_NAMES, Format
+from autocast.base.reasons import Heading, Reason
+from autocast.ir.constraints import Constraint, Constraints
+from autocast.ir.graph import Graph
+from autocast.ir.node import Node
+from autocast.ir.operators import Effect
+from autocast.plan import Plan
+from autocast.report.record import Section
+from autocast.transforms.apply import Applied
+
+
+def planned_nodes(applied: Applied, plan: Plan, ranges: Ranges, work: Work) -> list[Section]:
+    """Every node that has a float type to choose."""
+    entries = []
+    for node, constraints in applied.constraints.items():
+        if constraints.unsupported or constraints.is_convertible or Constraint.LOW in constraints.operands:
+            reason = _why_fp32(node, constraints, plan)
+            precision = plan.options.precision.name if reason is None else "fp32"
+            entries.append(_entry(node, precision, reason, ranges, work))
+    return entries
+
+
+def found_nodes(graph: Graph, low: Format, ranges: Ranges, work: Work) -> list[Section]:
+    """The float nodes of another converter's model, which gives no reasons."""
+    entries = []
+    for node in graph.nodes:
+        if any(graph.types.get(value) in TYPE_NAMES for value in node.outputs):
+            precision = low.name if graph.is_low(node) else "fp32"
+            entries.append(_entry(node, precision, None, ranges, work))
+    return entries
+
+
+def _why_fp32(node: Node, constraints: Constraints, plan: Plan) -> Reason | None:
+    if constraints.unsupported:
+        heading = Heading.INTERFACE if node.effect is Effect.INTERFACE else Heading.UNSUPPORTED
+        return Reason(heading, constraints.unsupported)
+    if not constraints.is_convertible or not node.is_among(plan.fp32):
+        return None
+    reason = plan.fp32.get(node.name)
+    if reason is None or not reason.heading:
+        return Reason(Heading.BY_PLAN, "the plan lists it")
+    return reason
+
+
+def _entry(node: Node, precision: str, reason: Reason | None, ranges: Ranges, work: Work) -> Section:
+    return {
+        "name": node.name,
+        "op_type": node.op,
+        "precision": precision,
+        "reason": None if reason is None else str(reason),
+        "work": work.share([node]),
+        "inputs": _bounds(node.inputs, ranges),
+        "outputs": _bounds(node.outputs, ranges),
+    }
+
+
+def _bounds(values: Sequence[str], ranges: Ranges) -> Section:
+    return {value: [ranges[value].min, ranges[value].max] for value in values if value in ranges}

@@ -1,0 +1,87 @@
+"""Runners: the ways to run a 16-bit model so that it really rounds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+from autocast.analysis.dependence import shape_inputs
+from autocast.calibration.profile import InputTally, profile
+from autocast.calibration.sessions import LoadedModel, on_runtime, on_tensorrt
+from autocast.data.inputs import Feed
+from autocast.ir.graph import Graph
+from autocast.options import Options
+from autocast.runtime.providers import Backend, plugin_paths, select
+from autocast.runtime.tensorrt import require_tensorrt
+from autocast.transforms.interface import with_fp32_interface
+from autocast.verify.emulation import emulate
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What a model is going to be run on."""
+
+    feeds: Iterable[Feed]  # read lazily, and only by a runner that must know the shapes in advance
+    count: int
+    reference_backend: Backend  # where the original ran
+
+
+class Runner(Protocol):
+    @property
+    def name(self) -> str:
+        """What the report calls it."""
+
+    def load(self, graph: Graph, workload: Workload) -> AbstractContextManager[LoadedModel]:
+        """The model, taking and giving FP32 in place of 16 bits."""
+
+
+@dataclass(frozen=True)
+class Emulator:
+    """Runs the emulated model where the original ran."""
+
+    name: str = "emulation"
+
+    def load(self, graph: Graph, workload: Workload) -> AbstractContextManager[LoadedModel]:
+        return on_runtime(emulate(graph).proto, graph.weights, workload.reference_backend, workload.count)
+
+
+@dataclass(frozen=True)
+class Device:
+    """Runs the real model on one of ONNX Runtime's providers."""
+
+    backend: Backend
+
+    @property
+    def name(self) -> str:
+        return str(self.backend)
+
+    def load(self, graph: Graph, workload: Workload) -> AbstractContextManager[LoadedModel]:
+        return on_runtime(with_fp32_interface(graph).proto, graph.weights, self.backend)
+
+
+@dataclass(frozen=True)
+class TensorRT:
+    """Runs the real model as a TensorRT engine."""
+
+    name: str
+    plugins: tuple[str, ...]
+
+    def load(self, graph: Graph, workload: Workload) -> AbstractContextManager[LoadedModel]:
+        tally = InputTally(shape_inputs(graph))
+        for feed in workload.feeds:
+            tally.add(feed)
+        shapes = profile(graph, tally.shapes, tally.values)
+        return on_tensorrt(with_fp32_interface(graph).proto, graph.weights, shapes, self.plugins)
+
+
+def choose_runner(options: Options) -> Runner:
+    """The runner that ``--verify_on`` asks for. A device that does not load is an error."""
+    device = options.device
+    if device is None:
+        return Emulator()
+    if device.kind != "trt":
+        return Device(select([device]))
+    require_tensorrt()
+    return TensorRT(str(device), plugin_paths(options.trt_plugins))
