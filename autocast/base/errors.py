@@ -1,9 +1,14 @@
-"""What can go wrong. A message names the thing, what was found, what was expected and the mend."""
+"""What can go wrong. A message names the thing, what was found, what was expected and the fix."""
 
 import difflib
 from collections.abc import Iterable
+from typing import NamedTuple
 
-EXIT_FAULT, EXIT_USAGE, EXIT_TOLERANCE = 1, 2, 3
+EXIT_FAULT = 1
+EXIT_USAGE = 2
+EXIT_TOLERANCE = 3
+
+_MAX_BRIEF_CHARACTERS = 500
 
 
 class AutocastError(Exception):
@@ -35,46 +40,61 @@ class OutputError(AutocastError, OSError):
 
 
 class NoKernelError(ModelError):
-    """The model is sound, but the providers in use cannot run one of its operators."""
+    """The model is valid, but the providers in use cannot run one of its operators."""
 
 
 class RunError(CalibrationDataError):
     """A model failed on one feed."""
 
 
-def explain(error: Exception) -> tuple[int, str]:
+class Explanation(NamedTuple):
+    exit_code: int
+    message: str
+
+
+def explain(error: Exception) -> Explanation:
     """The exit code and the message for an error."""
     if isinstance(error, ToleranceError):
-        return EXIT_TOLERANCE, str(error)
+        return Explanation(EXIT_TOLERANCE, str(error))
+    if type(error) is AutocastError:  # only its subclasses are the user's to fix
+        return Explanation(EXIT_FAULT, str(error))
     if isinstance(error, AutocastError):
-        return EXIT_FAULT if type(error) is AutocastError else EXIT_USAGE, str(error)
+        return Explanation(EXIT_USAGE, str(error))
     if isinstance(error, MemoryError):
-        return EXIT_FAULT, "Out of memory. Use smaller samples, or a larger machine."
-    return EXIT_FAULT, (
+        return Explanation(EXIT_FAULT, "Out of memory. Use smaller samples, or a larger machine.")
+    message = (
         f"{type(error).__name__}: {brief(error)}. This is a fault in autocast, or in a rule or script of yours; "
         "--log_level DEBUG shows where."
     )
+    return Explanation(EXIT_FAULT, message)
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the known word nearest to ``word``, or nothing."""
-    by_lower = {name.lower(): name for name in known}
-    near = difflib.get_close_matches(word.lower(), by_lower, n=1)
-    return f" Did you mean '{by_lower[near[0]]}'?" if near else ""
+    """A sentence that offers the known word nearest to ``word``, or an empty string."""
+    by_lowercase = {name.lower(): name for name in known}
+    matches = difflib.get_close_matches(word.lower(), by_lowercase, n=1)
+    if not matches:
+        return ""
+    return f" Did you mean '{by_lowercase[matches[0]]}'?"
 
 
 def listing(names: Iterable[str], most: int = 5) -> str:
     """The first few names, quoted, and a count of the rest."""
-    every = list(names)
-    shown = ", ".join(f"'{name}'" for name in every[:most])
-    return f"{shown} and {len(every) - most} more" if len(every) > most else shown
+    all_names = list(names)
+    shown = ", ".join(f"'{name}'" for name in all_names[:most])
+    if len(all_names) > most:
+        return f"{shown} and {len(all_names) - most} more"
+    return shown
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    """A count with its noun: "1 node", "1,200 nodes"."""
+    plural = "" if count == 1 else "s"
+    return f"{count:,} {noun}{plural}"
 
 
 def brief(error: BaseException) -> str:
-    """Another library's error, on one line."""
+    """Another library's error message, on one line and without its final full stop."""
     text = getattr(error, "strerror", None) or str(error) or type(error).__name__
-    return " ".join(text.split())[:500].rstrip(".")
+    one_line = " ".join(text.split())
+    return one_line[:_MAX_BRIEF_CHARACTERS].rstrip(".")

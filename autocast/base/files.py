@@ -11,11 +11,14 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from autocast.base.errors import OutputError, UsageError, brief
 
 AnyPath = str | os.PathLike[str]
 Bytes = bytes | memoryview
+
+_MAX_NAME_IN_DRAFT = 120  # characters of an output's name that the names of its drafts repeat
 
 
 def same_file(first: Path, second: Path) -> bool:
@@ -31,7 +34,7 @@ def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
     for source in inputs:
         if same_file(path, source):
             raise UsageError(f"{path}: writing this would overwrite the input {source}. Choose another name.")
-    with _blaming(path):
+    with _as_output_error(path):
         if path.is_dir():
             raise OutputError(f"{path}: this is a folder. Give the name of a file.")
         if path.exists() and not path.is_file():
@@ -39,10 +42,11 @@ def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
         if not path.parent.is_dir():
             raise OutputError(f"{path}: the folder {path.parent} does not exist. Create it first.")
         with Drafts(path) as drafts:
-            drafts.write([])
+            drafts.write([])  # an empty file proves that the folder is writable
 
 
 def check_outputs(outputs: Sequence[Path], inputs: Sequence[Path]) -> None:
+    """Refuse outputs that cannot be written, or that would replace an input or each other."""
     for number, path in enumerate(outputs):
         check_writable(path, inputs)
         if any(same_file(path, other) for other in outputs[:number]):
@@ -52,11 +56,13 @@ def check_outputs(outputs: Sequence[Path], inputs: Sequence[Path]) -> None:
 def default_output(source: AnyPath, tag: str, suffix: str = ".onnx") -> Path:
     """``NAME.tag.onnx`` beside ``NAME.onnx``, or beside a source of any other name."""
     folder, name = os.path.split(source)
-    return Path(folder, f"{re.sub(r'(?i)[.]onnx$', '', name)}.{tag}{suffix}")
+    stem = re.sub(r"(?i)[.]onnx$", "", name)
+    return Path(folder, f"{stem}.{tag}{suffix}")
 
 
 @contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def _as_output_error(path: Path) -> Iterator[None]:
+    """Turn an ``OSError`` into an ``OutputError`` that names ``path``."""
     try:
         yield
     except OutputError:
@@ -70,7 +76,7 @@ class Drafts:
 
     def __init__(self, output: Path) -> None:
         self._output = output
-        self._prefix = f".{output.name[:120]}."
+        self._prefix = f".{output.name[:_MAX_NAME_IN_DRAFT]}."
         self._paths: list[Path] = []
 
     def __enter__(self) -> Drafts:
@@ -78,40 +84,47 @@ class Drafts:
 
     def __exit__(self, *_: object) -> None:
         for path in self._paths:
-            with suppress(OSError):
-                path.unlink()
+            _remove(path)
 
     def write(self, chunks: Iterable[Bytes]) -> Path:
+        """Write a new draft, flush it to the disk, and return its path."""
         path = self._output.with_name(f"{self._prefix}{secrets.token_hex(6)}.partial")
         self._paths.append(path)
-        with _blaming(self._output), path.open("xb") as file:
+        with _as_output_error(self._output), path.open("xb") as file:
             file.writelines(chunks)
             file.flush()
             os.fsync(file.fileno())
         return path
 
     def publish(self, draft: Path, target: Path) -> None:
-        with _blaming(target):
+        """Rename a draft to ``target``, keeping the permissions of a file that it replaces."""
+        with _as_output_error(target):
             if target.is_file():
                 shutil.copymode(target, draft)
             os.replace(draft, target)
 
     def keep(self, draft: Path) -> None:
-        """Spare a draft that a published file may come to point at."""
+        """Exempt a draft from removal, because a published file may come to point at it."""
         self._paths.remove(draft)
 
     def sweep(self) -> None:
-        """Remove every draft of this output and of its data file, those of a killed run too."""
+        """Mark for removal every draft of this output and of its data file, those of a killed run too."""
         pattern = re.compile(re.escape(self._prefix) + r"(data\.)?[0-9a-f]{12}\.partial")
         with suppress(OSError):
             self._paths = [path for path in self._output.parent.iterdir() if pattern.fullmatch(path.name)]
 
 
 def write_whole(path: Path, chunks: Iterable[Bytes]) -> None:
-    """Replace ``path`` in one step."""
+    """Replace ``path`` atomically."""
     with Drafts(path) as drafts:
-        drafts.publish(drafts.write(chunks), path)
+        draft = drafts.write(chunks)
+        drafts.publish(draft, path)
         drafts.sweep()
+
+
+class FilePosition(NamedTuple):
+    path: Path
+    offset: int
 
 
 class Spool:
@@ -122,8 +135,8 @@ class Spool:
     def __init__(self) -> None:
         self._path: Path | None = None
 
-    def append(self, chunks: Iterable[Bytes]) -> tuple[Path, int]:
-        """Returns the file and the offset at which the bytes begin."""
+    def append(self, chunks: Iterable[Bytes]) -> FilePosition:
+        """Write the bytes at the next aligned offset, and return where they begin."""
         folder = Path(tempfile.gettempdir())
         try:
             if self._path is None:
@@ -132,13 +145,14 @@ class Spool:
                 self._path = Path(name).resolve()
                 weakref.finalize(self, _remove, self._path)
             with self._path.open("ab") as file:
-                file.write(bytes(-file.tell() % self.ALIGNMENT))
+                padding = -file.tell() % self.ALIGNMENT
+                file.write(bytes(padding))
                 offset = file.tell()
                 file.writelines(chunks)
         except OSError as error:
             message = f"{folder}: cannot write scratch data: {brief(error)}. Point TMPDIR at a larger disk."
             raise OutputError(message) from error
-        return self._path, offset
+        return FilePosition(self._path, offset)
 
 
 def _remove(path: Path) -> None:

@@ -28,15 +28,28 @@ class _Formatter(logging.Formatter):
 
 def configure_logging(level: int | str = logging.INFO, log_file: str | os.PathLike[str] | None = None) -> None:
     """Send this package's logs at ``level`` and above to stderr, and to ``log_file`` if one is given."""
-    if isinstance(level, str) and (level := level.upper()) not in LEVELS:
-        raise UsageError(f"The log level '{level}' is unknown. Use one of {', '.join(LEVELS)}.")
+    if isinstance(level, str):
+        level = level.upper()
+        if level not in LEVELS:
+            raise UsageError(f"The log level '{level}' is unknown. Use one of {', '.join(LEVELS)}.")
     handlers: list[logging.Handler] = [logging.StreamHandler()]
     if log_file is not None:
-        try:
-            os.makedirs(os.path.dirname(os.path.abspath(log_file)), exist_ok=True)
-            handlers.append(logging.FileHandler(log_file, encoding="utf-8"))
-        except OSError as error:
-            raise OutputError(f"{log_file}: cannot write the log: {brief(error)}.") from error
+        handlers.append(_file_handler(log_file))
+    _replace_handlers(handlers)
+    logger.setLevel(level)
+
+
+def _file_handler(log_file: str | os.PathLike[str]) -> logging.Handler:
+    try:
+        folder = os.path.dirname(os.path.abspath(log_file))
+        os.makedirs(folder, exist_ok=True)
+        return logging.FileHandler(log_file, encoding="utf-8")
+    except OSError as error:
+        raise OutputError(f"{log_file}: cannot write the log: {brief(error)}.") from error
+
+
+def _replace_handlers(handlers: list[logging.Handler]) -> None:
+    """Install ``handlers`` in place of those from an earlier call. The application's own handlers stay."""
     for handler in _handlers:
         logger.removeHandler(handler)
         handler.close()
@@ -44,7 +57,6 @@ def configure_logging(level: int | str = logging.INFO, log_file: str | os.PathLi
     for handler in handlers:
         handler.setFormatter(_Formatter())
         logger.addHandler(handler)
-    logger.setLevel(level)
 
 
 def warn(message: str) -> None:
@@ -63,6 +75,7 @@ def warnings_so_far() -> list[str]:
 
 @contextmanager
 def keeping_warnings() -> Iterator[None]:
+    """Collect the warnings of this block for ``warnings_so_far``."""
     token = _warnings.set([])
     try:
         yield
@@ -73,19 +86,22 @@ def keeping_warnings() -> Iterator[None]:
 @contextmanager
 def progress(title: str, total: int | None, unit: str) -> Iterator[Callable[[], object]]:
     """Yields a function to call after each step: a bar on a terminal, else an occasional line."""
-    if sys.stderr is not None and sys.stderr.isatty() and logger.level <= logging.INFO:
+    is_terminal = sys.stderr is not None and sys.stderr.isatty()
+    if is_terminal and logger.level <= logging.INFO:
         from tqdm import tqdm
 
         with tqdm(desc=title, total=total, unit=unit, leave=False) as bar:
             yield bar.update
         return
-    done, last = 0, time.monotonic()
+    done = 0
+    last_logged = time.monotonic()
+    of_total = f" of {total}" if total else ""
 
     def step() -> None:
-        nonlocal done, last
+        nonlocal done, last_logged
         done += 1
-        if time.monotonic() - last >= SECONDS_BETWEEN_LINES:
-            last = time.monotonic()
-            logger.info("%s: %d%s %ss", title, done, f" of {total}" if total else "", unit)
+        if time.monotonic() - last_logged >= SECONDS_BETWEEN_LINES:
+            last_logged = time.monotonic()
+            logger.info("%s: %d%s %ss", title, done, of_total, unit)
 
     yield step

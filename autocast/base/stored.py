@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,12 +18,16 @@ T = TypeVar("T")
 
 _NON_FINITE = {"Infinity": math.inf, "-Infinity": -math.inf, "NaN": math.nan}
 _NOUNS = {str: "text", int: "a whole number", bool: "true or false", list: "a list", dict: "a table"}
+_MULTILINE_LEVELS = 2
+_FLOAT_SAFE_INTEGER = 1 << 1000  # float() overflows a little above this
 
 
 def strict(value: Any) -> Any:
     """A copy that is strict JSON: infinities and NaN become the strings that ``float`` reads."""
     if isinstance(value, float) and not math.isfinite(value):
-        return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+        if math.isnan(value):
+            return "NaN"
+        return "Infinity" if value > 0 else "-Infinity"
     if isinstance(value, Mapping):
         return {key: strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -36,23 +40,29 @@ def header(kind: str, version: int) -> dict[str, Any]:
 
 
 def is_ours(path: Path) -> bool:
-    """Whether the file begins as those that are written here do."""
+    """Whether the file begins with the header that autocast writes."""
     with suppress(OSError), path.open("rb") as file:
         return b'"format": "autocast-' in file.read(64)
     return False
 
 
-def _layout(value: Any, depth: int) -> str:
+def _one_line(value: Any) -> str:
+    return json.dumps(value, allow_nan=False, ensure_ascii=False)
+
+
+def _format_json(value: Any, depth: int = 0) -> str:
     """JSON with a line for each entry of the two outer levels, so that files diff well."""
-    if depth == 2 or not value or not isinstance(value, dict | list):
-        return json.dumps(value, allow_nan=False, ensure_ascii=False)
-    entries: Iterable[str]
+    if depth == _MULTILINE_LEVELS or not value or not isinstance(value, dict | list):
+        return _one_line(value)
     if isinstance(value, dict):
-        brackets, entries = "{}", (f"{_layout(k, 2)}: {_layout(v, depth + 1)}" for k, v in value.items())
+        opening, closing = "{}"
+        entries = [f"{_one_line(key)}: {_format_json(item, depth + 1)}" for key, item in value.items()]
     else:
-        brackets, entries = "[]", (_layout(item, depth + 1) for item in value)
-    indent = "\n" + "  " * depth
-    return f"{brackets[0]}{indent}  " + f",{indent}  ".join(entries) + indent + brackets[1]
+        opening, closing = "[]"
+        entries = [_format_json(item, depth + 1) for item in value]
+    indent = "  " * depth
+    body = ",\n".join(f"{indent}  {entry}" for entry in entries)
+    return f"{opening}\n{body}\n{indent}{closing}"
 
 
 def write_text(path: AnyPath, text: str) -> None:
@@ -61,7 +71,7 @@ def write_text(path: AnyPath, text: str) -> None:
 
 
 def write_json(path: AnyPath, document: Mapping[str, Any]) -> None:
-    write_text(path, _layout(strict(document), 0) + "\n")
+    write_text(path, _format_json(strict(document)) + "\n")
 
 
 def read_text(path: AnyPath, limit: int = MAX_BYTES) -> str:
@@ -78,6 +88,7 @@ def read_text(path: AnyPath, limit: int = MAX_BYTES) -> str:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A JSON object as a dict. Raises ``ValueError`` if a key has two different values."""
     table: dict[str, Any] = {}
     for key, value in pairs:
         if table.setdefault(key, value) != value:
@@ -101,17 +112,18 @@ def read_json(path: AnyPath, kind: str, version: int) -> Entry:
 
 @dataclass(frozen=True)
 class Entry:
-    """A value from a stored file that knows where it stands, so that a wrong one is refused by name."""
+    """A value from a stored file, with its place in that file, so that an error can name it."""
 
     value: Any
     file: str
-    place: str = ""
+    place: str = ""  # such as "nodes[3].name"; empty for the whole file
 
     def refuse(self, complaint: str) -> NoReturn:
         subject = f"'{self.place}'" if self.place else "the file"
         raise UsageError(f"{self.file}: {subject} {complaint}")
 
     def of(self, kind: type[T]) -> T:
+        """The value, which must be of exactly this type."""
         if type(self.value) is not kind:
             self.refuse(f"must be {_NOUNS[kind]}, not {self.value!r:.60}.")
         return self.value
@@ -119,7 +131,8 @@ class Entry:
     def number(self) -> float:
         if isinstance(self.value, str) and self.value in _NON_FINITE:
             return _NON_FINITE[self.value]
-        if type(self.value) is not float and not (type(self.value) is int and abs(self.value) < 1 << 1000):
+        is_usable_integer = type(self.value) is int and abs(self.value) < _FLOAT_SAFE_INTEGER
+        if type(self.value) is not float and not is_usable_integer:
             self.refuse(f"must be a number, not {self.value!r:.60}.")
         return float(self.value)
 
@@ -138,7 +151,8 @@ class Entry:
     def __getitem__(self, key: str) -> Entry:
         if key not in self.of(dict):
             self.refuse(f"lacks the key '{key}'.")
-        return Entry(self.value[key], self.file, f"{self.place}.{key}" if self.place else key)
+        place = f"{self.place}.{key}" if self.place else key
+        return Entry(self.value[key], self.file, place)
 
     def items(self) -> list[tuple[str, Entry]]:
         return [(key, self[key]) for key in self.of(dict)]

@@ -6,12 +6,14 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from autocast.base.errors import UsageError, suggestion
 
 PROVIDERS = ("cpu", "cuda", "trt", "dml", "webgpu")
 PLUGIN_TYPES = ("fp32", "fp16", "bf16", "int64", "int32", "int8", "uint8", "bool")
 
+_DIMENSION_LIMIT = 1 << 62
 _NAMED_LIST = re.compile(r"(?:(?P<name>.*):)?\[(?P<items>[^\[\]]*)\]", re.DOTALL)
 _PLUGIN = re.compile(r"(?P<op>[^:\[\]]+):(?:(?P<all>\w+)|\[(?P<inputs>[\w,]*)\]:\[(?P<outputs>[\w,]*)\])")
 
@@ -22,7 +24,9 @@ class Provider:
     device: int = 0
 
     def __str__(self) -> str:
-        return f"{self.kind}:{self.device}" if self.kind in ("cuda", "dml") or self.device else self.kind
+        if self.kind in ("cuda", "dml") or self.device:
+            return f"{self.kind}:{self.device}"
+        return self.kind
 
 
 @dataclass(frozen=True)
@@ -33,22 +37,39 @@ class PluginTypes:
     outputs: tuple[str, ...]
 
 
+class Shard(NamedTuple):
+    """Every ``step``-th feed, starting at feed ``first``."""
+
+    first: int
+    step: int
+
+
+class _NamedList(NamedTuple):
+    name: str  # empty if there is none
+    items: list[str]
+
+
 def parse_provider(text: str, flag: str) -> Provider:
-    kind, colon, device = text.strip().lower().removesuffix("executionprovider").partition(":")
-    kind = "trt" if kind == "tensorrt" else kind
-    if kind not in PROVIDERS or (colon and not re.fullmatch(r"[0-9]{1,4}", device)):
-        raise UsageError(
-            f"{flag}: '{text}' is not a provider. Use cpu, cuda[:N], trt, dml[:N] or webgpu."
-            + (suggestion(kind, PROVIDERS) if kind not in PROVIDERS else "")
-        )
+    """``cuda`` or ``cuda:1``, or ONNX Runtime's own name, such as ``CUDAExecutionProvider``."""
+    short_name = text.strip().lower().removesuffix("executionprovider")
+    kind, colon, device = short_name.partition(":")
+    if kind == "tensorrt":
+        kind = "trt"
+    message = f"{flag}: '{text}' is not a provider. Use cpu, cuda[:N], trt, dml[:N] or webgpu."
+    if kind not in PROVIDERS:
+        raise UsageError(message + suggestion(kind, PROVIDERS))
+    if colon and not re.fullmatch(r"[0-9]{1,4}", device):
+        raise UsageError(message)
     return Provider(kind, int(device or 0))
 
 
-def _named_list(text: str) -> tuple[str, list[str]]:
+def _named_list(text: str) -> _NamedList:
+    """``name:[a,b]`` or ``[a,b]``. Raises ``ValueError`` for anything else."""
     match = _NAMED_LIST.fullmatch(text.strip())
     if match is None:
         raise ValueError(text)
-    return match["name"] or "", match["items"].split(",") if match["items"].strip() else []
+    items = match["items"].split(",") if match["items"].strip() else []
+    return _NamedList(match["name"] or "", items)
 
 
 def parse_shapes(entries: Iterable[str]) -> dict[str, tuple[int, ...]]:
@@ -57,11 +78,12 @@ def parse_shapes(entries: Iterable[str]) -> dict[str, tuple[int, ...]]:
     for entry in entries:
         try:
             name, items = _named_list(entry)
-            shapes[name] = tuple(map(int, items))
-            if not name or any(not 0 <= size < 1 << 62 for size in shapes[name]):
+            shape = tuple(map(int, items))
+            if not name or not all(0 <= size < _DIMENSION_LIMIT for size in shape):
                 raise ValueError(entry)
         except ValueError:
             raise UsageError(f"--input_shapes: cannot read '{entry}'. Write 'name:[1,3,224,224]'.") from None
+        shapes[name] = shape
     return shapes
 
 
@@ -85,22 +107,32 @@ def parse_plugin_types(entries: Iterable[str]) -> dict[str, PluginTypes]:
     """``Op:fp16`` or ``Op:[fp16,fp32]:[fp16]``."""
     plugins = {}
     for entry in entries:
-        match = _PLUGIN.fullmatch(entry.replace(" ", ""))
-        if match is not None:
-            sides = [(match["all"] or match[side]).lower().split(",") for side in ("inputs", "outputs")]
-            inputs, outputs = (tuple(filter(None, side)) for side in sides)
-        if match is None or not {*inputs, *outputs} <= set(PLUGIN_TYPES):
+        try:
+            match = _PLUGIN.fullmatch(entry.replace(" ", ""))
+            if match is None:
+                raise ValueError(entry)
+            inputs = _type_names(match["all"] or match["inputs"])
+            outputs = _type_names(match["all"] or match["outputs"])
+        except ValueError:
             raise UsageError(
                 f"--trt_plugins_precision: cannot read '{entry}'. Write 'Op:fp16' or "
                 f"'Op:[fp16,fp32]:[fp16]', with types from {', '.join(PLUGIN_TYPES)}."
-            )
+            ) from None
         plugins[match["op"]] = PluginTypes(inputs, outputs)
     return plugins
 
 
-def parse_shard(text: str) -> tuple[int, int]:
+def _type_names(text: str) -> tuple[str, ...]:
+    """The types in ``fp16,fp32``. Raises ``ValueError`` if one is unknown."""
+    names = tuple(name for name in text.lower().split(",") if name)
+    if not set(names) <= set(PLUGIN_TYPES):
+        raise ValueError(text)
+    return names
+
+
+def parse_shard(text: str) -> Shard:
     """``I/N``, counted from 0."""
-    match = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", text.strip())
-    if match is None or int(match[1]) >= int(match[2]):
+    match = re.fullmatch(r"(?P<first>[0-9]{1,9})/(?P<step>[0-9]{1,9})", text.strip())
+    if match is None or int(match["first"]) >= int(match["step"]):
         raise UsageError(f"--shard: cannot read '{text}'. Write I/N with I from 0 to N-1, such as 0/4.")
-    return int(match[1]), int(match[2])
+    return Shard(int(match["first"]), int(match["step"]))
