@@ -22,6 +22,6 @@ def _session(source: int, target: int) -> Any:
 
 
 def cast(values: NDArray[Any], source: int, target: int) -> NDArray[Any]:
-    """``values`` is flat, and the types are ONNX's numbers."""
+    """The flat array ``values``, cast from the ONNX element type ``source`` to ``target``."""
     result: NDArray[Any] = _session(source, target).run(None, {"x": values})[0]
     return result

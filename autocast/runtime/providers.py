@@ -49,9 +49,12 @@ class Backend:
 
 
 def provider_options(provider: Provider, plugins: Sequence[str]) -> dict[str, str]:
-    options = {} if provider.kind in ("cpu", "webgpu") else {"device_id": str(provider.device)}
+    """The options that ONNX Runtime is given for this provider."""
+    options = {}
+    if provider.kind not in ("cpu", "webgpu"):
+        options["device_id"] = str(provider.device)
     if provider.kind == "cuda":
-        options["use_tf32"] = "0"  # TF32 has FP16's ten digits, and would hide the error being measured
+        options["use_tf32"] = "0"  # TF32 has FP16's 10-bit mantissa, and would hide the error being measured
     if provider.kind == "trt" and plugins:
         options["trt_extra_plugin_lib_paths"] = ";".join(plugins)
     return options
@@ -65,19 +68,24 @@ def _webgpu_devices() -> list[Any]:
     return [device for device in onnxruntime().get_ep_devices() if device.ep_name == _NAMES["webgpu"]]
 
 
+def _add_webgpu(settings: Any, provider: Provider) -> None:
+    """Add WebGPU to the session options. It is a plugin provider, and so is chosen by device, not by name."""
+    devices = _webgpu_devices()
+    if provider.device >= len(devices):
+        raise ProviderError(f"The provider '{provider}' finds no device. {_FIXES['webgpu']}")
+    settings.add_provider_for_devices([devices[provider.device]], {})
+
+
 def create_session(model: bytes, settings: Any, backend: Backend) -> Any:
     """An ``InferenceSession`` on exactly these providers, with the CPU for the nodes that they lack."""
-    listed = []
+    by_name = []
     for provider in backend.providers:
         if provider.kind == "webgpu":
-            if not (devices := _webgpu_devices()[provider.device :]):
-                raise ProviderError(f"The provider '{provider}' finds no device. {_FIXES['webgpu']}")
-            settings.add_provider_for_devices(devices[:1], {})
+            _add_webgpu(settings, provider)
         else:
-            listed.append((_NAMES[provider.kind], provider_options(provider, backend.plugins)))
-    session = onnxruntime().InferenceSession(
-        model, settings, providers=None if settings.has_providers() else listed, enable_fallback=0
-    )
+            by_name.append((_NAMES[provider.kind], provider_options(provider, backend.plugins)))
+    providers = None if settings.has_providers() else by_name
+    session = onnxruntime().InferenceSession(model, settings, providers=providers, enable_fallback=0)
     for provider in backend.providers:
         # Even without fallback, a provider whose libraries are missing is dropped in silence.
         if _NAMES[provider.kind] not in session.get_providers():
@@ -85,8 +93,8 @@ def create_session(model: bytes, settings: Any, backend: Backend) -> Any:
     return session
 
 
-def _fault(provider: Provider, plugins: tuple[str, ...]) -> str | None:
-    """Why the provider does not load, if it does not."""
+def _try_loading(provider: Provider, plugins: tuple[str, ...]) -> str | None:
+    """Load a tiny model on the provider. Returns why that failed, or ``None`` if it worked."""
     ort = onnxruntime()
     if provider.kind != "webgpu" and _NAMES[provider.kind] not in ort.get_available_providers():
         return f"The provider '{provider}' is not in this build of ONNX Runtime. {_FIXES[provider.kind]}"
@@ -97,7 +105,8 @@ def _fault(provider: Provider, plugins: tuple[str, ...]) -> str | None:
         with redirect_stdout(io.StringIO()):
             if provider.kind in ("cuda", "trt"):
                 ort.preload_dlls()
-            create_session(one_node_model("Relu", FLOAT, FLOAT), settings, Backend((provider,), plugins))
+            model = one_node_model("Relu", FLOAT, FLOAT)
+            create_session(model, settings, Backend((provider,), plugins))
     except ProviderError as error:
         return str(error)
     except Exception as error:  # ONNX Runtime's errors share no base class
@@ -106,7 +115,7 @@ def _fault(provider: Provider, plugins: tuple[str, ...]) -> str | None:
 
 
 def load_plugins(paths: Sequence[str]) -> None:
-    """ONNX Runtime only warns about a plugin library that fails to load."""
+    """Load TensorRT plugin libraries, and raise if one fails, because ONNX Runtime would only warn."""
     for path in paths:
         try:
             ctypes.CDLL(path)
@@ -115,6 +124,7 @@ def load_plugins(paths: Sequence[str]) -> None:
 
 
 def plugin_paths(paths: Sequence[str]) -> tuple[str, ...]:
+    """The absolute paths of the plugin libraries, which must exist."""
     for path in paths:
         if not os.path.isfile(path):
             raise ProviderError(f"--trt_plugins: {path} does not exist. Give the path of a plugin library.")
@@ -124,16 +134,18 @@ def plugin_paths(paths: Sequence[str]) -> tuple[str, ...]:
 def select(providers: Sequence[Provider], plugins: Sequence[str] = ()) -> Backend:
     """The providers that load. One that does not is an error, unless the CPU was listed too."""
     libraries = plugin_paths(plugins)
-    if clash := wheel_clash():
+    clash = wheel_clash()
+    if clash:
         warn(clash)
     usable = []
     for provider in providers:
-        if provider == CPU or (fault := _fault(provider, libraries)) is None:
+        failure = None if provider == CPU else _try_loading(provider, libraries)
+        if failure is None:
             usable.append(provider)
         elif CPU in providers:
-            warn(f"{fault} Going on without it, because cpu is listed too.")
+            warn(f"{failure} Going on without it, because cpu is listed too.")
         else:
-            raise ProviderError(f"{fault} {clash or ''}".strip())
+            raise ProviderError(f"{failure} {clash or ''}".strip())
     if any(provider.kind == "trt" for provider in usable):
         load_plugins(libraries)
     return Backend(tuple(usable), libraries)

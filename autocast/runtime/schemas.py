@@ -20,17 +20,24 @@ class Signature:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     allowed: Mapping[str, frozenset[str]]
-    standard: bool
+    standard: bool  # whether ONNX defines the operator, rather than ONNX Runtime
 
     def input(self, index: int) -> str:
-        """Operands past the last parameter repeat it, as variadic ones do."""
-        return self.inputs[min(index, len(self.inputs) - 1)] if self.inputs else ""
+        return _variable_at(self.inputs, index)
 
     def output(self, index: int) -> str:
-        return self.outputs[min(index, len(self.outputs) - 1)] if self.outputs else ""
+        return _variable_at(self.outputs, index)
 
     def types(self, variable: str) -> frozenset[str]:
+        """The types that a variable allows. A fixed type, such as ``tensor(int64)``, allows only itself."""
         return self.allowed.get(variable, frozenset([variable]))
+
+
+def _variable_at(variables: tuple[str, ...], index: int) -> str:
+    """The type variable of an operand. Operands past the last parameter repeat it, as variadic ones do."""
+    if not variables:
+        return ""
+    return variables[min(index, len(variables) - 1)]
 
 
 @cache
@@ -42,21 +49,26 @@ def _runtime_schemas() -> dict[tuple[str, str], list[Any]]:
     return dict(by_name)
 
 
+def _runtime_schema(domain: str, op_type: str, opset: int) -> Any:
+    """ONNX Runtime's newest schema of the operator that this opset has, or ``None``."""
+    versions = _runtime_schemas().get((domain, op_type), ())
+    available = [schema for schema in versions if schema.since_version <= opset]
+    return max(available, key=lambda schema: schema.since_version, default=None)
+
+
 @cache
 def signature(domain: str, op_type: str, opset: int) -> Signature | None:
-    """``None`` for an operator that nothing here knows, such as a TensorRT plugin."""
+    """The operator's signature, or ``None`` if neither library knows it, as with a TensorRT plugin."""
     schema: Any
-    if standard := onnx.defs.has(op_type, opset, domain):
+    standard = onnx.defs.has(op_type, opset, domain)
+    if standard:
         schema = onnx.defs.get_schema(op_type, opset, domain)
     else:
-        known = [s for s in _runtime_schemas().get((domain, op_type), ()) if s.since_version <= opset]
-        if not known:
-            return None
-        schema = max(known, key=lambda s: s.since_version)
-    attribute = "type_str" if standard else "typeStr"
-    return Signature(
-        tuple(getattr(parameter, attribute) for parameter in schema.inputs),
-        tuple(getattr(parameter, attribute) for parameter in schema.outputs),
-        {c.type_param_str: frozenset(c.allowed_type_strs) for c in schema.type_constraints},
-        standard,
-    )
+        schema = _runtime_schema(domain, op_type, opset)
+    if schema is None:
+        return None
+    type_field = "type_str" if standard else "typeStr"  # the two libraries spell it differently
+    inputs = tuple(getattr(parameter, type_field) for parameter in schema.inputs)
+    outputs = tuple(getattr(parameter, type_field) for parameter in schema.outputs)
+    allowed = {rule.type_param_str: frozenset(rule.allowed_type_strs) for rule in schema.type_constraints}
+    return Signature(inputs, outputs, allowed, standard)

@@ -16,19 +16,23 @@ from autocast.runtime.library import FATAL_ONLY, onnxruntime
 from autocast.runtime.providers import Backend, create_session
 
 _NO_KERNEL = re.compile(r"NOT_IMPLEMENTED|not a registered function/op|No Op registered|Provider type for")
-_MOST_THREADS = 32
+_CPP_LOCATION = re.compile(r"/onnxruntime_src/\S+:\d+ (?:.*?\)(?: const)? (?:\[with .*?\] )?)?")
+_STATUS_PREFIX = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : ")
+_MAX_THREADS = 32
 
 
 @dataclass(frozen=True)
 class Tuning:
-    optimise: bool
-    pack: bool
+    optimise: bool  # whether ONNX Runtime optimises the graph
+    pack: bool  # whether it prepacks the weights
     lanes: int  # how many runs go on at once
 
 
 def _cores() -> int:
-    """Those that this process may use, which under Slurm are fewer than the machine has."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """How many cores this process may use, which under Slurm is fewer than the machine has."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 class _Runner(OnnxrtRunner):  # type: ignore[misc]
@@ -40,7 +44,8 @@ class _Runner(OnnxrtRunner):  # type: ignore[misc]
     def infer_impl(self, feed_dict: dict[str, Any]) -> dict[str, Any]:
         # The base class takes no sequences, and imports PyTorch wherever that is installed.
         names = [output.name for output in self.sess.get_outputs()]
-        return dict(zip(names, self.sess.run(None, feed_dict, self.run_options), strict=True))
+        values = self.sess.run(None, feed_dict, self.run_options)
+        return dict(zip(names, values, strict=True))
 
 
 def _settings(folder: Path | None, tuning: Tuning) -> Any:
@@ -51,7 +56,9 @@ def _settings(folder: Path | None, tuning: Tuning) -> Any:
     settings.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     # Planning memory for each new input shape takes time that is quadratic in the probes. DirectML forbids it.
     settings.enable_mem_pattern = False
-    settings.intra_op_num_threads = max(min(_cores(), _MOST_THREADS) - tuning.lanes + 1, 1)
+    threads = min(_cores(), _MAX_THREADS)
+    other_runs = tuning.lanes - 1  # each of them brings a thread of its own
+    settings.intra_op_num_threads = max(threads - other_runs, 1)
     if not tuning.optimise:
         settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     # Integer kernels would stand in for the float arithmetic of Q/DQ groups, which is what is measured.
@@ -64,26 +71,30 @@ def _settings(folder: Path | None, tuning: Tuning) -> Any:
 
 def _runtime_message(error: Exception) -> str:
     """ONNX Runtime's message, without the C++ file and function names."""
-    text = re.sub(r"/onnxruntime_src/\S+:\d+ (?:.*?\)(?: const)? (?:\[with .*?\] )?)?", "", str(error))
-    return brief(Exception(re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", text)))
+    text = _CPP_LOCATION.sub("", str(error))
+    text = _STATUS_PREFIX.sub("", text)
+    return brief(Exception(text))
+
+
+def _load(model: bytes, folder: Path | None, backend: Backend, tuning: Tuning) -> Any:
+    """An ``InferenceSession``. A model that fails to load with optimisation is tried again without."""
+    try:
+        return create_session(model, _settings(folder, tuning), backend)
+    except (AutocastError, MemoryError):
+        raise
+    except Exception as error:  # ONNX Runtime's errors share no base class
+        if not tuning.optimise:
+            error_type = NoKernelError if _NO_KERNEL.search(str(error)) else ModelError
+            raise error_type(f"ONNX Runtime cannot load the model: {_runtime_message(error)}.") from error
+        logger.debug("Loading again without optimisation: %s", error)
+    return _load(model, folder, backend, replace(tuning, optimise=False))
 
 
 class Session:
     """A loaded model. Its external weights lie under ``folder``, and are mapped rather than copied."""
 
     def __init__(self, model: bytes, folder: Path | None, backend: Backend, tuning: Tuning) -> None:
-        for optimised in (True, False) if tuning.optimise else (False,):
-            try:
-                session = create_session(model, _settings(folder, replace(tuning, optimise=optimised)), backend)
-                break
-            except (AutocastError, MemoryError):
-                raise
-            except Exception as error:  # ONNX Runtime's errors share no base class
-                if not optimised:
-                    kind = NoKernelError if _NO_KERNEL.search(str(error)) else ModelError
-                    raise kind(f"ONNX Runtime cannot load the model: {_runtime_message(error)}.") from error
-                logger.debug("Loading again without optimisation: %s", error)
-        self._runner = _Runner(session)
+        self._runner = _Runner(_load(model, folder, backend, tuning))
         self._runner.activate()
 
     def run(self, feed: dict[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from autocast.base.errors import ProviderError, RunError, brief
 from autocast.runtime.providers import load_plugins
 
 Shape = tuple[int, ...]
-ShapeRange = tuple[Shape, Shape, Shape]  # the least, the usual and the most
+ShapeRange = tuple[Shape, Shape, Shape]  # TensorRT's min, opt and max
 
 
 def require_tensorrt() -> None:
@@ -31,8 +31,8 @@ class Engine:
 
         load_plugins(plugins)
         shapes = trt.Profile()
-        for name, (least, usual, most) in profile.items():
-            shapes.add(name, min=least, opt=usual, max=most)
+        for name, (smallest, usual, largest) in profile.items():
+            shapes.add(name, min=smallest, opt=usual, max=largest)
         try:
             with redirect_stdout(sys.stderr):  # Polygraphy logs to stdout
                 network = trt.NetworkFromOnnxPath(str(path), strongly_typed=True)
