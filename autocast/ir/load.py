@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import mmap
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
-from typing import cast
+from typing import NamedTuple, cast
 
 from google.protobuf.message import DecodeError, EncodeError, Message
 from onnx import AttributeProto, ModelProto, TensorProto
@@ -21,10 +21,31 @@ from autocast.ir.weights import SMALLEST_ON_DISK, Extent, Weights, embed, is_on_
 ModelSource = AnyPath | ModelProto
 
 _TOO_DEEP = f"its subgraphs are nested more than {wire.MAX_SUBGRAPH_DEPTH} deep, which is the limit."
-_RAW_DATA, _FLOAT_DATA = 9, 4
-_HAS_WHOLE_BYTES = {*range(1, 8), *range(9, 21)}  # the element types that are not strings or packed
+# A subgraph lies three messages below its parent (node, attribute, graph). The rest is room for the two ends.
+_MAX_MESSAGE_DEPTH = 3 * wire.MAX_SUBGRAPH_DEPTH + 5
+_FIRST_BYTES = 64  # enough to recognise a Git LFS pointer
+_FLOAT_BYTES = 4
 _KNOWN_TYPES = frozenset(TensorProto.DataType.values())
-_LEFT_IN_PLACE = "autocast:offset"
+# The element types that are neither strings nor packed into less than a byte.
+_WHOLE_BYTE_TYPES = set(range(TensorProto.FLOAT, TensorProto.FLOAT8E5M2FNUZ + 1)) - {TensorProto.STRING}
+_LEFT_IN_PLACE = "autocast:offset"  # the external data key that marks a tensor whose bytes stay in the model's file
+
+# For each kind of message, the fields that can hold tensors.
+_TENSOR_FIELDS = {
+    "ModelProto": ("graph", "functions"),
+    "FunctionProto": ("node",),
+    "GraphProto": ("initializer", "sparse_initializer", "node"),
+    "NodeProto": ("attribute",),
+    "AttributeProto": ("t", "g", "graphs", "sparse_tensor"),
+    "SparseTensorProto": ("values", "indices"),
+}
+
+
+class _Skeleton(NamedTuple):
+    """A model without the bytes of its large tensors, and where in the model's file those bytes lie."""
+
+    model: ModelProto
+    extents: dict[str, Extent]  # by the value of each tensor's _LEFT_IN_PLACE entry
 
 
 def read_model(source: ModelSource, weights: Weights) -> ModelProto:
@@ -49,25 +70,17 @@ def name_of(source: ModelSource) -> str:
 
 def _tensors_in(message: Message, depth: int = 0) -> Iterator[TensorProto]:
     """Every tensor, those in functions and sparse tensors too."""
-    if depth > 3 * wire.MAX_SUBGRAPH_DEPTH + 5:
+    if depth > _MAX_MESSAGE_DEPTH:
         raise ModelError(_TOO_DEEP)
-    for name in _HOLDERS[message.DESCRIPTOR.name]:
-        held = getattr(message, name)
-        for child in ([held] if message.HasField(name) else []) if isinstance(held, Message) else held:
+    for name in _TENSOR_FIELDS[message.DESCRIPTOR.name]:
+        children = getattr(message, name)
+        if isinstance(children, Message):  # the field is not a repeated one
+            children = [children] if message.HasField(name) else []
+        for child in children:
             if isinstance(child, TensorProto):
                 yield child
             else:
                 yield from _tensors_in(child, depth + 1)
-
-
-_HOLDERS = {
-    "ModelProto": ("graph", "functions"),
-    "FunctionProto": ("node",),
-    "GraphProto": ("initializer", "sparse_initializer", "node"),
-    "NodeProto": ("attribute",),
-    "AttributeProto": ("t", "g", "graphs", "sparse_tensor"),
-    "SparseTensorProto": ("values", "indices"),
-}
 
 
 def _from_proto(source: ModelProto, weights: Weights) -> ModelProto:
@@ -80,7 +93,8 @@ def _from_proto(source: ModelProto, weights: Weights) -> ModelProto:
         if is_on_disk(tensor):
             raise ModelError(f"the weight '{tensor.name}' is external data that was not loaded. Pass the model's path.")
         _check_header(tensor)
-        if len(raw := tensor.raw_data) >= SMALLEST_ON_DISK:
+        raw = tensor.raw_data
+        if len(raw) >= SMALLEST_ON_DISK:
             _check_length(tensor, len(raw))
             weights.spill(tensor, raw)
     return _parse(model.SerializeToString())  # only a new message gives the weights' memory back
@@ -95,95 +109,126 @@ def _parse(serialised: bytes) -> ModelProto:
 
 def _from_file(path: Path, weights: Weights) -> ModelProto:
     try:
-        if path.is_dir():
-            raise ModelError("this is a folder. Give the .onnx file in it.")
-        with path.open("rb") as file:
-            if not (start := file.read(64)):
-                raise ModelError("the file is empty. Copy or export it again.")
-            _refuse_pointer(start, "the file")
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as buffer:
-                model, extents = _scan(buffer)
-        locate = _locator(path)
+        model, left_in_place = _read_skeleton(path)
+        data_files = _DataFiles(path)
         for tensor in _tensors_in(model):
             _check_header(tensor)
-            if is_on_disk(tensor):
-                entries = {entry.key: entry.value for entry in tensor.external_data}
-                if entries.get(_LEFT_IN_PLACE) in extents:
-                    extent = Extent(path.resolve(), *extents[entries[_LEFT_IN_PLACE]])
-                else:
-                    extent = _external_extent(tensor, entries, locate)
-                _check_length(tensor, extent.length)
-                weights.refer(tensor, extent)
-                if extent.length < SMALLEST_ON_DISK:
-                    embed(tensor, b"".join(weights.raw(tensor)))
+            if not is_on_disk(tensor):
+                continue
+            entries = {entry.key: entry.value for entry in tensor.external_data}
+            if entries.get(_LEFT_IN_PLACE) in left_in_place:
+                extent = left_in_place[entries[_LEFT_IN_PLACE]]
+            else:
+                extent = _external_extent(tensor, entries, data_files)
+            _check_length(tensor, extent.length)
+            weights.refer(tensor, extent)
+            if extent.length < SMALLEST_ON_DISK:
+                embed(tensor, b"".join(weights.raw(tensor)))
     except OSError as error:
         raise ModelError(f"cannot read: {brief(error)}. Check the path.") from error
     return model
 
 
-def _refuse_pointer(start: bytes, subject: str) -> None:
+def _read_skeleton(path: Path) -> _Skeleton:
+    if path.is_dir():
+        raise ModelError("this is a folder. Give the .onnx file in it.")
+    with path.open("rb") as file:
+        start = file.read(_FIRST_BYTES)
+        if not start:
+            raise ModelError("the file is empty. Copy or export it again.")
+        _refuse_lfs_pointer(start, "the file")
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as buffer:
+            return _parse_skeleton(buffer, path.resolve())
+
+
+def _refuse_lfs_pointer(start: bytes, subject: str) -> None:
     if start.startswith(b"version https://git-lfs"):
         raise ModelError(f"{subject} is a Git LFS pointer, not the data itself. Run 'git lfs pull'.")
 
 
-def _scan(buffer: wire.Buffer) -> tuple[ModelProto, dict[str, tuple[int, int]]]:
-    """The model without its large tensors' bytes, and the offset and length of each of those."""
+def _parse_skeleton(buffer: wire.Buffer, path: Path) -> _Skeleton:
+    """Parse ``buffer``, the content of ``path``, with the bytes of each large tensor cut out and marked instead."""
     extents = {}
 
-    def leave_in_place(whole: wire.Field) -> list[bytes]:
-        payloads = [f for f in wire.fields(buffer, whole.body, whole.end) if f.number in (_RAW_DATA, _FLOAT_DATA)]
+    def is_large(field: wire.Field) -> bool:
+        return field.end - field.body >= SMALLEST_ON_DISK
+
+    def leave_in_place(tensor: wire.Field) -> list[bytes]:
+        fields = wire.fields(buffer, tensor.body, tensor.end)
+        # Packed floats have the same bytes as raw data.
+        payloads = [field for field in fields if field.number in (wire.RAW_DATA, wire.FLOAT_DATA)]
         if len(payloads) != 1 or payloads[0].wire_type != wire.LENGTH_DELIMITED:
-            return [buffer[whole.body : whole.end]]
-        payload = payloads[0]  # packed floats have the same bytes as raw data
-        extents[str(payload.body)] = (payload.body, payload.end - payload.body)
-        mark = TensorProto(data_location=TensorProto.EXTERNAL)
-        mark.external_data.add(key=_LEFT_IN_PLACE, value=str(payload.body))
-        return [buffer[whole.body : payload.start], buffer[payload.end : whole.end], mark.SerializeToString()]
+            return [buffer[tensor.body : tensor.end]]
+        payload = payloads[0]
+        key = str(payload.body)
+        extents[key] = Extent(path, payload.body, payload.end - payload.body)
+        marker = TensorProto(data_location=TensorProto.EXTERNAL)
+        marker.external_data.add(key=_LEFT_IN_PLACE, value=key)
+        before = buffer[tensor.body : payload.start]
+        after = buffer[payload.end : tensor.end]
+        return [before, after, marker.SerializeToString()]  # protobuf merges messages that are concatenated
 
     try:
-        pieces = wire.replace_tensors(buffer, lambda f: f.end - f.body >= SMALLEST_ON_DISK, leave_in_place)
+        pieces = wire.replace_tensors(buffer, is_large, leave_in_place)
     except wire.TooDeepError:
         raise ModelError(_TOO_DEEP) from None
     except wire.WireError as error:
         raise ModelError("the file is truncated, or is not an ONNX model. Copy or export it again.") from error
-    return _parse(b"".join(cast(list[bytes], pieces))), extents
+    model = _parse(b"".join(cast(list[bytes], pieces)))
+    return _Skeleton(model, extents)
 
 
-def _locator(model_path: Path) -> Callable[[str], Path]:
-    """Finds data files. A link may lead to where the model's own link does, as in Hugging Face's cache."""
-    homes = (model_path.parent.resolve(), model_path.resolve().parent)
-    found: dict[str, Path] = {}
+class _DataFiles:
+    """Finds a model's external data files, and refuses those outside its folder.
 
-    def locate(location: str) -> Path:
-        if location in found:
-            return found[location]
-        outside = ModelError(
-            f"its external data '{location}' lies outside the model's folder, which is refused. "
-            "Put the data file beside the model."
-        )
-        if not isinstance(location, str) or "\0" in location:
+    If the model is a link, as in Hugging Face's cache, the folder that it leads to is allowed as well.
+    """
+
+    def __init__(self, model_path: Path) -> None:
+        self._folders = (model_path.parent.resolve(), model_path.resolve().parent)
+        self._found: dict[str, Path] = {}
+
+    def find(self, location: str) -> Path:
+        """The resolved path for a tensor's ``location`` entry."""
+        if location not in self._found:
+            self._found[location] = self._search(location)
+        return self._found[location]
+
+    def _search(self, location: str) -> Path:
+        if not isinstance(location, str) or "\0" in location:  # protobuf gives bytes for text that is not UTF-8
             raise ModelError("the name of its external data file is damaged. Export it again.")
-        if PureWindowsPath(location).anchor or os.path.normpath(location).split(os.sep)[0] == os.pardir:
-            raise outside
-        path = next((home / location for home in homes if (home / location).is_file()), None)
+        is_absolute = bool(PureWindowsPath(location).anchor)
+        leads_upwards = os.path.normpath(location).split(os.sep)[0] == os.pardir
+        if is_absolute or leads_upwards:
+            raise _outside_folder(location)
+        candidates = [folder / location for folder in self._folders]
+        path = next(filter(Path.is_file, candidates), None)
         if path is None:
             raise ModelError(f"its external data file '{location}' is missing. Put it beside the model.")
-        if not any(path.resolve().is_relative_to(home) for home in homes):
-            raise outside
+        resolved = path.resolve()
+        if not any(resolved.is_relative_to(folder) for folder in self._folders):
+            raise _outside_folder(location)
         with path.open("rb") as file:
-            _refuse_pointer(file.read(64), f"its external data file '{location}'")
-        return found.setdefault(location, path.resolve())
-
-    return locate
+            _refuse_lfs_pointer(file.read(_FIRST_BYTES), f"its external data file '{location}'")
+        return resolved
 
 
-def _external_extent(tensor: TensorProto, entries: dict[str, str], locate: Callable[[str], Path]) -> Extent:
-    path = locate(entries.get("location", ""))
+def _outside_folder(location: str) -> ModelError:
+    return ModelError(
+        f"its external data '{location}' lies outside the model's folder, which is refused. "
+        "Put the data file beside the model."
+    )
+
+
+def _external_extent(tensor: TensorProto, entries: dict[str, str], data_files: _DataFiles) -> Extent:
+    """Where a tensor's external data lies. Without a length, it is as long as its shape needs, or as the file."""
+    path = data_files.find(entries.get("location", ""))
     size = path.stat().st_size
     try:
         offset = int(entries.get("offset", 0))
         length = int(entries.get("length", 0)) or _expected_length(tensor)
-        length = size - offset if length is None else length
+        if length is None:
+            length = size - offset
         if offset < 0 or length < 0:
             raise ValueError(entries)
     except ValueError:
@@ -197,18 +242,21 @@ def _external_extent(tensor: TensorProto, entries: dict[str, str], locate: Calla
 
 
 def _expected_length(tensor: TensorProto) -> int | None:
-    if tensor.data_type not in _HAS_WHOLE_BYTES:
+    """The bytes that the tensor's shape needs, or ``None`` for strings and packed types."""
+    if tensor.data_type not in _WHOLE_BYTE_TYPES:
         return None
     return math.prod(tensor.dims) * numpy_type(tensor.data_type).itemsize
 
 
 def _check_header(tensor: TensorProto) -> None:
-    if not tensor.data_type or tensor.data_type not in _KNOWN_TYPES or min(tensor.dims, default=0) < 0:
+    """Refuse a tensor whose type or shape is invalid, or does not fit the values that it holds."""
+    has_known_type = tensor.data_type != TensorProto.UNDEFINED and tensor.data_type in _KNOWN_TYPES
+    if not has_known_type or min(tensor.dims, default=0) < 0:
         raise ModelError(f"the weight '{tensor.name}' has an unknown type or shape. Export the model again.")
     if tensor.HasField("raw_data"):
         _check_length(tensor, len(tensor.raw_data))
     elif tensor.data_type == TensorProto.FLOAT and not is_on_disk(tensor):
-        _check_length(tensor, 4 * len(tensor.float_data))
+        _check_length(tensor, _FLOAT_BYTES * len(tensor.float_data))
 
 
 def _check_length(tensor: TensorProto, length: int) -> None:

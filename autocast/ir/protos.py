@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, TensorShapeProto, TypeProto, helper
 
 Dimension = int | str | None  # a size, a symbol, or unknown
 DeclaredShape = tuple[Dimension, ...]
 
 
 def bodies(node: NodeProto) -> list[GraphProto]:
+    """The node's subgraphs."""
     found = []
     for attribute in node.attribute:
         if attribute.type == AttributeProto.GRAPH:
@@ -34,10 +35,13 @@ def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
 
 
 def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
+    """Every initializer and tensor attribute, those in subgraphs too."""
     for scope in scopes(model.graph):
         yield from scope.initializer
         for node in scope.node:
-            yield from (a.t for a in node.attribute if a.type == AttributeProto.TENSOR)
+            for attribute in node.attribute:
+                if attribute.type == AttributeProto.TENSOR:
+                    yield attribute.t
 
 
 def copy_of(model: ModelProto) -> ModelProto:
@@ -47,11 +51,19 @@ def copy_of(model: ModelProto) -> ModelProto:
 
 
 def opsets(model: ModelProto) -> dict[str, int]:
-    return {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in model.opset_import}
+    """The opset version of each domain. ONNX's own domain has the key ``""``, however the model spells it."""
+    versions = {}
+    for entry in model.opset_import:
+        domain = "" if entry.domain == "ai.onnx" else entry.domain
+        versions[domain] = entry.version
+    return versions
 
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
-    return next((helper.get_attribute_value(a) for a in node.attribute if a.name == name), default)
+    for candidate in node.attribute:
+        if candidate.name == name:
+            return helper.get_attribute_value(candidate)
+    return default
 
 
 def remove_attribute(node: NodeProto, name: str) -> None:
@@ -66,19 +78,25 @@ def set_attribute(node: NodeProto, name: str, value: Any) -> None:
 
 
 def declared_shape(declared: TypeProto) -> DeclaredShape | None:
-    """``None`` where even the rank is unknown. Some exporters write a free dimension as -1."""
+    """A tensor type's shape, or ``None`` where even the rank is unknown."""
     if not declared.tensor_type.HasField("shape"):
         return None
-    return tuple(
-        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
-        for dim in declared.tensor_type.shape.dim
-    )
+    return tuple(map(_dimension, declared.tensor_type.shape.dim))
+
+
+def _dimension(dim: TensorShapeProto.Dimension) -> Dimension:
+    if dim.HasField("dim_value") and dim.dim_value >= 0:  # some exporters write a dynamic dimension as -1
+        return dim.dim_value
+    return dim.dim_param or None
 
 
 def innermost(declared: TypeProto) -> TypeProto:
     """The tensor type inside any sequences and optionals."""
-    while (kind := declared.WhichOneof("value")) in ("sequence_type", "optional_type"):
-        declared = getattr(declared, kind).elem_type
+    kind = declared.WhichOneof("value")
+    if kind == "sequence_type":
+        return innermost(declared.sequence_type.elem_type)
+    if kind == "optional_type":
+        return innermost(declared.optional_type.elem_type)
     return declared
 
 
@@ -90,6 +108,7 @@ class Names:
         self._counts: dict[str, int] = {}
 
     def fresh(self, wanted: str) -> str:
+        """Reserve and return ``wanted``, or ``wanted_1``, ``wanted_2`` and so on if it is taken."""
         name = wanted
         while name in self._taken:
             self._counts[wanted] = self._counts.get(wanted, 0) + 1

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from onnx import ModelProto, TensorProto
 
@@ -16,24 +17,39 @@ from autocast.ir.weights import CHUNK_BYTES, Weights, embed, is_on_disk, point_a
 MAX_SINGLE_FILE = (1 << 31) - (1 << 20)  # protobuf's limit, less room for the tensors' headers
 _ALIGNMENT = 4096
 _SMALLEST_EXTERNAL = 1024
-_RAW_DATA = 9
-_ON_DISK_MARK = b"\x0a\x08location"
+_LOCATION_KEY = b"\x0a\x08location"  # the serialised key "location", which every tensor on disk has
+
+
+class RuntimeModel(NamedTuple):
+    serialised: bytes
+    folder: Path | None  # under which all its external data lies; None if it has none
+
+
+class _Span(NamedTuple):
+    """Where a tensor lies in the data file."""
+
+    offset: int
+    length: int
 
 
 def data_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.data")
 
 
+def _tensors_on_disk(model: ModelProto) -> Iterator[TensorProto]:
+    return filter(is_on_disk, protos.all_tensors(model))
+
+
 def to_proto(model: ModelProto, weights: Weights) -> ModelProto:
     """A copy that holds its weights."""
     whole = protos.copy_of(model)
-    for tensor in filter(is_on_disk, protos.all_tensors(whole)):
+    for tensor in _tensors_on_disk(whole):
         embed(tensor, b"".join(weights.raw(tensor)))
     return whole
 
 
 def bytes_on_disk(model: ModelProto, weights: Weights) -> int:
-    return sum(map(weights.length, filter(is_on_disk, protos.all_tensors(model))))
+    return sum(weights.length(tensor) for tensor in _tensors_on_disk(model))
 
 
 def is_too_large(model: ModelProto, weights: Weights) -> bool:
@@ -48,22 +64,28 @@ def save(model: ModelProto, weights: Weights, path: Path, *, external_data: bool
         write_whole(path, _single_file(model, weights))
 
 
-def for_runtime(model: ModelProto, weights: Weights) -> tuple[bytes, Path | None]:
-    """The serialised model, and the folder under which its external data lies."""
+def for_runtime(model: ModelProto, weights: Weights) -> RuntimeModel:
+    """The model as ONNX Runtime loads it, with its weights as external data in the files where they already lie."""
     model = protos.copy_of(model)
-    placed = [(tensor, weights.place(tensor)) for tensor in filter(is_on_disk, protos.all_tensors(model))]
-    if len({extent.path.anchor for _, extent in placed}) > 1:  # Windows drives share no folder
-        placed = [(tensor, weights.place(tensor, in_scratch=True)) for tensor, _ in placed]
-    files = {extent.path for _, extent in placed}
-    folder = Path(os.path.commonpath([file.parent for file in files])) if files else None
-    locations = {file: file.relative_to(folder or "").as_posix() for file in files}
-    for tensor, extent in placed:
+    tensors = list(_tensors_on_disk(model))
+    if not tensors:
+        return RuntimeModel(model.SerializeToString(), None)
+    extents = [weights.place(tensor) for tensor in tensors]
+    drives = {extent.path.anchor for extent in extents}
+    if len(drives) > 1:  # Windows drives share no folder
+        extents = [weights.place(tensor, in_scratch=True) for tensor in tensors]
+    files = {extent.path for extent in extents}
+    folder = Path(os.path.commonpath([file.parent for file in files]))
+    locations = {file: file.relative_to(folder).as_posix() for file in files}
+    for tensor, extent in zip(tensors, extents, strict=True):
         point_at(tensor, locations[extent.path], (extent.offset, extent.length))
-    return model.SerializeToString(), folder
+    return RuntimeModel(model.SerializeToString(), folder)
 
 
 @dataclass(frozen=True)
 class _Payload:
+    """Stands for a tensor's bytes among the pieces of a model, until they are written."""
+
     tensor: TensorProto
     length: int
 
@@ -72,20 +94,24 @@ class _Payload:
 
 
 def _single_file(model: ModelProto, weights: Weights) -> Iterator[Bytes]:
+    """The serialised model in chunks, with the bytes of each tensor on disk spliced in as its ``raw_data``."""
     skeleton = model.SerializeToString()
 
-    def with_payload(field: wire.Field) -> list[bytes | _Payload]:
-        tensor, head = (TensorProto.FromString(skeleton[field.body : field.end]) for _ in range(2))
-        if not is_on_disk(tensor):
-            return [skeleton[field.body : field.end]]
-        head.ClearField("external_data")
-        head.ClearField("data_location")
-        length = weights.length(tensor)
-        return [head.SerializeToString(), wire.field_header(_RAW_DATA, length), _Payload(tensor, length)]
+    def may_hold_tensor_on_disk(field: wire.Field) -> bool:
+        return skeleton.find(_LOCATION_KEY, field.body, field.end) >= 0
 
-    for piece in wire.replace_tensors(
-        skeleton, lambda f: skeleton.find(_ON_DISK_MARK, f.body, f.end) >= 0, with_payload
-    ):
+    def with_payload(field: wire.Field) -> list[bytes | _Payload]:
+        serialised = skeleton[field.body : field.end]
+        tensor = TensorProto.FromString(serialised)
+        if not is_on_disk(tensor):
+            return [serialised]
+        header = TensorProto.FromString(serialised)
+        header.ClearField("external_data")
+        header.ClearField("data_location")
+        length = weights.length(tensor)
+        return [header.SerializeToString(), wire.field_header(wire.RAW_DATA, length), _Payload(tensor, length)]
+
+    for piece in wire.replace_tensors(skeleton, may_hold_tensor_on_disk, with_payload):
         if isinstance(piece, _Payload):
             yield from weights.raw(piece.tensor)
         else:
@@ -93,44 +119,71 @@ def _single_file(model: ModelProto, weights: Weights) -> Iterator[Bytes]:
             yield piece
 
 
-def _is_worth_moving(tensor: TensorProto) -> bool:
-    """Small float weights go outside too; integers may be shapes, which inference must be able to read."""
-    return is_on_disk(tensor) or (len(tensor.raw_data) >= _SMALLEST_EXTERNAL and tensor.data_type != TensorProto.INT64)
+def _belongs_in_data_file(initializer: TensorProto) -> bool:
+    """Whether to store an initializer as external data.
+
+    Small float weights go there too. Integers may be shapes, which inference must be able to read.
+    """
+    if is_on_disk(initializer):
+        return True
+    return len(initializer.raw_data) >= _SMALLEST_EXTERNAL and initializer.data_type != TensorProto.INT64
+
+
+def _external_tensors(model: ModelProto) -> list[TensorProto]:
+    """The tensors that go in the data file, in the file's order."""
+    tensors: list[TensorProto] = []
+    for scope in protos.scopes(model.graph):
+        tensors.extend(filter(_belongs_in_data_file, scope.initializer))
+    for node in protos.all_nodes(model):
+        tensors.extend(attribute.t for attribute in node.attribute if is_on_disk(attribute.t))
+    return tensors
+
+
+def _aligned_spans(tensors: list[TensorProto], weights: Weights) -> list[_Span]:
+    spans = []
+    end = 0
+    for tensor in tensors:
+        padding = -end % _ALIGNMENT
+        span = _Span(end + padding, weights.length(tensor))
+        spans.append(span)
+        end = span.offset + span.length
+    return spans
+
+
+def _data_file(tensors: list[TensorProto], spans: list[_Span], weights: Weights) -> Iterator[Bytes]:
+    """The content of the data file, in chunks."""
+    end = 0
+    for tensor, span in zip(tensors, spans, strict=True):
+        yield bytes(span.offset - end)  # padding
+        if is_on_disk(tensor):
+            yield from weights.raw(tensor)
+        else:
+            yield tensor.raw_data
+        end = span.offset + span.length
+
+
+def _pointing_at(data_file: Path, model: ModelProto, spans: list[_Span]) -> bytes:
+    """The serialised model, with its external data in ``data_file``."""
+    copy = protos.copy_of(model)
+    for tensor, span in zip(_external_tensors(copy), spans, strict=True):
+        point_at(tensor, data_file.name, span)
+    return copy.SerializeToString()
 
 
 def _save_with_data_file(model: ModelProto, weights: Weights, path: Path) -> None:
-    def movable(proto: ModelProto) -> list[TensorProto]:
-        listed = [t for scope in protos.scopes(proto.graph) for t in scope.initializer if _is_worth_moving(t)]
-        attached = (a.t for node in protos.all_nodes(proto) for a in node.attribute if is_on_disk(a.t))
-        return [*listed, *attached]
-
-    extents: list[tuple[int, int]] = []
-
-    def data() -> Iterator[Bytes]:
-        offset = 0
-        for tensor in movable(model):
-            yield bytes(padding := -offset % _ALIGNMENT)
-            extents.append((offset + padding, weights.length(tensor)))
-            yield from weights.raw(tensor) if is_on_disk(tensor) else [tensor.raw_data]
-            offset = sum(extents[-1])
-
-    def pointing_at(file: Path) -> list[bytes]:
-        copy = protos.copy_of(model)
-        for tensor, extent in zip(movable(copy), extents, strict=True):
-            point_at(tensor, file.name, extent)
-        return [copy.SerializeToString()]
-
+    tensors = _external_tensors(model)
+    spans = _aligned_spans(tensors, weights)
     with Drafts(path) as drafts:
-        new_data = drafts.write(data())
-        new_model = drafts.write(pointing_at(data_path(path)))
+        new_data = drafts.write(_data_file(tensors, spans, weights))
+        new_model = drafts.write([_pointing_at(data_path(path), model, spans)])
         if path.exists() and data_path(path).exists():
             # Two files cannot be replaced at once, so an interim model points at a copy of the new data
             # meanwhile. A hard link would be quicker, but ONNX refuses to load one.
             with new_data.open("rb") as file:
-                spare_data = drafts.write(iter(lambda: file.read(CHUNK_BYTES), b""))
-            interim = drafts.write(pointing_at(spare_data))
-            drafts.keep(spare_data)
-            drafts.publish(interim, path)
+                interim_data = drafts.write(iter(lambda: file.read(CHUNK_BYTES), b""))
+            interim_model = drafts.write([_pointing_at(interim_data, model, spans)])
+            drafts.keep(interim_data)
+            drafts.publish(interim_model, path)
         drafts.publish(new_data, data_path(path))
         drafts.publish(new_model, path)
         drafts.sweep()

@@ -1,7 +1,7 @@
 """Weights that stay on disk.
 
 In a model's proto, a large tensor is external data at a location such as ``#12``, which ONNX's checker
-and inference leave alone. The number picks a recipe: where the source bytes lie, and the changes to
+and inference leave alone. The number picks a lazy tensor: where the source bytes lie, and the changes to
 make to them. Changing a weight therefore costs nothing until it is read, a chunk at a time.
 """
 
@@ -12,7 +12,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,13 +26,15 @@ from autocast.runtime import halves
 SMALLEST_ON_DISK = 4096  # shape inference and ONNX Runtime need small tensors in the proto
 MAX_ELEMENTS_TO_COPY = 16  # such a constant is stored in each form that is needed, so that fusions still see it
 CHUNK_BYTES = 1 << 20
-_MOST_MAPPED_FILES = 32
+_MAX_MAPPED_FILES = 32
 
 Array = NDArray[Any]
 
 
 @dataclass(frozen=True)
 class Scale:
+    """Multiplies by ``2 ** exponent``."""
+
     exponent: int
 
     def __call__(self, values: Array) -> Array:
@@ -51,11 +53,14 @@ class Clamp:
 
 @dataclass(frozen=True)
 class Retype:
+    """Casts to an ONNX element type."""
+
     onnx_type: int
 
     def __call__(self, values: Array) -> Array:
         source = FLOAT if self.onnx_type == FLOAT16 else FLOAT16
-        if values.size >= SMALLEST_ON_DISK and self.onnx_type != BFLOAT16 and values.dtype == numpy_type(source):
+        is_between_fp32_and_fp16 = self.onnx_type != BFLOAT16 and values.dtype == numpy_type(source)
+        if is_between_fp32_and_fp16 and values.size >= SMALLEST_ON_DISK:
             return halves.cast(values, source, self.onnx_type)
         return values.astype(numpy_type(self.onnx_type))
 
@@ -65,6 +70,8 @@ Step = Scale | Clamp | Retype
 
 @dataclass(frozen=True)
 class Extent:
+    """A range of bytes in a file."""
+
     path: Path
     offset: int
     length: int
@@ -75,6 +82,13 @@ class _LazyTensor:
     source: Extent
     source_type: int
     steps: tuple[Step, ...] = ()
+
+
+class _FileStamp(NamedTuple):
+    """Differs once the file has been written to."""
+
+    size: int
+    modified_ns: int
 
 
 def numpy_type(onnx_type: int) -> np.dtype[Any]:
@@ -90,11 +104,14 @@ def point_at(tensor: TensorProto, location: str, extent: tuple[int, int] | None 
     _clear_values(tensor)
     tensor.data_location = TensorProto.EXTERNAL
     tensor.external_data.add(key="location", value=location)
-    for key, value in zip(("offset", "length"), extent or (), strict=False):
-        tensor.external_data.add(key=key, value=str(value))
+    if extent is not None:
+        offset, length = extent
+        tensor.external_data.add(key="offset", value=str(offset))
+        tensor.external_data.add(key="length", value=str(length))
 
 
 def embed(tensor: TensorProto, raw: bytes) -> None:
+    """Make ``tensor`` hold these bytes itself."""
     _clear_values(tensor)
     tensor.raw_data = raw
 
@@ -108,17 +125,17 @@ def as_bytes(values: Array) -> memoryview:
     return np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
 
 
-def _stamp(status: os.stat_result) -> tuple[int, int]:
-    return status.st_size, status.st_mtime_ns
+def _stamp(status: os.stat_result) -> _FileStamp:
+    return _FileStamp(status.st_size, status.st_mtime_ns)
 
 
 class Weights:
-    """The recipes of one source model and of all that is derived from it."""
+    """The lazy tensors of one source model and of all that is derived from it."""
 
     def __init__(self) -> None:
         self._tensors: list[_LazyTensor] = []
-        self._placed: dict[_LazyTensor, Extent] = {}
-        self._stamps: dict[Path, tuple[int, int]] = {}
+        self._placed: dict[_LazyTensor, Extent] = {}  # those that were written to scratch space
+        self._stamps: dict[Path, _FileStamp] = {}
         self._spool = Spool()
 
     @property
@@ -133,23 +150,29 @@ class Weights:
         self._assign(tensor, _LazyTensor(source, tensor.data_type))
 
     def spill(self, tensor: TensorProto, raw: Bytes) -> None:
-        """Let ``tensor`` stand for bytes that are so far only in memory."""
-        self._assign(tensor, _LazyTensor(Extent(*self._spool.append([raw]), len(raw)), tensor.data_type))
+        """Move ``raw`` from memory to scratch space, and let ``tensor`` stand for it."""
+        path, offset = self._spool.append([raw])
+        source = Extent(path, offset, len(raw))
+        self._assign(tensor, _LazyTensor(source, tensor.data_type))
 
     def change(self, tensor: TensorProto, *steps: Step) -> None:
+        """Apply steps to a tensor: at once if it is in the proto, and whenever it is read if it is on disk."""
         if is_on_disk(tensor):
             lazy = self._lazy(tensor)
             self._assign(tensor, _LazyTensor(lazy.source, lazy.source_type, lazy.steps + steps))
         else:
-            embed(tensor, _apply(steps, numpy_helper.to_array(tensor).reshape(-1)).tobytes())
+            values = numpy_helper.to_array(tensor).reshape(-1)
+            embed(tensor, _apply(steps, values).tobytes())
         for step in steps:
             if isinstance(step, Retype):
                 tensor.data_type = step.onnx_type
 
     def length(self, tensor: TensorProto) -> int:
         """The tensor's size in bytes."""
-        if is_on_disk(tensor) and not (lazy := self._lazy(tensor)).steps:
-            return lazy.source.length
+        if is_on_disk(tensor):
+            lazy = self._lazy(tensor)
+            if not lazy.steps:
+                return lazy.source.length
         if tensor.HasField("raw_data"):
             return len(tensor.raw_data)
         return math.prod(tensor.dims) * numpy_type(tensor.data_type).itemsize
@@ -161,12 +184,15 @@ class Weights:
             return
         lazy = self._lazy(tensor)
         for raw in self._read(lazy.source):
-            yield _apply(lazy.steps, np.frombuffer(raw, numpy_type(lazy.source_type)))
+            values = np.frombuffer(raw, numpy_type(lazy.source_type))
+            yield _apply(lazy.steps, values)
 
     def raw(self, tensor: TensorProto) -> Iterator[Bytes]:
         """The bytes of a tensor that is on disk."""
         lazy = self._lazy(tensor)
-        return map(as_bytes, self.chunks(tensor)) if lazy.steps else self._read(lazy.source)
+        if lazy.steps:
+            return map(as_bytes, self.chunks(tensor))
+        return self._read(lazy.source)
 
     def place(self, tensor: TensorProto, *, in_scratch: bool = False) -> Extent:
         """Where a runtime can map the tensor's bytes. A changed weight is written to scratch space, once."""
@@ -174,13 +200,17 @@ class Weights:
         if not lazy.steps and not in_scratch:
             return lazy.source
         if lazy not in self._placed:
-            self._placed[lazy] = Extent(*self._spool.append(self.raw(tensor)), self.length(tensor))
+            path, offset = self._spool.append(self.raw(tensor))
+            self._placed[lazy] = Extent(path, offset, self.length(tensor))
         return self._placed[lazy]
 
     def mapped(self, tensors: Sequence[TensorProto]) -> list[Array]:
-        """The tensors as views of their files. A mapping holds a descriptor, so there are only a few."""
-        extents = [self.place(tensor, in_scratch=len(self._stamps) > _MOST_MAPPED_FILES) for tensor in tensors]
-        files = {path: np.asarray(np.memmap(path, mode="r")) for path in {extent.path for extent in extents}}
+        """The tensors as memory-mapped views of their files."""
+        # Each mapping holds a file descriptor, so weights from many files are first gathered in the scratch file.
+        in_scratch = len(self._stamps) > _MAX_MAPPED_FILES
+        extents = [self.place(tensor, in_scratch=in_scratch) for tensor in tensors]
+        paths = {extent.path for extent in extents}
+        files = {path: np.asarray(np.memmap(path, mode="r")) for path in paths}
         return [
             np.ndarray(tuple(tensor.dims), numpy_type(tensor.data_type), files[extent.path].data, extent.offset)
             for tensor, extent in zip(tensors, extents, strict=True)
@@ -191,13 +221,14 @@ class Weights:
         self._tensors.append(lazy)
 
     def _lazy(self, tensor: TensorProto) -> _LazyTensor:
-        return self._tensors[int(tensor.external_data[0].value[1:])]
+        location = tensor.external_data[0].value
+        return self._tensors[int(location.removeprefix("#"))]
 
     def _read(self, extent: Extent) -> Iterator[bytes]:
         try:
             with extent.path.open("rb") as file:
-                now = _stamp(os.fstat(file.fileno()))
-                if self._stamps.get(extent.path, now) != now:
+                stamp_at_load = self._stamps.get(extent.path)  # the scratch file has none
+                if stamp_at_load is not None and stamp_at_load != _stamp(os.fstat(file.fileno())):
                     raise ModelError(f"{extent.path}: the file has changed since it was loaded. Convert again.")
                 file.seek(extent.offset)
                 for done in range(0, extent.length, CHUNK_BYTES):
