@@ -20,11 +20,12 @@ from autocast.base.errors import ModelError, brief
 from autocast.ir.graph import Graph
 from autocast.ir.load import ModelSource, name_of, read_model
 from autocast.ir.protos import Names, all_nodes, attribute, bodies, opsets, scopes, set_attribute
-from autocast.ir.weights import SMALLEST_ON_DISK, Weights, embed, is_on_disk
+from autocast.ir.weights import SMALLEST_ON_DISK, Array, Weights, embed, is_on_disk
 from autocast.transforms.infer_types import annotate
 
 MAX_DENSE_ELEMENTS = 1 << 28
 _ADDED_OPSET = 13
+# The attributes with which a Constant can hold plain numbers, and the type of those.
 _PLAIN_CONSTANTS = {
     "value_float": np.float32,
     "value_floats": np.float32,
@@ -46,15 +47,17 @@ def load_graph(source: ModelSource) -> Graph:
 
 
 def normalize(model: ModelProto, weights: Weights) -> ModelProto:
+    """The model in normal form. ``model`` itself may be changed."""
     if model.functions:
         model = _inline_functions(model)
-    if "" not in opsets(model):  # as in a model of ai.onnx.ml operators alone, which Casts and probes need
+    if "" not in opsets(model):
+        # A model of ai.onnx.ml operators alone lacks the default opset, which Casts and probes need.
         model.opset_import.add(domain="", version=_ADDED_OPSET)
     model.graph.name = model.graph.name or "main"
     for scope in list(scopes(model.graph)):
         _make_constants_dense(scope, weights)
     for scope in reversed(list(scopes(model.graph))):
-        _sort(scope)
+        _sort_nodes(scope)  # subgraphs first, because sorting a graph copies its nodes
     _name_nodes(model)
     _name_values(model.graph)
     annotate(model)
@@ -68,28 +71,37 @@ def _inline_functions(model: ModelProto) -> ModelProto:
         raise ModelError(f"its local functions cannot be inlined: {brief(error)}.") from error
 
 
-def _dense(sparse: SparseTensorProto, weights: Weights) -> TensorProto:
-    parts = []
-    for part in (sparse.values, sparse.indices):
-        if is_on_disk(part):
-            embed(part, b"".join(weights.raw(part)))
-        parts.append(numpy_helper.to_array(part))
-    values, indices = parts
+def _to_array(tensor: TensorProto, weights: Weights) -> Array:
+    """The tensor's values. If it is on disk, it is first read into the proto."""
+    if is_on_disk(tensor):
+        embed(tensor, b"".join(weights.raw(tensor)))
+    return numpy_helper.to_array(tensor)
+
+
+def _to_dense(sparse: SparseTensorProto, weights: Weights) -> TensorProto:
+    name = sparse.values.name
+    values = _to_array(sparse.values, weights)
+    indices = _to_array(sparse.indices, weights)
     if math.prod(sparse.dims) > MAX_DENSE_ELEMENTS:
-        raise ModelError(f"the sparse weight '{sparse.values.name}' has more than 2^28 elements, the limit.")
+        raise ModelError(f"the sparse weight '{name}' has more than 2^28 elements, the limit.")
     try:
         dense = np.zeros(tuple(sparse.dims), values.dtype)
-        (dense.reshape(-1) if indices.ndim == 1 else dense)[indices if indices.ndim == 1 else tuple(indices.T)] = values
+        if indices.ndim == 1:  # positions in the flattened tensor
+            dense.reshape(-1)[indices] = values
+        else:  # a row of coordinates for each value
+            dense[tuple(indices.T)] = values
     except (IndexError, ValueError) as error:
-        raise ModelError(f"the sparse weight '{sparse.values.name}' is damaged: {brief(error)}.") from error
-    tensor = numpy_helper.from_array(dense, sparse.values.name)
-    if len(raw := tensor.raw_data) >= SMALLEST_ON_DISK:
+        raise ModelError(f"the sparse weight '{name}' is damaged: {brief(error)}.") from error
+    tensor = numpy_helper.from_array(dense, name)
+    raw = tensor.raw_data
+    if len(raw) >= SMALLEST_ON_DISK:
         weights.spill(tensor, raw)
     return tensor
 
 
 def _make_constants_dense(scope: GraphProto, weights: Weights) -> None:
-    scope.initializer.extend(_dense(sparse, weights) for sparse in scope.sparse_initializer)
+    """Store each constant as a dense tensor, and spell ONNX's own domain as ``""``."""
+    scope.initializer.extend(_to_dense(sparse, weights) for sparse in scope.sparse_initializer)
     del scope.sparse_initializer[:]
     for node in scope.node:
         if node.domain == "ai.onnx":
@@ -98,46 +110,71 @@ def _make_constants_dense(scope: GraphProto, weights: Weights) -> None:
             continue
         form = node.attribute[0].name
         if form == "sparse_value":
-            tensor = _dense(attribute(node, form), weights)
+            tensor = _to_dense(attribute(node, form), weights)
         elif form in _PLAIN_CONSTANTS:
-            tensor = numpy_helper.from_array(np.array(attribute(node, form), _PLAIN_CONSTANTS[form]))
+            values = np.array(attribute(node, form), _PLAIN_CONSTANTS[form])
+            tensor = numpy_helper.from_array(values)
         else:
             continue
         del node.attribute[:]
         set_attribute(node, "value", tensor)
 
 
-def _given(scope: GraphProto) -> list[str]:
-    return list(dict.fromkeys([value.name for value in scope.input] + [t.name for t in scope.initializer]))
+def _inputs_and_initializers(scope: GraphProto) -> list[str]:
+    """Their names, each once: an initializer may be listed as an input too."""
+    inputs = [value.name for value in scope.input]
+    initializers = [tensor.name for tensor in scope.initializer]
+    return list(dict.fromkeys(inputs + initializers))
 
 
-def _reads(node: NodeProto) -> Iterator[str]:
-    """A node's inputs, and what its subgraphs take from outside."""
+def _consumed_names(node: NodeProto) -> Iterator[str]:
+    """A node's inputs, and the values that its subgraphs take from outer scopes."""
     yield from node.input
     for body in bodies(node):
-        local = {*_given(body), *(name for inner in body.node for name in inner.output)}
-        used = [name for inner in body.node for name in _reads(inner)] + [value.name for value in body.output]
-        yield from (name for name in used if name not in local)
+        local = set(_inputs_and_initializers(body))
+        consumed = [value.name for value in body.output]
+        for inner in body.node:
+            local.update(inner.output)
+            consumed.extend(_consumed_names(inner))
+        yield from (name for name in consumed if name not in local)
 
 
-def _sort(scope: GraphProto) -> None:
+def _dependencies(nodes: list[NodeProto]) -> list[set[int]]:
+    """For each node, the indices of the nodes whose outputs it consumes."""
+    producers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    dependencies = []
+    for node in nodes:
+        dependencies.append({producers[name] for name in _consumed_names(node) if name in producers})
+    return dependencies
+
+
+def _topological_order(dependencies: list[set[int]]) -> list[int]:
+    """Node indices, always taking the earliest node that is ready. Nodes in or after a cycle are left out."""
+    consumers = defaultdict(list)
+    for index, producers in enumerate(dependencies):
+        for producer in producers:
+            consumers[producer].append(index)
+    unmet = [len(producers) for producers in dependencies]
+    ready = [index for index, count in enumerate(unmet) if count == 0]  # sorted, and so already a heap
+    order = []
+    while ready:
+        index = heapq.heappop(ready)
+        order.append(index)
+        for consumer in consumers[index]:
+            unmet[consumer] -= 1
+            if unmet[consumer] == 0:
+                heapq.heappush(ready, consumer)
+    return order
+
+
+def _sort_nodes(scope: GraphProto) -> None:
     """Sort nodes topologically, moving as few as possible."""
     nodes = list(scope.node)
-    makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
-    needs = [{makers[name] for name in _reads(node) if name in makers} for node in nodes]
-    if all(max(needed, default=-1) < index for index, needed in enumerate(needs)):
+    dependencies = _dependencies(nodes)
+    is_sorted = all(max(producers, default=-1) < index for index, producers in enumerate(dependencies))
+    if is_sorted:
         return
-    waiting = defaultdict(list)
-    for index, needed in enumerate(needs):
-        for maker in needed:
-            waiting[maker].append(index)
-    ready, order = [index for index, needed in enumerate(needs) if not needed], []
-    while ready:
-        order.append(index := heapq.heappop(ready))
-        for consumer in waiting[index]:
-            needs[consumer].remove(index)
-            if not needs[consumer]:
-                heapq.heappush(ready, consumer)
+    order = _topological_order(dependencies)
     if len(order) < len(nodes):
         raise ModelError(f"the graph '{scope.name}' has a cycle. Export the model again.")
     ordered = GraphProto(node=[nodes[index] for index in order])
@@ -146,7 +183,7 @@ def _sort(scope: GraphProto) -> None:
 
 
 def _name_nodes(model: ModelProto) -> None:
-    """Unnamed nodes get the names that ModelOpt gives them, so that its users' patterns match."""
+    """Give every node a name of its own. Unnamed nodes get ModelOpt's names, so that its users' patterns match."""
     nodes = list(all_nodes(model))
     taken = {node.name for node in nodes}
     number = len({node.name for node in model.graph.node})
@@ -156,8 +193,11 @@ def _name_nodes(model: ModelProto) -> None:
                 number += 1
             node.name = f"{node.op_type}_{number}"
             taken.add(node.name)
-    names, seen = Names(taken), set()
+
+    names = Names(taken)
+    seen = set()
     for node in nodes:
+        # Protobuf gives bytes for text that is not UTF-8.
         if not isinstance(node.name, str) or not isinstance(node.op_type, str) or not isinstance(node.domain, str):
             raise ModelError("a node's name is not UTF-8 text. Export the model again.")
         if node.name in seen:
@@ -165,18 +205,20 @@ def _name_nodes(model: ModelProto) -> None:
         seen.add(node.name)
 
 
+def _defined_names(scope: GraphProto) -> list[str]:
+    """The values that this scope itself defines. A name that two nodes write is listed twice."""
+    outputs = [name for node in scope.node for name in node.output if name]
+    return _inputs_and_initializers(scope) + outputs
+
+
 def _name_values(main: GraphProto) -> None:
     """Rename the values in subgraphs that repeat a name, and check that every value has one source."""
-
-    def defined(scope: GraphProto) -> list[str]:
-        return _given(scope) + [name for node in scope.node for name in node.output if name]
-
-    names = Names(name for scope in scopes(main) for name in defined(scope))
+    names = Names(name for scope in scopes(main) for name in _defined_names(scope))
     seen: set[str] = set()
 
-    def visit(scope: GraphProto, outer: ChainMap[str, str]) -> None:
-        local: dict[str, str] = {}
-        for name in defined(scope):
+    def rename_scope(scope: GraphProto, outer: ChainMap[str, str]) -> None:
+        local: dict[str, str] = {}  # from old name to new, as in ``outer``
+        for name in _defined_names(scope):
             if name in local or not isinstance(name, str):
                 raise ModelError(f"the tensor '{name}' is written twice or misnamed. Export the model again.")
             local[name] = names.fresh(name) if name in seen else name
@@ -184,16 +226,21 @@ def _name_values(main: GraphProto) -> None:
         visible = outer.new_child(local)
 
         def new_name(name: str) -> str:
-            if name and name not in local and name not in outer:
-                raise ModelError(f"the tensor '{name}' is read, but nothing makes it. Export the model again.")
-            return name and (local.get(name) or outer[name])
+            if not name:  # an optional operand that is left out
+                return name
+            if name in local:  # much quicker than a look-up in ``visible``
+                return local[name]
+            if name in outer:
+                return outer[name]
+            raise ModelError(f"the tensor '{name}' is read, but nothing makes it. Export the model again.")
 
         for node in scope.node:
             for operands in (node.input, node.output):
-                if (renamed := [new_name(name) for name in operands]) != operands:
+                renamed = [new_name(name) for name in operands]
+                if renamed != operands:
                     operands[:] = renamed
             for body in bodies(node):
-                visit(body, visible)
+                rename_scope(body, visible)
         for value in (*scope.input, *scope.output):
             value.name = new_name(value.name)
         for tensor in scope.initializer:
@@ -201,4 +248,4 @@ def _name_values(main: GraphProto) -> None:
         for value in scope.value_info:
             value.name = local.get(value.name, value.name)
 
-    visit(main, ChainMap())
+    rename_scope(main, ChainMap())
