@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 import numpy as np
 
@@ -22,6 +22,8 @@ READ_ERRORS = (OSError, EOFError, ValueError, RuntimeError, OverflowError, zipfi
 
 @dataclass(frozen=True)
 class Header:
+    """What is known about an array without reading it."""
+
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     fortran: bool = False
@@ -29,6 +31,11 @@ class Header:
     @property
     def bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def order(self) -> Literal["C", "F"]:
+        """The memory order, as NumPy spells it."""
+        return "F" if self.fortran else "C"
 
 
 class Column(ABC):
@@ -41,7 +48,7 @@ class Column(ABC):
         """Some rows along an axis, or the whole array."""
 
     def close(self) -> None:  # noqa: B027
-        """Let go of open files, until the next read."""
+        """Close any open files. The next read opens them again."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +63,11 @@ class Source:
 
 
 def select(rows: slice | None, axis: int) -> tuple[Any, ...]:
-    return (...,) if rows is None else (*[slice(None)] * axis, rows)
+    """The NumPy index for some rows along an axis, or for the whole array."""
+    if rows is None:
+        return (...,)
+    earlier_axes = [slice(None)] * axis
+    return (*earlier_axes, rows)
 
 
 class InMemory(Column):
@@ -69,6 +80,7 @@ class InMemory(Column):
 
 
 def _is_contiguous(header: Header, rows: slice | None, axis: int) -> bool:
+    """Whether the rows are one unbroken range of bytes."""
     return rows is None or not header.bytes or (axis == 0 and not header.fortran)
 
 
@@ -76,10 +88,11 @@ def _read_contiguous(stream: IO[bytes], offset: int, header: Header, rows: slice
     shape = header.shape
     if rows is not None:
         shape = (*shape[:axis], rows.stop - rows.start, *shape[axis + 1 :])
-        offset += header.bytes // header.shape[axis] * rows.start
+        row_bytes = header.bytes // header.shape[axis]
+        offset += row_bytes * rows.start
     stream.seek(offset)
     raw = stream.read(math.prod(shape) * header.dtype.itemsize)
-    return np.frombuffer(raw, header.dtype).reshape(shape, order="F" if header.fortran else "C")
+    return np.frombuffer(raw, header.dtype).reshape(shape, order=header.order)
 
 
 class OnDisk(Column):
@@ -87,7 +100,9 @@ class OnDisk(Column):
 
     def __init__(self, header: Header, path: Path, offset: int, owner: Spool | None = None) -> None:
         super().__init__(header)
-        self._path, self._offset, self._owner = path, offset, owner
+        self._path = path
+        self._offset = offset
+        self._owner = owner
 
     def read(self, rows: slice | None = None, axis: int = 0) -> Array:
         header = self.header
@@ -95,7 +110,7 @@ class OnDisk(Column):
             with self._path.open("rb") as file:
                 return _read_contiguous(file, self._offset, header, rows, axis)
         # A mapping that lives for one read only, so that the pages that it touches do not add up.
-        mapped = np.memmap(self._path, header.dtype, "r", self._offset, self.shape, "F" if header.fortran else "C")
+        mapped = np.memmap(self._path, header.dtype, "r", self._offset, self.shape, header.order)
         return np.array(mapped[select(rows, axis)])
 
 
@@ -103,7 +118,8 @@ def spooled(values: Array, spool: Spool) -> Column:
     """A copy in scratch space, for data that can be read only once."""
     if values.dtype.hasobject:
         return InMemory(values.copy())
-    return OnDisk(Header(values.shape, values.dtype), *spool.append([as_bytes(values)]), spool)
+    path, offset = spool.append([as_bytes(values)])
+    return OnDisk(Header(values.shape, values.dtype), path, offset, spool)
 
 
 class Compressed(Column):
@@ -111,7 +127,10 @@ class Compressed(Column):
 
     def __init__(self, header: Header, path: Path, member: str, offset: int, spool: Spool) -> None:
         super().__init__(header)
-        self._path, self._member, self._offset, self._spool = path, member, offset, spool
+        self._path = path
+        self._member = member
+        self._offset = offset  # of the values, within the member
+        self._spool = spool
         self._stream: IO[bytes] | None = None
         self._unpacked: Column | None = None
 
@@ -125,8 +144,8 @@ class Compressed(Column):
         if _is_contiguous(self.header, rows, axis):
             return _read_contiguous(stream, self._offset, self.header, rows, axis)
         stream.seek(self._offset)
-        place = self._spool.append(iter(lambda: stream.read(CHUNK_BYTES), b""))
-        self._unpacked = OnDisk(self.header, *place, self._spool)
+        path, offset = self._spool.append(iter(lambda: stream.read(CHUNK_BYTES), b""))
+        self._unpacked = OnDisk(self.header, path, offset, self._spool)
         return self._unpacked.read(rows, axis)
 
     def close(self) -> None:

@@ -6,7 +6,7 @@ import bisect
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,61 +21,79 @@ from autocast.ir.graph import Graph
 from autocast.ir.weights import Array
 
 MAX_FEED_BYTES = 2 << 30
+_MAX_NAMES_LISTED = 20
+_MAX_PATHS_LISTED = 3
+_READ_WHOLE = Reading(Mode.WHOLE)  # for sequences, which are never split
 
 Columns = dict[str, Column | list[Column]]
 
 
 @dataclass(frozen=True)
 class _Part:
+    """One source, matched to the model's inputs and split into feeds."""
+
     label: str
     columns: Columns
     layout: Layout
+    pads_last_feed: bool  # if some input has a fixed batch size, the last feed of every input is padded to it
+
+
+class _Location(NamedTuple):
+    part: _Part
+    feed: int  # counted from the start of the part
 
 
 class Feeds:
-    """Feeds are numbered from 0, across all sources."""
+    """The feeds of several sources, numbered from 0 across all of them."""
 
     def __init__(self, graph: Graph, sources: Iterable[Source], *, random: bool = False) -> None:
         self.random = random
         self._inputs = {spec.name: spec for spec in inputs_of(graph)}
-        splitter = Splitter(list(self._inputs.values()), [graph.shape(name) for name in graph.outputs])
+        inputs = list(self._inputs.values())
+        splitter = Splitter(inputs, [graph.shape(name) for name in graph.outputs])
         self._parts: list[_Part] = []
-        extra: dict[str, None] = {}
+        ignored: dict[str, None] = {}  # as an ordered set
         for source in sources:
-            columns = _match(source, list(self._inputs.values()))
-            extra |= dict.fromkeys(key for key in source.columns if isinstance(key, str) and key not in columns)
+            columns = _match_inputs(source, inputs)
+            ignored |= dict.fromkeys(_unused_names(source, columns))
             shapes = {name: column.shape for name, column in columns.items() if isinstance(column, Column)}
-            self._parts.append(_Part(source.label, columns, splitter.split(shapes, source.label)))
-            _check_size(self._parts[-1])
-        if extra:
-            logger.info("Ignoring %s in the calibration data: the model has no such input.", listing(extra))
+            layout = splitter.split(shapes, source.label)
+            part = _Part(source.label, columns, layout, pads_last_feed=_has_fixed_batch(layout, self._inputs))
+            _check_size(part)
+            self._parts.append(part)
+        if ignored:
+            logger.info("Ignoring %s in the calibration data: the model has no such input.", listing(ignored))
+        # The index of each part's first feed, and then the total.
         self._starts = [0, *itertools.accumulate(part.layout.feeds for part in self._parts)]
-        self._open: _Part | None = None
+        self._open: _Part | None = None  # the one part that may have files open
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> Feed:
-        part, local = self._locate(index)
+        part, feed = self._locate(index)
         if part is not self._open:
             self.close()
             self._open = part
-        return {name: self._read(part, name, local) for name in part.columns}
+        return {name: self._read(part, name, feed) for name in part.columns}
 
     def samples_in(self, index: int) -> int:
-        part, local = self._locate(index)
-        each = part.layout.samples_per_feed
-        return min(each, part.layout.samples - local * each)
+        """How many samples a feed holds, not counting padding."""
+        part, feed = self._locate(index)
+        per_feed = part.layout.samples_per_feed
+        remaining = part.layout.samples - feed * per_feed
+        return min(per_feed, remaining)
 
     def label(self, index: int) -> str:
         """Where a feed comes from, in the user's terms."""
-        part, local = self._locate(index)
+        part, feed = self._locate(index)
         if part.layout.feeds == 1:
             return part.label
-        first, count = local * part.layout.samples_per_feed, self.samples_in(index)
-        return (
-            f"{part.label}, sample {first}" if count == 1 else f"{part.label}, samples {first} to {first + count - 1}"
-        )
+        first = feed * part.layout.samples_per_feed
+        count = self.samples_in(index)
+        if count == 1:
+            return f"{part.label}, sample {first}"
+        return f"{part.label}, samples {first} to {first + count - 1}"
 
     def check(self, indices: Sequence[int], visit: Callable[[Feed], object] = len) -> None:
         """Read every feed once, so that a bad sample is refused before anything slow starts."""
@@ -93,25 +111,34 @@ class Feeds:
             raise CalibrationDataError(f"{label}: {listing(self._inputs)} holds no samples. Save at least one.")
 
     def close(self) -> None:
-        for column in self._open.columns.values() if self._open else ():
+        """Close any open files. The next read opens them again."""
+        if self._open is None:
+            return
+        for column in self._open.columns.values():
             if isinstance(column, Column):
                 column.close()
         self._open = None
 
-    def _locate(self, index: int) -> tuple[_Part, int]:
+    def _locate(self, index: int) -> _Location:
         number = bisect.bisect_right(self._starts, index) - 1
-        return self._parts[number], index - self._starts[number]
+        return _Location(self._parts[number], index - self._starts[number])
 
-    def _read(self, part: _Part, name: str, local: int) -> Array | list[Array]:
-        column, spec = part.columns[name], self._inputs[name]
-        reading = part.layout.readings.get(name, Reading(Mode.WHOLE))
+    def _read(self, part: _Part, name: str, feed: int) -> Array | list[Array]:
+        """One input's value in one of the part's feeds, in the model's type."""
+        column = part.columns[name]
+        dtype = self._inputs[name].dtype
+        reading = part.layout.readings.get(name, _READ_WHOLE)
         try:
             if isinstance(column, list):
-                return [coerce(item.read(), spec.dtype) for item in column]
-            is_free = reading.mode is Mode.ROWS and not isinstance((spec.shape or ())[reading.axis], int)
-            return coerce(_rows(column, reading, local, fill=not is_free or _is_filled(part, self._inputs)), spec.dtype)
+                return [coerce(item.read(), dtype) for item in column]
+            values = _read_feed(column, reading, feed)
+            if reading.mode is Mode.ROWS and part.pads_last_feed:
+                values = _pad_to_batch(values, column, reading, feed)
+            return coerce(values, dtype)
         except Misfit as misfit:
-            raise CalibrationDataError(f"{part.label}: '{name}'{_place(misfit, reading, local)} {misfit}") from None
+            sample = _sample_at_fault(misfit, reading, feed)
+            where = "" if sample is None else f", sample {sample},"
+            raise CalibrationDataError(f"{part.label}: '{name}'{where} {misfit}") from None
         except AutocastError:
             raise
         except READ_ERRORS as error:
@@ -119,63 +146,78 @@ class Feeds:
             raise CalibrationDataError(message) from error
 
 
-def _is_filled(part: _Part, inputs: dict[str, Input]) -> bool:
-    """Whether some input has a fixed batch, to which the last feed of every input is filled up."""
-    return any(
-        reading.mode is Mode.ROWS and isinstance((inputs[name].shape or ())[reading.axis], int)
-        for name, reading in part.layout.readings.items()
-    )
+def _has_fixed_batch(layout: Layout, inputs: dict[str, Input]) -> bool:
+    """Whether some input is split by rows along an axis whose size is static in the model."""
+    for name, reading in layout.readings.items():
+        declared = inputs[name].shape or ()
+        if reading.mode is Mode.ROWS and isinstance(declared[reading.axis], int):
+            return True
+    return False
 
 
-def _rows(column: Column, reading: Reading, local: int, *, fill: bool) -> Array:
+def _read_feed(column: Column, reading: Reading, feed: int) -> Array:
+    """The column's share of one feed. The last feed may have less than a batch of rows."""
     if reading.mode is Mode.STACKED:
-        entry = min(local, reading.count - 1)
+        entry = min(feed, reading.count - 1)  # a lone entry serves every feed
         return column.read(slice(entry, entry + 1))[0, ...]
-    axis, batch = reading.axis, reading.batch or 1
-    if reading.bare:
-        values = np.expand_dims(column.read(), axis)
-    elif reading.mode is Mode.WHOLE:
-        values = column.read()
-    else:
-        values = column.read(slice(local * batch, min((local + 1) * batch, reading.count)), axis)
-    if reading.mode is Mode.WHOLE or not fill or not (missing := batch - values.shape[axis]):
+    if reading.lacks_batch_axis:
+        return np.expand_dims(column.read(), reading.axis)
+    if reading.mode is Mode.WHOLE:
+        return column.read()
+    batch = reading.batch or 1
+    start = feed * batch
+    stop = min(start + batch, reading.count)
+    return column.read(slice(start, stop), reading.axis)
+
+
+def _pad_to_batch(values: Array, column: Column, reading: Reading, feed: int) -> Array:
+    """The values as a full batch, padded with the column's first rows, repeated if there are too few."""
+    axis = reading.axis
+    missing = (reading.batch or 1) - values.shape[axis]
+    if not missing:
         return values
-    earlier = column.read(slice(0, missing), axis) if local else values
-    return np.concatenate([values, earlier.take(range(missing), axis, mode="wrap")], axis)
+    first_rows = values if feed == 0 else column.read(slice(0, missing), axis)
+    padding = first_rows.take(range(missing), axis, mode="wrap")
+    return np.concatenate([values, padding], axis)
 
 
-def _place(misfit: Misfit, reading: Reading, local: int) -> str:
-    if misfit.where is None or (reading.mode is Mode.WHOLE and reading.count == 1):
-        return ""
+def _sample_at_fault(misfit: Misfit, reading: Reading, feed: int) -> int | None:
+    """The number of the sample with the first bad value, or ``None`` if there is no one sample to name."""
+    is_only_sample = reading.mode is Mode.WHOLE and reading.count == 1
+    if misfit.where is None or is_only_sample:
+        return None
     if reading.mode is Mode.STACKED:
-        return f", sample {local},"
-    first = local * (reading.batch or 1) if reading.mode is Mode.ROWS else 0
-    row = np.unravel_index(np.argmax(misfit.where), misfit.where.shape)[reading.axis]
-    return f", sample {(first + row) % reading.count},"
+        return feed
+    first_row = feed * (reading.batch or 1) if reading.mode is Mode.ROWS else 0
+    position = np.unravel_index(np.argmax(misfit.where), misfit.where.shape)
+    row = first_row + int(position[reading.axis])
+    return row % reading.count  # padding repeats the first rows
 
 
-def _match(source: Source, inputs: Sequence[Input]) -> Columns:
-    """The source's arrays under the names of the model's inputs."""
+def _unused_names(source: Source, columns: Columns) -> list[str]:
+    """The names in the source that matched no input."""
+    return [key for key in source.columns if isinstance(key, str) and key not in columns]
+
+
+def _match_inputs(source: Source, inputs: Sequence[Input]) -> Columns:
+    """The source's arrays under the names of the model's inputs, in the model's order."""
     columns = {spec.name: source.columns[spec.name] for spec in inputs if spec.name in source.columns}
     required = [spec.name for spec in inputs if spec.required]
     missing = [name for name in required if name not in columns]
-    unnamed = sorted(key for key in source.columns if isinstance(key, int))
-    if missing and unnamed:
-        wanted = [required[key] for key in unnamed if key < len(required)] if columns else missing
-        if len(unnamed) != len(missing) or wanted != missing:
+    if missing:
+        positions = sorted(key for key in source.columns if isinstance(key, int))
+        if not positions:
+            raise _missing_input_error(source, columns, required, missing)
+        fits = len(positions) == len(missing)
+        if fits and columns:  # beside named arrays, each unnamed one must be at the position of a missing input
+            fits = [required[position] for position in positions if position < len(required)] == missing
+        if not fits:
             raise CalibrationDataError(
-                f"{source.label}: it holds {len(unnamed)} unnamed array(s), but the model takes "
-                f"{listing(required, 20)}. Name them, as in np.savez(file, name=array)."
+                f"{source.label}: it holds {len(positions)} unnamed array(s), but the model takes "
+                f"{listing(required, _MAX_NAMES_LISTED)}. Name them, as in np.savez(file, name=array)."
             )
-        columns |= {name: source.columns[key] for name, key in zip(missing, unnamed, strict=True)}
-    elif missing:
-        spare = [key for key in source.columns if isinstance(key, str) and key not in columns]
-        near = suggestion(missing[0], spare).replace("Did you mean", "Is it misspelt as")
-        raise CalibrationDataError(
-            f"{source.label}: the input {listing(missing)} is missing. The data has "
-            f"{listing(map(str, source.columns), 20) or 'no arrays'}, and the model takes {listing(required, 20)}."
-            f"{near} Save each array under its input's name."
-        )
+        for name, position in zip(missing, positions, strict=True):
+            columns[name] = source.columns[position]
     for spec in inputs:
         if spec.is_sequence and isinstance(columns.get(spec.name), Column):
             raise CalibrationDataError(
@@ -184,11 +226,24 @@ def _match(source: Source, inputs: Sequence[Input]) -> Columns:
     return {spec.name: columns[spec.name] for spec in inputs if spec.name in columns}
 
 
+def _missing_input_error(
+    source: Source, columns: Columns, required: list[str], missing: list[str]
+) -> CalibrationDataError:
+    given = listing(map(str, source.columns), _MAX_NAMES_LISTED) or "no arrays"
+    taken = listing(required, _MAX_NAMES_LISTED)
+    hint = suggestion(missing[0], _unused_names(source, columns)).replace("Did you mean", "Is it misspelt as")
+    return CalibrationDataError(
+        f"{source.label}: the input {listing(missing)} is missing. The data has {given}, and the model takes "
+        f"{taken}.{hint} Save each array under its input's name."
+    )
+
+
 def _check_size(part: _Part) -> None:
     for name, reading in part.layout.readings.items():
         column = part.columns[name]
         assert isinstance(column, Column)
-        if (size := column.header.bytes // max(reading.feeds, 1)) > MAX_FEED_BYTES:
+        size = column.header.bytes // max(reading.feeds, 1)
+        if size > MAX_FEED_BYTES:
             raise CalibrationDataError(
                 f"{part.label}: one feed of '{name}', whose shape is {show(column.shape)}, takes {size / 2**30:.1f} "
                 f"GiB, above the limit of {MAX_FEED_BYTES >> 30} GiB. Save smaller samples."
@@ -197,6 +252,8 @@ def _check_size(part: _Part) -> None:
 
 def read_feeds(graph: Graph, data: Any) -> Feeds:
     """Feeds from anything that a user may give as calibration data."""
-    feeds = Feeds(graph, read_sources(data, Context(inputs_of(graph))))
-    feeds.refuse_if_empty(", ".join(named_paths(data)[:3]) or "calibration_data")
+    sources = read_sources(data, Context(inputs_of(graph)))
+    feeds = Feeds(graph, sources)
+    label = ", ".join(named_paths(data)[:_MAX_PATHS_LISTED]) or "calibration_data"
+    feeds.refuse_if_empty(label)
     return feeds

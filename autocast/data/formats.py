@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -26,16 +26,20 @@ from autocast.ir.weights import Array
 MAX_JSON_BYTES = 512 << 20
 MAX_PROTO_BYTES = 512 << 20
 TEST_DATA_INPUT = re.compile(r"input_(\d+)\.pb")
+_FIRST_BYTES = 64  # enough to recognise a format
+_SPECIAL_SAFETENSORS_TYPES: dict[str, type[np.generic]] = {"BF16": ml_dtypes.bfloat16, "BOOL": np.bool_}
 
 
 @dataclass(frozen=True)
 class Context:
+    """What every reader needs: the model's inputs, and scratch space."""
+
     inputs: Sequence[Input]
     spool: Spool = field(default_factory=Spool)
 
 
 class NotDataError(CalibrationDataError):
-    """A sound file of another purpose. In a folder it is passed over."""
+    """A valid file that is not calibration data. In a folder it is skipped."""
 
 
 def _npy(path: Path, _: Context) -> Iterator[Source]:
@@ -46,17 +50,22 @@ def _npz(path: Path, context: Context) -> Iterator[Source]:
     names = {spec.name for spec in context.inputs}
 
     def key(name: str) -> str | int:
+        """The name, or the position of an array that ``np.savez`` was given without a name."""
         unnamed = re.fullmatch(r"arr_([0-9]{1,9})", name)
         return int(unnamed[1]) if unnamed and name not in names else name
 
-    columns = npy.open_npz(path, context.spool, lambda name: name in names or isinstance(key(name), int))
+    def is_wanted(name: str) -> bool:
+        return name in names or isinstance(key(name), int)
+
+    columns = npy.open_npz(path, context.spool, is_wanted)
     yield Source(str(path), {key(name): column for name, column in columns.items()})
 
 
 class _Safetensor(Column):
     def __init__(self, header: Header, path: Path, name: str) -> None:
         super().__init__(header)
-        self._path, self._name = path, name
+        self._path = path
+        self._name = name
 
     def read(self, rows: slice | None = None, axis: int = 0) -> Array:
         from safetensors import safe_open
@@ -67,25 +76,35 @@ class _Safetensor(Column):
             return np.asarray(file.get_slice(self._name)[select(rows, axis)])
 
 
+def _safetensors_dtype(code: str, path: Path) -> np.dtype[Any]:
+    """The NumPy type for a code such as ``F32``."""
+    if code in _SPECIAL_SAFETENSORS_TYPES:
+        return np.dtype(_SPECIAL_SAFETENSORS_TYPES[code])
+    match = re.fullmatch(r"(?P<kind>[FIU])(?P<bits>8|16|32|64)", code)
+    if match is None:
+        raise CalibrationDataError(f"{path}: the type {code} is not supported. Save the data as float32.")
+    item_bytes = int(match["bits"]) // 8
+    return np.dtype(f"{match['kind'].lower()}{item_bytes}")
+
+
 def _safetensors(path: Path, _: Context) -> Iterator[Source]:
     from safetensors import SafetensorError, safe_open
 
-    def dtype(code: str) -> np.dtype[Any]:
-        special = {"BF16": ml_dtypes.bfloat16, "BOOL": np.bool_}
-        if code not in special and not re.fullmatch(r"[FIU](8|16|32|64)", code):
-            raise CalibrationDataError(f"{path}: the type {code} is not supported. Save the data as float32.")
-        return np.dtype(special.get(code) or f"{code[0].lower()}{int(code[1:]) // 8}")
-
+    columns: dict[str | int, Column] = {}
     try:
         with safe_open(path, "numpy") as file:
-            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-            headers = {name: Header(tuple(s.get_shape()), dtype(s.get_dtype())) for name, s in slices.items()}
+            for name in file.keys():  # noqa: SIM118
+                tensor = file.get_slice(name)
+                dtype = _safetensors_dtype(tensor.get_dtype(), path)
+                header = Header(tuple(tensor.get_shape()), dtype)
+                columns[name] = _Safetensor(header, path, name)
     except SafetensorError as error:
         raise ValueError(str(error)) from error
-    yield Source(str(path), {name: _Safetensor(header, path, name) for name, header in headers.items()})
+    yield Source(str(path), columns)
 
 
-def _within(path: Path, limit: int) -> bytes:
+def _read_bounded(path: Path, limit: int) -> bytes:
+    """The file's bytes. A file of more than ``limit`` bytes is refused."""
     if path.stat().st_size > limit:
         raise CalibrationDataError(
             f"{path}: the file is larger than the limit of {limit >> 20} MiB for this format. "
@@ -95,7 +114,7 @@ def _within(path: Path, limit: int) -> bytes:
 
 
 def _json_array(entry: Any, subject: str) -> Array:
-    """Polygraphy's own decoder would import PyTorch, and unpickle its tensors."""
+    """One array of a Polygraphy feed. Polygraphy's own decoder would import PyTorch, and unpickle its tensors."""
     if not isinstance(entry, dict):
         return np.asarray(entry)
     if not isinstance(entry.get("array"), str):
@@ -103,38 +122,61 @@ def _json_array(entry: Any, subject: str) -> Array:
             f"{subject} is not a NumPy array (PyTorch tensors are pickles, which are never loaded). "
             "Save the inputs as NumPy arrays."
         )
-    is_plain = entry["array"].startswith(npy.NPY_MAGIC.decode("latin-1"))  # as older releases wrote it
-    return npy.from_bytes(entry["array"].encode("latin-1") if is_plain else base64.b64decode(entry["array"]), subject)
+    text = entry["array"]
+    if text.startswith(npy.NPY_MAGIC.decode("latin-1")):  # older releases wrote the bytes without base64
+        raw = text.encode("latin-1")
+    else:
+        raw = base64.b64decode(text)
+    return npy.from_bytes(raw, subject)
+
+
+def _are_polygraphy_feeds(feeds: list[Any], inputs: Sequence[Input]) -> bool:
+    """Whether all are dicts, and the first names one of the inputs or holds an array in Polygraphy's encoding."""
+    if not feeds or not all(isinstance(feed, dict) for feed in feeds):
+        return False
+    input_names = {spec.name for spec in inputs}
+    for name, entry in feeds[0].items():
+        is_encoded_array = isinstance(entry, dict) and ("array" in entry or "tensor" in entry)
+        if name in input_names or is_encoded_array:
+            return True
+    return False
 
 
 def _json(path: Path, context: Context) -> Iterator[Source]:
-    document = json.loads(_within(path, MAX_JSON_BYTES))
+    """The feeds in a file from Polygraphy's ``--save-inputs``."""
+    document = json.loads(_read_bounded(path, MAX_JSON_BYTES))
     if isinstance(document, dict) and "lst" in document:
         raise NotDataError(f"{path}: this holds Polygraphy's outputs. Give the file from --save-inputs.")
     feeds = document if isinstance(document, list) else [document]
-    names = {spec.name for spec in context.inputs}
-    if not all(isinstance(feed, dict) for feed in feeds) or not any(
-        name in names or (isinstance(entry, dict) and entry.keys() & {"array", "tensor"})
-        for feed in feeds[:1]
-        for name, entry in feed.items()
-    ):
+    if not _are_polygraphy_feeds(feeds, context.inputs):
         raise NotDataError(f"{path}: this is not a list of Polygraphy feeds. Give the file from --save-inputs.")
     for number, feed in enumerate(feeds):
         label = f"{path}, feed {number}" if isinstance(document, list) else str(path)
-        yield Source(label, {k: spooled(_json_array(v, f"{label}: '{k}'"), context.spool) for k, v in feed.items()})
+        columns = {}
+        for name, entry in feed.items():
+            values = _json_array(entry, f"{label}: '{name}'")
+            columns[name] = spooled(values, context.spool)
+        yield Source(label, columns)
 
 
-def _proto_column(path: Path, spec: Input | None, spool: Spool) -> tuple[str, Column | list[Column]]:
-    def column(tensor: onnx.TensorProto) -> Column:
-        if tensor.data_location == onnx.TensorProto.EXTERNAL or not tensor.data_type:
-            raise ValueError("it holds no tensor of its own")
-        return spooled(numpy_helper.to_array(tensor), spool)
+class _ProtoInput(NamedTuple):
+    name: str  # empty if the file gives none
+    column: Column | list[Column]
 
-    raw = _within(path, MAX_PROTO_BYTES)
-    if spec is not None and spec.is_sequence:
-        return "", [column(tensor) for tensor in onnx.SequenceProto.FromString(raw).tensor_values]
+
+def _tensor_column(tensor: onnx.TensorProto, spool: Spool) -> Column:
+    if tensor.data_location == onnx.TensorProto.EXTERNAL or not tensor.data_type:
+        raise ValueError("it holds no tensor of its own")
+    return spooled(numpy_helper.to_array(tensor), spool)
+
+
+def _read_proto(path: Path, spool: Spool, *, is_sequence: bool) -> _ProtoInput:
+    raw = _read_bounded(path, MAX_PROTO_BYTES)
+    if is_sequence:
+        sequence = onnx.SequenceProto.FromString(raw)
+        return _ProtoInput("", [_tensor_column(tensor, spool) for tensor in sequence.tensor_values])
     tensor = onnx.TensorProto.FromString(raw)
-    return tensor.name, column(tensor)
+    return _ProtoInput(tensor.name, _tensor_column(tensor, spool))
 
 
 def _pb(path: Path, context: Context) -> Iterator[Source]:
@@ -142,8 +184,11 @@ def _pb(path: Path, context: Context) -> Iterator[Source]:
     numbered = TEST_DATA_INPUT.fullmatch(path.name)
     position = int(numbered[1]) if numbered else 0
     required = [spec for spec in context.inputs if spec.required]
-    name, column = _proto_column(path, required[position] if position < len(required) else None, context.spool)
-    yield Source(str(path), {name if any(spec.name == name for spec in context.inputs) else position: column})
+    is_sequence = position < len(required) and required[position].is_sequence
+    name, column = _read_proto(path, context.spool, is_sequence=is_sequence)
+    names_an_input = any(spec.name == name for spec in context.inputs)
+    key = name if names_an_input else position
+    yield Source(str(path), {key: column})
 
 
 READERS: dict[str, Callable[[Path, Context], Iterator[Source]]] = {
@@ -155,22 +200,33 @@ READERS: dict[str, Callable[[Path, Context], Iterator[Source]]] = {
 }
 
 
+def _detect_format(path: Path) -> str:
+    """The file's key in ``READERS``. NumPy's formats are known by their first bytes, and the others by suffix."""
+    with path.open("rb") as file:
+        start = file.read(_FIRST_BYTES)
+    if not start:
+        raise CalibrationDataError(f"{path}: the file is empty. Save the data again.")
+    if start.startswith(b"version https://git-lfs"):
+        raise CalibrationDataError(f"{path}: this is a Git LFS pointer, not the data. Run 'git lfs pull'.")
+    suffix = path.suffix.lower()
+    if suffix == ".safetensors":  # it begins with a length, and so with any bytes
+        return suffix
+    if start.startswith(npy.NPY_MAGIC):
+        return ".npy"
+    if start.startswith(npy.ZIP_MAGIC):
+        return ".npz"
+    if suffix not in READERS:
+        raise CalibrationDataError(
+            f"{path}: this kind of file is not read (and pickles never are). Use one of {', '.join(READERS)}."
+        )
+    return suffix
+
+
 def read_file(path: Path, context: Context) -> list[Source]:
+    """The sources in a data file of any supported format."""
     try:
-        with path.open("rb") as file:
-            start = file.read(64)
-        if not start:
-            raise CalibrationDataError(f"{path}: the file is empty. Save the data again.")
-        if start.startswith(b"version https://git-lfs"):
-            raise CalibrationDataError(f"{path}: this is a Git LFS pointer, not the data. Run 'git lfs pull'.")
-        suffix = path.suffix.lower()
-        if suffix != ".safetensors":  # which begins with a length, and so with any bytes
-            suffix = ".npy" if start.startswith(npy.NPY_MAGIC) else ".npz" if start[:2] == npy.ZIP_MAGIC else suffix
-        if suffix not in READERS:
-            raise CalibrationDataError(
-                f"{path}: this kind of file is not read (and pickles never are). Use one of {', '.join(READERS)}."
-            )
-        return list(READERS[suffix](path, context))
+        reader = READERS[_detect_format(path)]
+        return list(reader(path, context))
     except AutocastError:
         raise
     except (PermissionError, FileNotFoundError) as error:

@@ -17,6 +17,10 @@ from autocast.ir.weights import Array, numpy_type
 
 Feed = dict[str, Any]  # arrays, and lists of arrays for sequences
 
+# Values of NumPy's dtype.kind.
+_TEXT_KINDS = "OSU"  # objects, bytes and Unicode
+_NUMBER_KINDS = "biuf"  # booleans, signed and unsigned integers, and floats
+
 
 @dataclass(frozen=True)
 class Input:
@@ -28,22 +32,36 @@ class Input:
 
 
 def inputs_of(graph: Graph) -> list[Input]:
-    found = []
-    for name in graph.inputs:
-        declared = graph.declared[name]
-        optional = declared.HasField("optional_type")
-        held = declared.optional_type.elem_type if optional else declared
-        tensor = protos.innermost(declared)
-        element = tensor.tensor_type.elem_type
-        # Measured models take FP32 in place of 16-bit inputs, and round it themselves.
-        dtype = numpy_type(FLOAT if element in LOW_TYPES or not element else element)
-        required = not optional and name not in graph.defaults
-        found.append(Input(name, dtype, protos.declared_shape(tensor), required, held.HasField("sequence_type")))
-    return found
+    return [_describe_input(graph, name) for name in graph.inputs]
+
+
+def _describe_input(graph: Graph, name: str) -> Input:
+    declared = graph.declared[name]
+    is_optional = declared.HasField("optional_type")
+    unwrapped = declared.optional_type.elem_type if is_optional else declared
+    tensor = protos.innermost(declared)
+    element_type = tensor.tensor_type.elem_type
+    # The models that are run for measuring take FP32 in place of 16-bit inputs, and round it themselves.
+    if element_type in LOW_TYPES or not element_type:
+        element_type = FLOAT
+    return Input(
+        name,
+        numpy_type(element_type),
+        protos.declared_shape(tensor),
+        required=not is_optional and name not in graph.defaults,
+        is_sequence=unwrapped.HasField("sequence_type"),
+    )
 
 
 def show(shape: Sequence[Dimension] | None) -> str:
-    return "any shape" if shape is None else f"[{', '.join('?' if d is None else str(d) for d in shape)}]"
+    """A shape as messages write it, such as ``[batch, 3, ?]``."""
+    if shape is None:
+        return "any shape"
+    return f"[{', '.join(map(_show_dimension, shape))}]"
+
+
+def _show_dimension(dimension: Dimension) -> str:
+    return "?" if dimension is None else str(dimension)
 
 
 class Misfit(ValueError):
@@ -55,22 +73,38 @@ class Misfit(ValueError):
 
 
 def coerce(values: Array, dtype: np.dtype[Any]) -> Array:
-    """The values in this type, in native byte order and C order, or a ``Misfit``."""
-    if values.dtype.kind == "V" and values.dtype.names is None and values.itemsize == 2:
-        values = values.view(ml_dtypes.bfloat16).astype(np.float32)  # NumPy saves BF16 as anonymous bytes
-    if dtype.kind == "O" and values.dtype.kind in "OSU":
-        texts = [item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in values.flat]
+    """The values in this type, in native byte order and C order. Raises ``Misfit`` if the type cannot hold them."""
+    is_bf16 = values.dtype.kind == "V" and values.dtype.names is None and values.itemsize == 2
+    if is_bf16:  # NumPy saves BF16 as anonymous bytes
+        values = values.view(ml_dtypes.bfloat16).astype(np.float32)
+    takes_strings = dtype.kind == "O"
+    if takes_strings and values.dtype.kind in _TEXT_KINDS:
+        texts = [_to_text(item) for item in values.flat]
         return np.array(texts, object).reshape(values.shape)
-    if values.dtype != dtype and (values.dtype.kind not in "biuf" or dtype.kind == "O"):
-        wanted = "strings" if dtype.kind == "O" else dtype.name
+    if values.dtype != dtype and (takes_strings or values.dtype.kind not in _NUMBER_KINDS):
+        wanted = "strings" if takes_strings else dtype.name
         raise Misfit(f"has the type {values.dtype}, but the model takes {wanted}. Save it as {wanted}.")
-    if values.dtype.kind == "f" and (nan := np.isnan(values)).any():
-        raise Misfit("contains NaN. Remove or mend that sample.", nan)
+    if values.dtype.kind == "f":
+        is_nan = np.isnan(values)
+        if is_nan.any():
+            raise Misfit("contains NaN. Remove or fix that sample.", is_nan)
+    return _cast(values, dtype)
+
+
+def _to_text(item: object) -> str:
+    return item.decode(errors="replace") if isinstance(item, bytes) else str(item)
+
+
+def _cast(values: Array, dtype: np.dtype[Any]) -> Array:
+    """The values in this type. A float type may round them but not overflow; any other must hold them exactly."""
     with np.errstate(over="ignore", invalid="ignore"):
-        converted = np.require(values, dtype, ("C", "A"))
+        converted = np.require(values, dtype, ("C_CONTIGUOUS", "ALIGNED"))
         if values.dtype == dtype:
             return converted
-        lost = np.isinf(converted) & ~np.isinf(values) if dtype.kind == "f" else converted != values
+        if dtype.kind == "f":
+            lost = np.isinf(converted) & ~np.isinf(values)
+        else:
+            lost = converted != values
     if lost.any():
         raise Misfit(
             f"holds {values[lost].flat[0]}, which the model's type {dtype.name} cannot. Save it as {dtype.name}.",

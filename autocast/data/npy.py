@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import io
-import re
 import struct
 import tokenize
 import warnings
 import zipfile
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -21,13 +20,21 @@ from autocast.ir.weights import Array
 
 MAX_HEADER_BYTES = 10_000
 MAX_ARRAY_BYTES = 1 << 40
-NPY_MAGIC, ZIP_MAGIC = b"\x93NUMPY", b"PK"
+NPY_MAGIC = b"\x93NUMPY"
+ZIP_MAGIC = b"PK"
+_PREAMBLE_BYTES = 12  # before an .npy header: the magic string, the version and the header's length
 _LOCAL_HEADER = struct.Struct("<26xHH")  # a zip member's, ending in the lengths of its name and extras
 
 
-def read_header(stream: IO[bytes], size: int, subject: str) -> tuple[Header, int]:
+class ParsedHeader(NamedTuple):
+    header: Header
+    values_offset: int
+
+
+def read_header(stream: IO[bytes], size: int, subject: str) -> ParsedHeader:
     """The header of an .npy stream of ``size`` bytes, and the offset of its values."""
-    start = io.BytesIO(stream.read(MAX_HEADER_BYTES + 12))  # so that a false header length costs nothing
+    # The read is bounded, so that a false header length costs nothing.
+    start = io.BytesIO(stream.read(_PREAMBLE_BYTES + MAX_HEADER_BYTES))
     try:
         major, _ = np.lib.format.read_magic(start)
         parse = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
@@ -42,20 +49,25 @@ def read_header(stream: IO[bytes], size: int, subject: str) -> tuple[Header, int
             "np.savez(file, **arrays), and samples of different shapes as a folder of .npz files."
         )
     header = Header(shape, dtype, fortran)
-    if min(shape, default=0) < 0 or max((header.bytes, *shape)) > MAX_ARRAY_BYTES or not dtype.itemsize:
+    is_negative = min(shape, default=0) < 0
+    is_too_large = max((header.bytes, *shape)) > MAX_ARRAY_BYTES
+    if is_negative or is_too_large or not dtype.itemsize:
         raise CalibrationDataError(f"{subject} claims the shape {list(shape)}, beyond the limit of 1 TiB.")
-    if header.bytes > size - start.tell():
+    values_offset = start.tell()
+    available = size - values_offset
+    if header.bytes > available:
         raise CalibrationDataError(
             f"{subject} is truncated: the shape {list(shape)} needs {header.bytes:,} bytes, but there are "
-            f"{size - start.tell():,}. Save or copy it again."
+            f"{available:,}. Save or copy it again."
         )
-    return header, start.tell()
+    return ParsedHeader(header, values_offset)
 
 
 def from_bytes(raw: bytes, subject: str) -> Array:
+    """The array in the bytes of an .npy file."""
     header, offset = read_header(io.BytesIO(raw), len(raw), subject)
     values = np.frombuffer(memoryview(raw)[offset : offset + header.bytes], header.dtype)
-    return values.reshape(header.shape, order="F" if header.fortran else "C")
+    return values.reshape(header.shape, order=header.order)
 
 
 def open_npy(path: Path) -> Column:
@@ -65,7 +77,10 @@ def open_npy(path: Path) -> Column:
 
 
 def open_npz(path: Path, spool: Spool, is_wanted: Callable[[str], bool]) -> dict[str, Column | list[Column]]:
-    """A member that is not wanted may hold anything. Only its name is kept, for a note or a suggestion."""
+    """The archive's arrays, by name.
+
+    A member that is not wanted may hold anything. Only its name is kept, for a note or a suggestion.
+    """
     columns: dict[str, Column | list[Column]] = {}
     with path.open("rb") as file, zipfile.ZipFile(file) as archive:
         for member in archive.infolist():
@@ -74,19 +89,29 @@ def open_npz(path: Path, spool: Spool, is_wanted: Callable[[str], bool]) -> dict
                 raise CalibrationDataError(
                     f"{path}: this is a PyTorch pickle, which is never loaded. Save the tensors with np.savez."
                 )
-            if not name.endswith(".npy") or re.match(r"__MACOSX/", name) or PurePosixPath(name).name[:2] == "._":
+            if not name.endswith(".npy") or _is_macos_metadata(name):
                 continue
-            key, stored = name.removesuffix(".npy"), member.compress_type == zipfile.ZIP_STORED
+            key = name.removesuffix(".npy")
             if not is_wanted(key):
                 columns[key] = []
                 continue
-            size = min(member.file_size, member.compress_size) if stored else member.file_size
+            is_compressed = member.compress_type != zipfile.ZIP_STORED
+            size = member.file_size if is_compressed else min(member.file_size, member.compress_size)
             with archive.open(member) as stream:
                 header, offset = read_header(stream, size, f"{path}: '{key}'")
-            if stored:
-                file.seek(member.header_offset)
-                extra = sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size)))
-                columns[key] = OnDisk(header, path, member.header_offset + _LOCAL_HEADER.size + extra + offset)
-            else:
+            if is_compressed:
                 columns[key] = Compressed(header, path, name, offset, spool)
+            else:
+                columns[key] = OnDisk(header, path, _content_offset(file, member) + offset)
     return columns
+
+
+def _is_macos_metadata(member_name: str) -> bool:
+    return member_name.startswith("__MACOSX/") or PurePosixPath(member_name).name.startswith("._")
+
+
+def _content_offset(file: IO[bytes], member: zipfile.ZipInfo) -> int:
+    """Where a member's content begins in the archive's file."""
+    file.seek(member.header_offset)
+    name_length, extras_length = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
+    return member.header_offset + _LOCAL_HEADER.size + int(name_length) + int(extras_length)

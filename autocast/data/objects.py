@@ -22,18 +22,25 @@ _LABEL = "calibration_data"
 
 
 def named_paths(data: Any) -> list[str]:
-    """The paths, if the data is given as one or several."""
+    """The paths, if the data is given as one or several. Otherwise an empty list."""
     items = data if isinstance(data, list | tuple) else [data]
-    return [os.fspath(item) for item in items] if all(isinstance(i, str | os.PathLike) for i in items) else []
+    if not all(isinstance(item, str | os.PathLike) for item in items):
+        return []
+    return [os.fspath(item) for item in items]
 
 
 def read_sources(data: Any, context: Context) -> Iterator[Source]:
-    if not (texts := named_paths(data)):
+    """The sources in anything that a user may give as calibration data. Files come before scripts."""
+    texts = named_paths(data)
+    if not texts:
         yield from _from_object(data, _LABEL, context)
         return
-    yield from paths.read_paths((text for text in texts if not paths.script_of(text)), context)
-    for script in filter(None, map(paths.script_of, texts)):
-        yield from _from_script(*script, context)
+    data_paths = [text for text in texts if not paths.script_of(text)]
+    yield from paths.read_paths(data_paths, context)
+    for text in texts:
+        script = paths.script_of(text)
+        if script is not None:
+            yield from _from_script(script.path, script.function, context)
 
 
 def _is_array(value: Any) -> bool:
@@ -48,7 +55,9 @@ def _to_array(value: Any, subject: str) -> Array:
     try:
         if _is_torch(value):
             value = value.detach().cpu()
-            value = (value.float() if "bfloat16" in str(value.dtype) else value).numpy()
+            if "bfloat16" in str(value.dtype):  # NumPy has no such type
+                value = value.float()
+            value = value.numpy()
         if isinstance(value, list | tuple) and any(map(_is_torch, value)):
             value = [_to_array(item, subject) for item in value]
         return np.asarray(value)
@@ -59,6 +68,8 @@ def _to_array(value: Any, subject: str) -> Array:
 
 
 def _from_item(item: Any, label: str, context: Context, *, copy: bool) -> Source:
+    """One source, from a dict by input name, a list of arrays by position, or the array of a single input."""
+
     def column(value: Any, key: str | int) -> Column:
         array = _to_array(value, f"{label}: '{key}'")
         return spooled(array, context.spool) if copy else InMemory(array)
@@ -69,8 +80,12 @@ def _from_item(item: Any, label: str, context: Context, *, copy: bool) -> Source
         for key, value in item.items():
             if key not in specs:
                 columns[str(key)] = []  # only its name is needed, for a note or a suggestion
-            elif value is not None:
-                columns[key] = [column(v, key) for v in value] if specs[key].is_sequence else column(value, key)
+            elif value is None:
+                continue
+            elif specs[key].is_sequence:
+                columns[key] = [column(tensor, key) for tensor in value]
+            else:
+                columns[key] = column(value, key)
         return Source(label, columns)
     if isinstance(item, list | tuple) and item and all(map(_is_array, item)):
         return Source(label, {position: column(value, position) for position, value in enumerate(item)})
@@ -79,18 +94,27 @@ def _from_item(item: Any, label: str, context: Context, *, copy: bool) -> Source
     raise CalibrationDataError(f"{label} is a {type(item).__name__}. Give a dict from input names to arrays.")
 
 
+def _is_one_source(data: Any, context: Context) -> bool:
+    """Whether the data is a single item, rather than an iterable of items."""
+    if isinstance(data, Mapping) or _is_array(data):
+        return True
+    # For a model with several inputs, a list of arrays holds one for each input. Otherwise it holds feeds.
+    has_several_inputs = sum(spec.required for spec in context.inputs) > 1
+    return has_several_inputs and isinstance(data, list | tuple) and bool(data) and _is_array(data[0])
+
+
 def _from_object(data: Any, label: str, context: Context) -> Iterator[Source]:
-    required = sum(spec.required for spec in context.inputs)
-    in_memory = isinstance(data, list | tuple)
-    if isinstance(data, Mapping) or _is_array(data) or (in_memory and required > 1 and data and _is_array(data[0])):
+    if _is_one_source(data, context):
         yield _from_item(data, label, context, copy=False)
         return
     # A CalibrationDataReader need not be iterable, and may raise when asked for its length.
     items: Iterable[Any] = _until_none(data) if hasattr(data, "get_next") else data
-    if isinstance(data, bytes) or not (isinstance(items, Iterable) or hasattr(items, "__getitem__")):
+    is_iterable = isinstance(items, Iterable) or hasattr(items, "__getitem__")
+    if isinstance(data, bytes) or not is_iterable:
         raise CalibrationDataError(
             f"{label} is a {type(data).__name__}. Give a path, a dict of arrays, or an iterable of such dicts."
         )
+    in_memory = isinstance(data, list | tuple)
     for number, item in enumerate(items):
         if isinstance(item, os.PathLike):  # as from Path.glob
             yield from read_sources(item, context)
@@ -104,13 +128,15 @@ def _until_none(reader: Any) -> Iterator[Any]:
 
 
 def _from_script(path: Path, function: str, context: Context) -> list[Source]:
+    """Run a script, and return the sources in what its ``function`` gives."""
     if not path.is_file():
         raise CalibrationDataError(f"{path}: no such script. Check the path of the calibration data.")
     folder = str(path.resolve().parent)
     sys.path.insert(0, folder)
     try:
         with redirect_stdout(sys.stderr):  # stdout is for the summary
-            load = runpy.run_path(str(path), run_name=path.stem).get(function)
+            namespace = runpy.run_path(str(path), run_name=path.stem)
+            load = namespace.get(function)
             if not callable(load):
                 raise CalibrationDataError(f"{path}: it has no function '{function}'. Name one as {path}:FUNCTION.")
             return list(_from_object(load(), str(path), context))

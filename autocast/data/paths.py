@@ -7,107 +7,166 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from autocast.base import stored
 from autocast.base.errors import CalibrationDataError, brief, listing
 from autocast.base.log import logger, warn
-from autocast.data.columns import Source
+from autocast.data.columns import Column, Source
 from autocast.data.formats import READERS, TEST_DATA_INPUT, Context, NotDataError, read_file
 
 _PICKLES = (".pt", ".pth", ".pkl", ".pickle")
+_SORTED_DIGITS = 24  # numbers in names are padded to this width for sorting
 
 
-def script_of(text: str) -> tuple[Path, str] | None:
+class Script(NamedTuple):
+    path: Path
+    function: str
+
+
+def script_of(text: str) -> Script | None:
     """The script and the function, if the text is ``script.py[:function]``."""
-    match = re.fullmatch(r"(.*\.py)(?::(\w+))?", text, re.DOTALL)
-    return (Path(match[1]), match[2] or "load_data") if match and not os.path.isdir(text) else None
+    match = re.fullmatch(r"(?P<path>.*\.py)(?::(?P<function>\w+))?", text, re.DOTALL)
+    if match is None or os.path.isdir(text):
+        return None
+    return Script(Path(match["path"]), match["function"] or "load_data")
 
 
-def _is_litter(path: Path) -> bool:
+def _is_hidden(path: Path) -> bool:
+    """Whether this is a dot file, or a folder that macOS or Python leaves behind."""
     return path.name.startswith(".") or path.name in ("__MACOSX", "__pycache__")
 
 
-def _in_order(paths: Iterable[Path]) -> list[Path]:
-    """Sorted as people count: 2 comes before 10."""
+def _natural_key(path: Path) -> list[str]:
+    """A sort key by which 2 comes before 10."""
+    key = []
+    for part in re.split(r"(\d+)", str(path)):
+        key.append(part.zfill(_SORTED_DIGITS) if part.isdigit() else part)
+    return key
 
-    def key(path: Path) -> list[str]:
-        return [part.zfill(24) if part.isdigit() else part for part in re.split(r"(\d+)", str(path))]
 
-    return sorted((path for path in paths if not _is_litter(path)), key=key)
+def _visible_in_order(paths: Iterable[Path]) -> list[Path]:
+    visible = [path for path in paths if not _is_hidden(path)]
+    return sorted(visible, key=_natural_key)
 
 
-def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    if folder.resolve() in above:
+def _walk(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Every visible file under a folder. Links are followed, except those that lead back to an ancestor."""
+    resolved = folder.resolve()
+    if resolved in ancestors:
         return
     try:
-        entries = _in_order(folder.iterdir())
+        entries = _visible_in_order(folder.iterdir())
     except OSError as error:
         raise CalibrationDataError(f"{folder}: cannot read: {brief(error)}.") from error
     for entry in entries:
-        yield from _walk(entry, (*above, folder.resolve())) if entry.is_dir() else [entry]
+        if entry.is_dir():
+            yield from _walk(entry, (*ancestors, resolved))
+        else:
+            yield entry
+
+
+def _is_npy(path: Path) -> bool:
+    return path.suffix.lower() == ".npy"
 
 
 def _is_data(path: Path) -> bool:
-    if path.suffix.lower() == ".pb":
+    """Whether a file that was found in a folder, or by a glob, should be read."""
+    suffix = path.suffix.lower()
+    if suffix == ".pb":
         return TEST_DATA_INPUT.fullmatch(path.name) is not None
-    return path.suffix.lower() in READERS and not (path.suffix.lower() == ".json" and stored.is_ours(path))
+    if suffix == ".json" and stored.is_ours(path):  # such as a plan or a report
+        return False
+    return suffix in READERS
 
 
 def _candidates(text: str) -> list[Path]:
     """Every file in the folder, or in all that the glob matches."""
-    matches = [Path(text)] if os.path.isdir(text) else _in_order(map(Path, glob.glob(text, recursive=True)))
+    if os.path.isdir(text):
+        matches = [Path(text)]
+    else:
+        matches = _visible_in_order(map(Path, glob.glob(text, recursive=True)))
     if not matches:
         raise CalibrationDataError(f"{text}: no such file or folder. Check the path of the calibration data.")
-    return list(dict.fromkeys(file for match in matches for file in (_walk(match) if match.is_dir() else [match])))
+    files: list[Path] = []
+    for match in matches:
+        if match.is_dir():
+            files.extend(_walk(match))
+        else:
+            files.append(match)
+    return list(dict.fromkeys(files))
 
 
 def files_at(text: str) -> list[Path]:
     """The files that would be read, so that none of them is overwritten, and a change is noticed."""
-    if script := script_of(text):
-        return [script[0]]
-    return [Path(text)] if os.path.isfile(text) else list(filter(_is_data, _candidates(text)))
+    script = script_of(text)
+    if script is not None:
+        return [script.path]
+    if os.path.isfile(text):
+        return [Path(text)]
+    return [file for file in _candidates(text) if _is_data(file)]
+
+
+def _find_data_files(text: str) -> list[Path]:
+    """The data files in a folder or glob, of which there must be one. Warns about any pickles there."""
+    files = _candidates(text)
+    pickles = [file.name for file in files if file.suffix.lower() in _PICKLES]
+    if pickles:
+        warn(f"{text}: passing over {listing(pickles)}, because pickles are never loaded.")
+    data_files = [file for file in files if _is_data(file)]
+    if not data_files:
+        raise CalibrationDataError(f"{text}: there is no data file here. Looked for {', '.join(READERS)}.")
+    return data_files
 
 
 def read_paths(texts: Iterable[str], context: Context) -> Iterator[Source]:
-    named: dict[Path, bool] = {}  # file -> whether the user named it, rather than its folder
+    """The sources in these files, folders and globs. Each file is read once."""
+    files = []
+    named_directly = set()  # rather than through a folder or a glob
     for text in texts:
         if os.path.isfile(text):
-            named[Path(text)] = True
-            continue
-        files = _candidates(text)
-        if pickles := [file.name for file in files if file.suffix.lower() in _PICKLES]:
-            warn(f"{text}: passing over {listing(pickles)}, because pickles are never loaded.")
-        if not any(map(_is_data, files)):
-            raise CalibrationDataError(f"{text}: there is no data file here. Looked for {', '.join(READERS)}.")
-        named |= {file: False for file in files if _is_data(file) and file not in named}
-    for files in _groups(named, context):
+            files.append(Path(text))
+            named_directly.add(Path(text))
+        else:
+            files.extend(_find_data_files(text))
+    unique_files = list(dict.fromkeys(files))
+    for group in _groups(unique_files, context):
         try:
-            sources = [read_file(file, context) for file in files]
+            sources = _read_group(group, context)
         except NotDataError:
-            if named[files[0]]:
+            if group[0] in named_directly:
                 raise
-            logger.info("Passing over %s, which holds no inputs.", files[0])
+            logger.info("Passing over %s, which holds no inputs.", group[0])
             continue
-        if len(files) == 1:
-            yield from sources[0]
-            continue
-        columns = {
-            file.stem if file.suffix.lower() == ".npy" else key: column
-            for file, (source,) in zip(files, sources, strict=True)
-            for key, column in source.columns.items()
-        }
-        yield Source(str(files[0].parent), columns)
+        yield from sources
 
 
-def _groups(files: Iterable[Path], context: Context) -> list[list[Path]]:
-    """Files that hold one input each go together: a test data set, or .npy files named after the inputs."""
-    files = list(files)
-    names = {spec.name for spec in context.inputs}
-    by_input = {file.parent for file in files if file.suffix.lower() == ".npy" and file.stem in names}
-    if sum(spec.required for spec in context.inputs) == 1:  # then the other arrays may be samples too
-        by_input = set()
+def _groups(files: list[Path], context: Context) -> list[list[Path]]:
+    """The files, in groups that are read together.
+
+    Files that hold one input each go together: a test data set, or .npy files named after the inputs.
+    """
+    input_names = {spec.name for spec in context.inputs}
+    required_inputs = sum(spec.required for spec in context.inputs)
+    folders_by_input = set()  # those with an .npy file for each input
+    if required_inputs != 1:  # with one input, the other arrays may be samples too
+        folders_by_input = {file.parent for file in files if _is_npy(file) and file.stem in input_names}
     groups: dict[Path, list[Path]] = {}
     for file in files:
-        joins = TEST_DATA_INPUT.fullmatch(file.name) or (file.suffix.lower() == ".npy" and file.parent in by_input)
-        groups.setdefault(file.parent / f"*{file.suffix}" if joins else file, []).append(file)
+        holds_one_input = TEST_DATA_INPUT.fullmatch(file.name) or (_is_npy(file) and file.parent in folders_by_input)
+        key = file.parent / f"*{file.suffix}" if holds_one_input else file
+        groups.setdefault(key, []).append(file)
     return list(groups.values())
+
+
+def _read_group(files: list[Path], context: Context) -> list[Source]:
+    """The sources of a lone file, or the one source that several files make up."""
+    if len(files) == 1:
+        return read_file(files[0], context)
+    columns: dict[str | int, Column | list[Column]] = {}
+    for file in files:
+        (source,) = read_file(file, context)
+        for key, column in source.columns.items():
+            name = file.stem if _is_npy(file) else key
+            columns[name] = column
+    return [Source(str(files[0].parent), columns)]
