@@ -11,58 +11,78 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
-from typing import Any, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from autocast.base.errors import AutocastError, ProviderError, UsageError, brief
 
 T = TypeVar("T")
 
 PATIENCE_SECONDS = 20.0  # how long to wait for a worker, as while a dead one is restarted
+_WORKER_POLL_SECONDS = 0.2
+_TASK_POLL_SECONDS = 2
 _LOOPBACK = "127.0.0.1"
-_GPU = {"GPU": 1}
-_NO_GPU_WORKER = "has the resource GPU=1. Start one with 'dask worker ADDRESS --resources GPU=1'"
+_ONE_GPU = {"GPU": 1}  # as a Dask resource
 
 
 def visible_gpus() -> list[str]:
-    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+    """The GPUs that this process may use, as ``CUDA_VISIBLE_DEVICES`` would name them."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is not None:
         return [device for device in listed.split(",") if device.strip() not in ("", "-1")]
     if shutil.which("nvidia-smi") is None:
         return []
-    found = subprocess.run(["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"], capture_output=True, text=True)
-    return found.stdout.split() if found.returncode == 0 else []
+    query = subprocess.run(["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"], capture_output=True, text=True)
+    return query.stdout.split() if query.returncode == 0 else []
+
+
+class Finished(NamedTuple, Generic[T]):
+    number: int  # the task's position in the list of tasks
+    outcome: T | BaseException  # its result, or the error that ended it
 
 
 class Pool:
+    """The workers of one Dask scheduler."""
+
     def __init__(self, client: Any) -> None:
         self._client = client
 
     def size(self, needs_gpu: bool) -> int:
-        """How many workers can take such a task. Dask would keep it pending for ever if none can."""
+        """How many workers can take such a task.
+
+        Waits a while for the first one and then raises, because Dask would keep the task pending for ever.
+        """
         deadline = time.monotonic() + PATIENCE_SECONDS
         while True:
             workers = self._client.scheduler_info(n_workers=-1)["workers"].values()
-            if able := sum(not needs_gpu or worker["resources"].get("GPU", 0) >= 1 for worker in workers):
-                return able
+            suitable = [worker for worker in workers if not needs_gpu or _has_gpu(worker)]
+            if suitable:
+                return len(suitable)
             if time.monotonic() > deadline:
-                lack = _NO_GPU_WORKER if workers else "is running. Start the workers first"
-                raise ProviderError(f"No worker of the scheduler {self._client.scheduler.address} {lack}.")
-            time.sleep(0.2)
+                break
+            time.sleep(_WORKER_POLL_SECONDS)
+        no_worker = f"No worker of the scheduler {self._client.scheduler.address}"
+        if not workers:
+            raise ProviderError(f"{no_worker} is running. Start the workers first.")
+        raise ProviderError(
+            f"{no_worker} has the resource GPU=1. Start one with 'dask worker ADDRESS --resources GPU=1'."
+        )
 
     def as_completed(
         self, function: Callable[..., T], tasks: Sequence[tuple[Any, ...]], needs_gpu: Sequence[bool]
-    ) -> Iterator[tuple[int, T | BaseException]]:
-        """Each task's number, with its result or what it died of."""
+    ) -> Iterator[Finished[T]]:
+        """Call ``function`` with each task's arguments, and yield the tasks as they finish."""
         from distributed import wait
 
-        for kind in set(needs_gpu):
-            self.size(kind)
-        pending = {
-            self._client.submit(function, *arguments, pure=False, resources=_GPU if gpu else None): number
-            for number, (arguments, gpu) in enumerate(zip(tasks, needs_gpu, strict=True))
-        }
+        for on_gpu in set(needs_gpu):
+            self.size(on_gpu)  # raises if no worker can take such a task
+        pending: dict[Any, int] = {}  # the number of each future's task
+        for number, (arguments, on_gpu) in enumerate(zip(tasks, needs_gpu, strict=True)):
+            resources = _ONE_GPU if on_gpu else None
+            future = self._client.submit(function, *arguments, pure=False, resources=resources)
+            pending[future] = number
         while pending:
             with suppress(TimeoutError), self._client.as_current():
-                wait(list(pending), timeout=2, return_when="FIRST_COMPLETED")
+                wait(list(pending), timeout=_TASK_POLL_SECONDS, return_when="FIRST_COMPLETED")
             finished = [future for future in pending if future.done()]
             for future in finished:
                 try:
@@ -71,9 +91,10 @@ class Pool:
                     continue  # its worker died with the result, and the task runs again
                 except Exception as error:
                     outcome = error
-                yield pending.pop(future), outcome
+                yield Finished(pending.pop(future), outcome)
             if not finished:
-                self.size(all(needs_gpu[number] for number in pending.values()))
+                all_need_gpu = all(needs_gpu[number] for number in pending.values())
+                self.size(all_need_gpu)  # raises if no worker is left for any of them
 
     def results(self, function: Callable[..., T], tasks: Sequence[tuple[Any, ...]], needs_gpu: bool) -> list[T]:
         """Every task's result, in order. The first failure ends them all."""
@@ -87,8 +108,13 @@ class Pool:
         return [found[number] for number in range(len(tasks))]
 
 
+def _has_gpu(worker: dict[str, Any]) -> bool:
+    return bool(worker["resources"].get("GPU", 0) >= 1)
+
+
 @contextmanager
 def connect(workers: int | None, scheduler: str | None, *, needs_gpu: bool) -> Iterator[Pool]:
+    """A pool of so many new local workers, or of the workers at a scheduler's address."""
     if workers is not None and scheduler is not None:
         raise UsageError("--workers starts a cluster, and --scheduler uses one that exists. Give one of them.")
     if workers is not None and (not isinstance(workers, int) or workers < 1):
@@ -98,7 +124,9 @@ def connect(workers: int | None, scheduler: str | None, *, needs_gpu: bool) -> I
     from distributed import Client
 
     with ExitStack() as stack:
-        address = scheduler if workers is None else stack.enter_context(_local_cluster(workers, needs_gpu))
+        address = scheduler
+        if workers is not None:
+            address = stack.enter_context(_local_cluster(workers, needs_gpu))
         try:
             client = stack.enter_context(Client(address, timeout=PATIENCE_SECONDS, set_as_default=False))
         except (OSError, ValueError) as error:
@@ -117,18 +145,22 @@ def _local_cluster(count: int, needs_gpu: bool) -> Iterator[Any]:
             "Ask for fewer workers, or list cpu among the providers."
         )
     # Without an explicit address, Dask's status pages would listen on every interface.
-    private = {"host": _LOOPBACK, "dashboard_address": f"{_LOOPBACK}:0", "dashboard": False}
+    loopback_only = {"host": _LOOPBACK, "dashboard_address": f"{_LOOPBACK}:0", "dashboard": False}
     with tempfile.TemporaryDirectory(prefix="autocast-", ignore_cleanup_errors=True) as folder:
         common = {
-            **private,
+            **loopback_only,
             "nthreads": 1,
             "memory_limit": 0,
             "local_directory": folder,
             "silence_logs": logging.CRITICAL,
         }
-        specs = {number: {"cls": Nanny, "options": dict(common)} for number in range(count)}
-        for spec, gpu in zip(specs.values(), gpus, strict=False):
-            spec["options"] |= {"resources": _GPU, "env": {"CUDA_VISIBLE_DEVICES": gpu}}
-        scheduler = {"cls": Scheduler, "options": {**private, "port": 0}}
-        with SpecCluster(workers=specs, scheduler=scheduler, silence_logs=logging.CRITICAL) as cluster:
+        workers = {}
+        for number in range(count):
+            options = dict(common)
+            if number < len(gpus):
+                options["resources"] = _ONE_GPU
+                options["env"] = {"CUDA_VISIBLE_DEVICES": gpus[number]}
+            workers[number] = {"cls": Nanny, "options": options}
+        scheduler = {"cls": Scheduler, "options": {**loopback_only, "port": 0}}
+        with SpecCluster(workers=workers, scheduler=scheduler, silence_logs=logging.CRITICAL) as cluster:
             yield cluster

@@ -19,20 +19,25 @@ from autocast.transforms.normalize import load_graph
 
 
 def _run(job: Job) -> dict[str, Any]:
+    """Convert the job's model, record the job as finished, and return its figures for the summary."""
     arguments = dict(job.arguments)
     configure_logging(arguments.pop("log_level", "WARNING"))
     source = arguments.pop("onnx_path")
-    weights, inputs = stamps.states(load_graph(source).weights.files), stamps.input_states(job)
-    record = api.convert(source, **arguments).report.to_dict()
-    figures = {key: record[key] for key in ("passed", "error", "warnings")} | {
-        "low_share": record["totals"]["low_share"]
+    weights = stamps.states(load_graph(source).weights.files)
+    inputs = stamps.input_states(job)
+    report = api.convert(source, **arguments).report.to_dict()
+    figures = {
+        "passed": report["passed"],
+        "error": report["error"],
+        "warnings": report["warnings"],
+        "low_share": report["totals"]["low_share"],
     }
     stamps.write(job, inputs, weights, figures)
     return figures
 
 
 def _end_with_parent() -> None:
-    """Stdin closes when the parent dies. Dask then gives the job to another worker, so this run must stop."""
+    """Interrupt this process when the parent dies, which closes stdin. Dask then gives the job to another worker."""
     while os.read(sys.stdin.fileno(), 1):
         pass
     signal.raise_signal(signal.SIGINT)
@@ -48,7 +53,8 @@ def main() -> None:
     except KeyboardInterrupt:
         return
     except Exception as error:
-        answer = {"failure": dict(zip(("exit_code", "message"), explain(error), strict=True))}
+        exit_code, message = explain(error)
+        answer = {"failure": {"exit_code": exit_code, "message": message}}
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     print("\n" + json.dumps(answer), flush=True)
 

@@ -24,34 +24,50 @@ def _path(job: Job) -> Path:
 
 
 def states(files: Iterable[str | Path]) -> States:
-    """The size and the time of change of each file."""
+    """The size and the modification time of each file, or ``None`` for one that does not exist."""
     found: States = {}
     for file in map(str, files):
-        status = os.stat(file) if os.path.exists(file) else None
-        found[file] = status and [status.st_size, status.st_mtime_ns]
+        if os.path.exists(file):
+            status = os.stat(file)
+            found[file] = [status.st_size, status.st_mtime_ns]
+        else:
+            found[file] = None
     return found
 
 
 def input_states(job: Job) -> States:
-    data = [file for text in job.paths("calibration_data") for file in files_at(text)]
-    return states([*job.paths(*(key for key in READ_KEYS if key != "calibration_data")), *data])
+    # Calibration data may be given as folders and globs; every other input is a file.
+    data_files = [file for text in job.paths("calibration_data") for file in files_at(text)]
+    other_keys = [key for key in READ_KEYS if key != "calibration_data"]
+    return states([*job.paths(*other_keys), *data_files])
 
 
 def _output_states(job: Job) -> States:
-    return states([*job.paths(*WRITTEN_KEYS), data_path(Path(job.arguments["output_path"]))])
+    external_data = data_path(Path(job.arguments["output_path"]))
+    return states([*job.paths(*WRITTEN_KEYS), external_data])
 
 
 def _request(job: Job) -> Any:
-    return stored.strict({"release": RELEASE, **{k: v for k, v in job.arguments.items() if k != "log_level"}})
+    """The release of autocast and the arguments that affect the result, as they are stored."""
+    arguments = {key: value for key, value in job.arguments.items() if key != "log_level"}
+    return stored.strict({"release": RELEASE, **arguments})
 
 
 def write(job: Job, inputs: States, weights: States, figures: dict[str, Any]) -> None:
-    """``inputs`` is from before the job ran, so that a change made meanwhile is noticed."""
-    stamp = {"request": _request(job), "inputs": inputs, "weights": weights, "outputs": _output_states(job)}
-    stored.write_json(_path(job), {**stored.header("job", VERSION), **stamp, "figures": figures})
+    """Record a job as finished. ``inputs`` is from before it ran, so that a change made meanwhile is noticed."""
+    stamp = {
+        **stored.header("job", VERSION),
+        "request": _request(job),
+        "inputs": inputs,
+        "weights": weights,
+        "outputs": _output_states(job),
+        "figures": figures,
+    }
+    stored.write_json(_path(job), stamp)
 
 
 def figures_if_unchanged(job: Job) -> dict[str, Any] | None:
+    """The figures of the job's last run, or ``None`` if there was none or anything has changed since."""
     try:
         stamp = stored.read_json(_path(job), "job", VERSION)
         now = {
@@ -60,6 +76,8 @@ def figures_if_unchanged(job: Job) -> dict[str, Any] | None:
             "weights": states(stamp["weights"].of(dict)),
             "outputs": _output_states(job),
         }
-        return stamp["figures"].of(dict) if all(stamp[key].value == value for key, value in now.items()) else None
+        if any(stamp[key].value != value for key, value in now.items()):
+            return None
+        return stamp["figures"].of(dict)
     except (AutocastError, OSError):
         return None
