@@ -7,6 +7,7 @@ import pytest
 import autocast
 from autocast.base.errors import explain
 from autocast.cli.flags import flags_of
+from autocast.options import DECLARATIONS
 from tests.support.models import dense, rows
 
 RANDOM = "input_shapes val_range seed"
@@ -89,3 +90,24 @@ def test_the_errors_and_their_exit_codes(name, code, is_value_error):
     error = getattr(autocast, name)("why")
     assert isinstance(error, autocast.AutocastError) and isinstance(error, ValueError) == is_value_error
     assert explain(error) == (code, "why")
+
+
+def test_a_report_reads_as_the_summary():
+    result = autocast.convert(dense(), rows())
+    assert isinstance(result, autocast.Result)
+    assert str(result.report).startswith("Converted the model to model.fp16.onnx\n") and "passed" in str(result.report)
+
+
+@pytest.mark.parametrize(
+    "function", ["convert", "calibrate", "compare", "configure_logging", "convert_to_f16", "convert_to_mixed_precision"]
+)
+def test_every_parameter_is_documented(function):
+    function = getattr(autocast, function)
+    undocumented = [name for name in inspect.signature(function).parameters if f" {name}: " not in function.__doc__]
+    assert not undocumented
+
+
+@pytest.mark.parametrize("command", ["convert", "compare", "calibrate"])
+def test_each_option_with_a_flag_is_a_keyword_of_its_function(command):
+    declared = {name for name, option in DECLARATIONS.items() if option.flag and command in option.flag.commands}
+    assert declared and declared <= set(inspect.signature(getattr(autocast, command)).parameters)

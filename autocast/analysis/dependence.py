@@ -1,22 +1,59 @@
-from autocast.analysis import flow
-from autocast.analysis import op_sets as operators
+"""What a value depends on: heavy operators, learned weights, or only shapes and indices."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+
+from autocast.analysis.dataflow import Along, downstream, outputs_of, unlabelled, upstream
 from autocast.data.random import InputHints
 from autocast.ir.graph import Graph
+from autocast.ir.node import Node
+from autocast.ir.operators import COPYING, HEAVY, Effect
 
-shape_inputs = flow.shape_tensors
+
+def reads_values(node: Node) -> bool:
+    """Shape and Size read a tensor, but none of its values."""
+    return node.effect is not Effect.SHAPE
+
+
+def computed_values(graph: Graph) -> set[str]:
+    """The values that depend on what some heavy operator gives."""
+    heavy = [node for node in graph.nodes if node.effect in HEAVY]
+    return set(downstream(graph, outputs_of(heavy), reads_values).values)
+
+
+def learned_values(graph: Graph) -> set[str]:
+    """The values that are made of more than shapes, integers and vectors of constants."""
+    matrices = [name for name, tensor in graph.constants.items() if sum(size > 1 for size in tensor.dims) > 1]
+    sources = unlabelled([*graph.floats(graph.inputs), *matrices])
+    return set(downstream(graph, sources, reads_values).values)
+
+
+def size_setters(graph: Graph, ignored: Container[str] = ()) -> set[str]:
+    """The values that set the size of some tensor, through light arithmetic alone."""
+    sizes = [value for node in graph.nodes if node.operator.sizes for value in node.inputs_at(node.operator.sizes)]
+
+    def is_light(node: Node) -> bool:
+        return reads_values(node) and node.effect not in HEAVY and not node.operator.is_filter
+
+    return set(upstream(graph, unlabelled(value for value in sizes if value not in ignored), is_light).values)
+
+
+def shape_inputs(graph: Graph) -> set[str]:
+    """The inputs whose values set a size that is known before any activation is."""
+    return size_setters(graph, ignored=computed_values(graph)).intersection(graph.inputs)
 
 
 def input_hints(graph: Graph) -> InputHints:
-    keeps = operators.MOVING - operators.LOOKUPS | operators.CASTS
-    found = {}
-    for name in graph.inputs:
-        values = {name} | flow.outputs_of(flow.downstream(graph, [name], lambda node: node.op in keeps))
-        rows = [
-            graph.constants[node.inputs[0]].dims[node.attribute("axis", 0)]
-            for value in values
-            for node, position in graph.uses(value)
-            if node.op == "Gather" and position == 1 and node.inputs[0] in graph.constants
-        ]
-        if rows:
-            found[name] = min(rows)
-    return InputHints(shape_inputs(graph), found)
+    sources = {name: name for name in graph.inputs}
+    copies = downstream(graph, sources, lambda node: node.effect in COPYING, Along.DATA).values
+    table_rows: dict[str, int] = {}
+    for node in graph.nodes:
+        if node.op != "Gather" or node.input(1) not in copies:
+            continue
+        table = graph.constants.get(graph.source(node.inputs[0]))
+        if table is not None:
+            name = copies[node.inputs[1]]
+            rows = table.dims[node.attribute("axis", 0)]
+            table_rows[name] = min(rows, table_rows.get(name, rows))
+    return InputHints(shape_inputs(graph), table_rows)

@@ -1,4 +1,4 @@
-"""All that rules may know about a graph, and the pins that they answer with."""
+"""All that rules may know about a graph. Each analysis runs when it is first asked, and once."""
 
 from __future__ import annotations
 
@@ -6,107 +6,132 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from autocast.analysis import flow
-from autocast.analysis.masks import Mask, find_masks
+from autocast.analysis import magnitude
+from autocast.analysis.dependence import computed_values
+from autocast.analysis.divisors import Divisors
+from autocast.analysis.masks import Mask, Sign, find_masks
 from autocast.analysis.ranges import Ranges, complete, weight_ranges
-from autocast.analysis.state import fed_back
+from autocast.analysis.state import StatePair, state_pairs
 from autocast.analysis.work import Work
 from autocast.calibration.statistics import Shape, Statistics
 from autocast.ir.constraints import Constraint, Solution, solve
 from autocast.ir.graph import Graph
 from autocast.ir.node import Node
 from autocast.options import Options
-from autocast.targets.target import target_named
+from autocast.targets.target import Target, target_named
 from autocast.transforms.rescale import Rescaled
-
-HEADROOM = 4  # for inputs louder than any in the calibration data
 
 
 @dataclass(frozen=True)
 class Facts:
     graph: Graph
     options: Options
-    constraints: Solution
-    work: Work
-    shapes: Mapping[str, Shape]
-    is_measured: bool  # whether a tensor without a range went unobserved, or was never looked at
-    seen: Ranges  # as measured
-    ranges: Ranges  # the same, without the values that only mask
-    masks: list[Mask]
-    caches: list[tuple[str, str]]  # an input, and the output that is fed back to it
-
-    @property
-    def activation_limit(self) -> float:
-        return self.options.data_max or self.options.precision.largest / HEADROOM
+    known_ranges: Ranges  # of the weights, and as calibration measured them
+    shapes: Mapping[str, Shape]  # the largest that calibration saw
+    is_measured: bool  # if so, a tensor without a range never held values; if not, it was never looked at
 
     @staticmethod
     def gather(graph: Graph, options: Options, statistics: Statistics | None) -> Facts:
-        return gather(graph, options, statistics)
+        known = weight_ranges(graph)
+        if statistics is None:
+            return Facts(graph, options, known, {}, is_measured=False)
+        for name, measured in statistics.ranges.items():
+            if name in graph.scope_of:
+                known[name] = known[name].union(measured) if name in known else measured
+        return Facts(graph, options, known, statistics.shapes, is_measured=True)
 
     def after_rescaling(self, rescaled: Rescaled) -> Facts:
-        return after_rescaling(self, rescaled)
+        if rescaled.graph is self.graph:
+            return self
+        known, shapes = dict(self.seen), dict(self.shapes)
+        for name, origin in rescaled.origins.items():
+            if origin.value in self.seen:
+                known[name] = self.seen[origin.value].scaled(-origin.exponent)
+            shape = self.work.known_shape(origin.value)
+            if shape is not None:
+                shapes[name] = shape
+        known |= weight_ranges(rescaled.graph, known)
+        return Facts(rescaled.graph, self.options, known, shapes, self.is_measured)
+
+    @property
+    def target(self) -> Target:
+        return target_named(self.options.target)
+
+    @property
+    def activation_limit(self) -> float:
+        return self.options.data_max or self.options.precision.largest / magnitude.HEADROOM
+
+    @cached_property
+    def constraints(self) -> Solution:
+        return solve(self.graph, self.options, self.target)
+
+    @cached_property
+    def work(self) -> Work:
+        return Work(self.graph, self.shapes)
+
+    @cached_property
+    def computed(self) -> set[str]:
+        """The values that depend on what some heavy operator gives."""
+        return computed_values(self.graph)
+
+    @cached_property
+    def states(self) -> list[StatePair]:
+        return state_pairs(self.graph)
+
+    @cached_property
+    def seen(self) -> Ranges:
+        """Every range that is known or follows from those."""
+        guess_for = None if self.is_measured else self.options.precision
+        seen = complete(self.graph, self.known_ranges, guess_for)
+        # A cache that was always empty will hold what the model gave for it.
+        filled = {
+            pair.input: seen[pair.output] for pair in self.states if pair.input not in seen and pair.output in seen
+        }
+        return complete(self.graph, seen | filled, guess_for) if filled else seen
+
+    @cached_property
+    def masks(self) -> list[Mask]:
+        return find_masks(self.graph, self.seen, self.options.precision, self.computed)
+
+    @cached_property
+    def ranges(self) -> Ranges:
+        """The ranges without the huge values of masks, which are clamped and do not overflow."""
+        ranges = dict(self.seen)
+        for mask in self.masks:
+            for value in mask.signs.keys() & self.seen.keys():
+                seen = self.seen[value]
+                if mask.signs[value] is Sign.NEGATIVE:
+                    ranges[value] = replace(seen, min=0.0, max=max(seen.max, 0.0), mean=0.0)
+                else:
+                    ranges[value] = replace(seen, min=min(seen.min, 0.0), max=0.0, mean=0.0)
+        return ranges
+
+    @cached_property
+    def divisors(self) -> Divisors:
+        return Divisors(self.graph)
+
+    @cached_property
+    def possible_peaks(self) -> Mapping[str, magnitude.Peak]:
+        """For the values that may be far larger on other inputs, how large."""
+        return magnitude.Extrapolation(self.graph, self.ranges, self.divisors, self.options.precision.largest).peaks()
+
+    @cached_property
+    def _saturation_points(self) -> Mapping[str, float]:
+        return magnitude.saturation_points(self.graph, self.ranges)
+
+    def may_overflow_harmlessly(self, value: str) -> bool:
+        """Whether infinity has the same effect on the value's consumers as the format's largest number."""
+        point = self._saturation_points.get(value)
+        return point is not None and point <= self.options.precision.largest
 
     def is_mask(self, value: str) -> bool:
         return any(mask.source == value for mask in self.masks)
 
-    @cached_property
-    def varying(self) -> set[str]:
-        return flow.varying(self.graph)
-
     def following_operands(self, node: Node) -> list[str]:
-        """The operands that are low when the node is."""
-        constraints = self.constraints[node]
-        return [
-            v
-            for v, constraint in zip(node.operands, constraints.inputs + constraints.outputs, strict=True)
-            if constraint is Constraint.FOLLOWS
-        ]
+        """The operands that are 16-bit when the node is."""
+        pairs = zip(node.operands, self.constraints[node].operands, strict=True)
+        return [value for value, constraint in pairs if constraint is Constraint.FOLLOWS]
 
     def operands(self) -> Iterator[tuple[Node, str]]:
+        """Each node with each of its following operands."""
         return ((node, value) for node in self.constraints for value in self.following_operands(node))
-
-
-def gather(graph: Graph, options: Options, statistics: Statistics | None) -> Facts:
-    known = weight_ranges(graph)
-    for name, measured in statistics.ranges.items() if statistics else ():
-        if name in graph.scope_of:
-            known[name] = known[name].union(measured) if name in known else measured
-    return _facts(graph, options, known, statistics.shapes if statistics else {}, statistics is not None)
-
-
-def after_rescaling(facts: Facts, rescaled: Rescaled) -> Facts:
-    graph, origins = rescaled.graph, rescaled.origins
-    known, shapes = dict(facts.seen), dict(facts.shapes)
-    for name, (original, exponent) in origins.items():
-        if original in facts.seen:
-            known[name] = facts.seen[original].scaled(-exponent)
-        if (shape := facts.work.known_shape(original)) is not None:
-            shapes[name] = shape
-    known |= weight_ranges(graph, skip=known)
-    return _facts(graph, facts.options, known, shapes, facts.is_measured)
-
-
-def _facts(graph: Graph, options: Options, known: Ranges, shapes: Mapping[str, Shape], measured: bool) -> Facts:
-    guess_for = None if measured else options.precision
-    seen = complete(graph, known, guess_for)
-    caches = fed_back(graph)
-    if filled := {name: seen[output] for name, output in caches if name not in seen and output in seen}:
-        seen = complete(graph, seen | filled, guess_for)
-    masks = find_masks(graph, seen, options.precision)
-    ranges = dict(seen)
-    for value, sign in (item for mask in masks for item in mask.signs.items() if item[0] in seen):
-        whole = seen[value]
-        low, high = (0.0, max(whole.max, 0.0)) if sign < 0 else (min(whole.min, 0.0), 0.0)
-        ranges[value] = replace(whole, min=low, max=high, mean=0.0)
-    return Facts(
-        graph,
-        options,
-        solve(graph, options, target_named(options.target)),
-        Work(graph, shapes),
-        shapes,
-        measured,
-        seen,
-        ranges,
-        masks,
-        caches,
-    )

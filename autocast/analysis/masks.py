@@ -2,117 +2,152 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
+from enum import IntEnum
 
 from onnx import TensorProto
 
-from autocast.analysis import flow
-from autocast.analysis import op_sets as operators
+from autocast.analysis.dataflow import Direction, solve
 from autocast.analysis.ranges import Ranges
 from autocast.base.precision import Format
 from autocast.ir.graph import Graph
-from autocast.ir.node import Node
-from autocast.ir.operators import CARRY, INPUT
+from autocast.ir.node import Node, Use
+from autocast.ir.operators import DIVISOR, HEAVY, INPUT, NUMERATOR, PASSING, SCALING, Effect
 
-# A clamped mask may shrink by this much and still give a weight of exactly zero.
-_MOST_SHRINKING = 128
+_MOST_SHRINKING = 128  # a clamped mask may shrink by this much and still give a weight of exactly zero
 _FIRST_OPSET_TO_CLAMP = 8  # before it, Max does not broadcast
-_PASSING = operators.MOVING | operators.CASTS | {"Add", "Sum", "Min", "Max", "Clip", "ScatterND", CARRY}
-_MASK_INPUTS = {"Attention": (3, 5), "MultiHeadAttention": (5,), "GroupQueryAttention": (10,)}
+_SUBTRAHEND = 1
+
+
+class Sign(IntEnum):
+    """The sign of the huge value in a tensor, or the factor that a node puts on it."""
+
+    NEGATIVE = -1
+    LOST = 0  # the value is no longer known to be huge, or has both signs
+    POSITIVE = 1
 
 
 @dataclass(frozen=True)
 class Mask:
     source: str
-    signs: dict[str, int]  # each tensor that holds the huge value, and the sign that it has there
+    signs: Mapping[str, Sign]  # for each tensor that holds the huge value
     nodes: list[Node]  # from the source to the Softmaxes; they share one type
     needs_clamp: bool
 
 
-def find_masks(graph: Graph, ranges: Ranges, low: Format) -> list[Mask]:
-    masks = [mask for name in graph.floats(graph.inputs) if (mask := _given_mask(graph, ranges, name, low))]
-    for source in graph.literals():
-        values = ranges[source]
-        negative = values.min < -low.largest / 4 or values.infinite
-        if negative != (values.max > low.largest / 4) and (
-            traced := _trace(graph, ranges, source, -1 if negative else 1, low)
-        ):
-            masks.append(Mask(source, *traced, needs_clamp=values.peak > low.mask_limit))
-    return masks
+def find_masks(graph: Graph, ranges: Ranges, precision: Format, computed: Container[str]) -> list[Mask]:
+    """``computed`` holds the values that depend on heavy operators."""
+    tracer = _Tracer(graph, ranges, precision)
+    candidates = [tracer.from_input(name, computed) for name in graph.floats(graph.inputs)]
+    candidates += [tracer.from_constant(name) for name in graph.literals() if name in ranges]
+    return [mask for mask in candidates if mask is not None]
 
 
-def _given_mask(graph: Graph, ranges: Ranges, name: str, low: Format) -> Mask | None:
-    """An input that is added to attention's scores is a mask, even if calibration saw it mask nothing."""
-    values = ranges.get(name)
-    is_bias = values is not None and values.min < values.max and values.min >= -low.largest / 4
-    if is_bias or graph.opset < _FIRST_OPSET_TO_CLAMP or name in graph.outputs:
-        return None
-    if (traced := _trace(graph, ranges, name, -1, low)) is None:
-        return None
-    signs, nodes = traced[0], [node for node in traced[1] if node.op != INPUT]
-    added = {value for node in nodes if node.op == "Add" for value in node.inputs if value not in signs}
-    meets_scores = any(node.op in _MASK_INPUTS for node in nodes) or not added.isdisjoint(flow.computed(graph))
-    only_passes = not any(node.op in ("Mul", "Div", "Sub", "Neg") for node in nodes)
-    return Mask(name, signs, nodes, needs_clamp=True) if meets_scores and only_passes else None
+class _Tracer:
+    def __init__(self, graph: Graph, ranges: Ranges, precision: Format) -> None:
+        self._graph = graph
+        self._ranges = ranges
+        self._huge = precision.largest / 4
+        self._clamp = precision.mask_limit
+
+    def from_constant(self, name: str) -> Mask | None:
+        seen = self._ranges[name]
+        is_negative = seen.min < -self._huge or seen.infinite
+        is_positive = seen.max > self._huge
+        if is_negative == is_positive:
+            return None
+        return self._trace(name, Sign.NEGATIVE if is_negative else Sign.POSITIVE, seen.peak > self._clamp)
+
+    def from_input(self, name: str, computed: Container[str]) -> Mask | None:
+        """An input that is added to attention's scores is a mask, even if calibration saw it mask nothing."""
+        seen = self._ranges.get(name)
+        is_bias = seen is not None and -self._huge <= seen.min < seen.max
+        if is_bias or self._graph.opset < _FIRST_OPSET_TO_CLAMP or name in self._graph.outputs:
+            return None
+        mask = self._trace(name, Sign.NEGATIVE, needs_clamp=True)
+        if mask is None or any(node.effect in SCALING | {Effect.SUBTRACT, Effect.SIGN} for node in mask.nodes):
+            return None
+        addends = [value for node in mask.nodes if node.effect is Effect.ADD for value in node.inputs]
+        meets_scores = any(value in computed and value not in mask.signs for value in addends)
+        enters_attention = any(node.effect in HEAVY for node in mask.nodes)
+        return mask if meets_scores or enters_attention else None
+
+    def _trace(self, source: str, sign: Sign, needs_clamp: bool) -> Mask | None:
+        """Follow a huge value. It is a mask if every path ends in a Softmax, or in a harmless test."""
+        graph = self._graph
+        signs = solve(graph, Direction.FORWARD, {source: sign}, self._output_signs, _agreeing)
+        uses = [use for value in signs for use in graph.uses(value) if not self._is_harmless(use)]
+        ends = [use for use in uses if self._is_end(use, signs)]
+        passes = [use for use in uses if not self._is_end(use, signs)]
+        if not ends or Sign.LOST in signs.values() or any(self._factor(use) is Sign.LOST for use in passes):
+            return None
+        nodes = dict.fromkeys(use.consumer for use in uses)
+        producer = graph.producers.get(source)
+        if producer is not None and producer.op != INPUT:
+            nodes = {producer: None} | nodes
+        return Mask(source, signs, list(nodes), needs_clamp)
+
+    def _output_signs(self, node: Node, signs: Mapping[str, Sign]) -> dict[str, Sign]:
+        found = set()
+        for position, value in enumerate(node.inputs):
+            use = Use(node, position)
+            is_type_only = node.effect is Effect.CAST and not node.operator.reads_data_at(position)
+            if signs.get(value) and not is_type_only and not self._is_harmless(use) and not self._is_end(use, signs):
+                found.add(Sign(signs[value] * self._factor(use)))
+        if not found:
+            return {}
+        sign = found.pop() if len(found) == 1 else Sign.LOST
+        return dict.fromkeys(self._graph.floats(node.outputs), sign)
+
+    def _is_end(self, use: Use, signs: Mapping[str, Sign]) -> bool:
+        node, position = use
+        return position in node.operator.masks and signs[node.inputs[position]] is Sign.NEGATIVE
+
+    def _is_harmless(self, use: Use) -> bool:
+        """Whether the consumer gives the same answer for a clamped mask."""
+        node, position = use
+        if node.effect is Effect.COMPARE:
+            other = self._graph.scalar(node.inputs[1 - position])
+            return other is not None and (abs(other) < self._clamp / _MOST_SHRINKING or math.isinf(other))
+        return node.effect is Effect.SHAPE or (node.op == "Cast" and node.attribute("to") == TensorProto.BOOL)
+
+    def _factor(self, use: Use) -> Sign:
+        """Whether the consumer passes the huge value on, negates it, or does anything else."""
+        node, position = use
+        if not self._graph.floats(node.outputs):
+            return Sign.LOST
+        if node.op == "Neg" or (node.effect is Effect.SUBTRACT and position == _SUBTRAHEND):
+            return Sign.NEGATIVE
+        if node.effect in PASSING or node.effect in (Effect.ADD, Effect.SUBTRACT, Effect.SCATTER):
+            return Sign.POSITIVE
+        if node.effect is Effect.BOUND and len(node.inputs) > 1:  # not Relu, which drops it
+            return Sign.POSITIVE
+        if node.effect is Effect.MULTIPLY:
+            return self._sign_of_multiplier(node.inputs[1 - position], node.inputs[position])
+        if node.effect is Effect.DIVIDE and position == NUMERATOR:
+            divisor = self._ranges.get(node.inputs[DIVISOR])
+            if divisor is not None and divisor.min >= 1 and divisor.max <= _MOST_SHRINKING:
+                return Sign.POSITIVE
+        return Sign.LOST
+
+    def _sign_of_multiplier(self, multiplier: str, huge: str) -> Sign:
+        seen = self._ranges.get(multiplier)
+        if seen is None or seen.peak == 0:
+            # It is a padding mask, of which calibration saw only zeros. `mask - 1` goes with a positive constant.
+            is_positive = self._graph.is_foldable(huge) and huge in self._ranges and self._ranges[huge].min > 0
+            return Sign.NEGATIVE if is_positive and self._subtracts_one(multiplier) else Sign.POSITIVE
+        if not 1 / _MOST_SHRINKING <= seen.peak <= 1:
+            return Sign.LOST
+        if seen.min >= 0:
+            return Sign.POSITIVE
+        return Sign.NEGATIVE if seen.max <= 0 else Sign.LOST
+
+    def _subtracts_one(self, value: str) -> bool:
+        node = self._graph.origin(value)
+        return node is not None and node.effect is Effect.SUBTRACT and self._graph.scalar(node.inputs[_SUBTRAHEND]) == 1
 
 
-def _trace(
-    graph: Graph, ranges: Ranges, source: str, sign: int, low: Format
-) -> tuple[dict[str, int], list[Node]] | None:
-    """Follow the huge value. It is a mask if every way ends in a Softmax, or in a harmless test."""
-    signs, pending, ends = {source: sign}, [source], False
-    nodes = dict.fromkeys([graph.producers[source]] if source in graph.producers else [])
-    while pending:
-        value = pending.pop()
-        for node, position in graph.uses(value):
-            if _only_tests(graph, node, position, low):
-                continue
-            nodes[node] = None
-            if signs[value] < 0 and (node.op == "Softmax" or position in _MASK_INPUTS.get(node.op, ())):
-                ends = True
-            elif not (turn := _turn(graph, ranges, node, position)):
-                return None
-            else:
-                # CastLike takes only the type of its second input.
-                for output in graph.floats(node.outputs) if (node.op, position) != ("CastLike", 1) else ():
-                    if output not in signs:
-                        pending.append(output)
-                    if signs.setdefault(output, signs[value] * turn) != signs[value] * turn:
-                        return None
-    return (signs, list(nodes)) if ends else None
-
-
-def _only_tests(graph: Graph, node: Node, position: int, low: Format) -> bool:
-    """Whether the node gives the same answer for a clamped mask."""
-    if node.op in operators.COMPARING:
-        other = graph.scalar(node.inputs[1 - position])
-        return other is not None and (abs(other) < low.mask_limit / _MOST_SHRINKING or abs(other) == float("inf"))
-    return node.op in operators.SHAPE_READERS or (node.op == "Cast" and node.attribute("to") == TensorProto.BOOL)
-
-
-def _turn(graph: Graph, ranges: Ranges, node: Node, position: int) -> int:
-    """1 if the node hands the huge value on, -1 if it negates it, and 0 if it does anything else."""
-    if not graph.floats(node.outputs):
-        return 0
-    if node.op == "Neg" or (node.op, position) == ("Sub", 1):
-        return -1
-    if node.op in _PASSING or node.op == "Sub":
-        return 1
-    if node.op != "Mul" and (node.op, position) != ("Div", 0):
-        return 0
-    factor = ranges.get(node.inputs[1 - position])
-    if node.op == "Div":
-        return int(factor is not None and factor.min >= 1 and factor.max <= _MOST_SHRINKING)
-    # A factor is a padding mask of zeros and ones, which calibration may have seen as all zeros.
-    if factor is None or factor.peak == 0:
-        is_positive = node.inputs[position] in graph.constants and ranges[node.inputs[position]].min > 0
-        return -1 if is_positive and _is_negative(graph, node.inputs[1 - position]) else 1
-    if not 1 / _MOST_SHRINKING <= factor.peak <= 1:
-        return 0
-    return 1 if factor.min >= 0 else -1 if factor.max <= 0 else 0
-
-
-def _is_negative(graph: Graph, value: str) -> bool:
-    """Whether the value is ``mask - 1``."""
-    node = graph.producers.get(value)
-    return node is not None and node.op == "Sub" and graph.scalar(node.inputs[1]) == 1
+def _agreeing(old: Sign, new: Sign) -> Sign:
+    return old if old is new else Sign.LOST

@@ -1,66 +1,120 @@
-"""Finds the outputs that callers feed back as inputs: key-value caches and recurrent states."""
+"""State: the outputs that callers feed back as inputs, and the totals that add up from step to step."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-from autocast.analysis import flow
-from autocast.analysis import op_sets as operators
+from autocast.analysis.dataflow import Along, downstream, unlabelled, upstream
 from autocast.ir.graph import Graph
 from autocast.ir.node import Node
-from autocast.ir.operators import CARRY, INPUT, OUTPUT
+from autocast.ir.operators import ADDING, CARRY, INPUT, PASSING, Effect
 
-# Nothing in a graph says what its caller feeds back, so exporters' habits are evidence too.
-_DIRECTION_WORDS = re.compile(r"past_key_values|present_key_values|past|present|prev|next|new|input|output|in|out")
-# The positions of a state among an operator's inputs, and of its successor among the outputs.
-_STATES = {
-    "LSTM": {5: 1, 6: 2},
-    "GRU": {5: 1},
-    "RNN": {5: 1},
-    "Attention": {4: 1, 5: 2},
-    "MultiHeadAttention": {6: 1, 7: 2},
-    "GroupQueryAttention": {3: 1, 4: 2},
-    "TensorScatter": {0: 0},
-    "ScatterND": {0: 0},
-}
+# Nothing in a graph says what its caller feeds back, so exporters' naming habits are evidence too.
+_DIRECTION_WORD = re.compile(r"past|present|prev|next|new|input|output|in|out")
+_STATE_WORD = re.compile(r"past|present|prev|next|new|(state|cache|hidden|memory|history|buffer)s?\d*|kv|[hc]x?\d*")
+_IN_A_TOTAL = PASSING | ADDING | {Effect.MULTIPLY, Effect.DIVIDE, Effect.BOUND}
 
 
-def fed_back(graph: Graph) -> list[tuple[str, str]]:
-    inputs, outputs = graph.floats(graph.inputs), graph.floats(graph.outputs)
-    by_stem = {_stem(name): name for name in outputs}
+class StatePair(NamedTuple):
+    input: str
+    output: str  # the next call takes it as the input
+
+
+class Accumulator(NamedTuple):
+    state: str
+    nodes: list[Node]  # the light nodes through which the state comes back to itself
+
+
+def state_pairs(graph: Graph) -> list[StatePair]:
+    """Key-value caches and recurrent states."""
+    named = _pairs_by_name(graph)
     pairs = []
-    for name in inputs:
-        partners = [by_stem[stem]] if (stem := _stem(name)) in by_stem else _successors(graph, name)
-        pairs += [(name, other) for other in partners if other != name and _same_layout(graph, name, other)]
+    for name in graph.floats(graph.inputs):
+        outputs = [named[name]] if name in named else _successors(graph, name)
+        pairs += [StatePair(name, output) for output in outputs if output != name and _same_rank(graph, name, output)]
     return pairs
 
 
+def accumulators(graph: Graph, pairs: Sequence[StatePair]) -> Iterator[Accumulator]:
+    """The states, of a loop or of the caller, to which each step adds."""
+    for carry in graph.nodes:
+        if carry.op == CARRY and len(carry.inputs) > 1 and graph.enters_subgraph(carry):
+            state = carry.outputs[0]
+            cycle = _nodes_between(graph, state, carry.inputs[1:], _within(graph.scope_of[state]))
+            if any(node.effect in ADDING for node in cycle):
+                yield Accumulator(state, [carry, *cycle])
+    for pair in pairs:
+        cycle = _nodes_between(graph, pair.input, [pair.output], _within(0))
+        if any(node.effect in ADDING for node in cycle):
+            yield Accumulator(pair.input, [graph.producers[pair.input], *cycle])
+
+
+def _within(scope: int) -> Callable[[Node], bool]:
+    return lambda node: node.effect in _IN_A_TOTAL and node.scope >= scope
+
+
+def _nodes_between(graph: Graph, start: str, ends: Iterable[str], passes: Callable[[Node], bool]) -> list[Node]:
+    after_start = downstream(graph, unlabelled([start]), passes, Along.DATA).nodes
+    return list(upstream(graph, unlabelled(ends), after_start.__contains__, Along.DATA).nodes)
+
+
+def _pairs_by_name(graph: Graph) -> dict[str, str]:
+    """Inputs and outputs whose names differ only in words such as "past" and "present", or "in" and "out"."""
+    outputs_by_stem = {_stem(name): name for name in graph.floats(graph.outputs)}
+    alike = {
+        name: outputs_by_stem[_stem(name)] for name in graph.floats(graph.inputs) if _stem(name) in outputs_by_stem
+    }
+    # `input_image` and `output_image` are alike too. So a pair needs a word for state in its names, or
+    # must stand beside the model's real input and output.
+    has_other_interface = bool(alike) and graph.inputs[0] not in alike and len(graph.outputs) > len(alike)
+    pairs = {}
+    for name, output in alike.items():
+        says_state = any(_STATE_WORD.fullmatch(word) for word in _words(name) + _words(output))
+        if says_state or (has_other_interface and graph.shape(name) == graph.shape(output)):
+            pairs[name] = output
+    return pairs
+
+
+def _words(name: str) -> list[str]:
+    shortened = re.sub(r"(past|present)_key_values", r"\1", name.lower())
+    return re.split(r"[._/:-]", shortened)
+
+
 def _stem(name: str) -> str:
-    """The name without the words that say which way it goes; the whole name if nothing else is in it."""
-    words = re.split(r"[._/:-]", re.sub(r"(past|present)_key_values", r"\1", name.lower()))
-    stem = ".".join(word for word in words if not _DIRECTION_WORDS.fullmatch(word))
-    return stem if stem.strip(".0123456789") or re.search("past|present", name.lower()) else name
+    """The name without the words that say which way it goes; the whole name if only numbers would remain."""
+    stem = ".".join(word for word in _words(name) if not _DIRECTION_WORD.fullmatch(word))
+    is_cache = re.search("past|present", name.lower()) is not None
+    return stem if stem.strip(".0123456789") or is_cache else name
 
 
-def _same_layout(graph: Graph, first: str, second: str) -> bool:
-    a, b = graph.shape(first), graph.shape(second)
-    return a is None or b is None or len(a) == len(b)
-
-
-def _moves(node: Node) -> bool:
-    return node.op in operators.MOVING or node.op in (CARRY, OUTPUT)
+def _same_rank(graph: Graph, first: str, second: str) -> bool:
+    shapes = graph.shape(first), graph.shape(second)
+    return len({len(shape) for shape in shapes if shape is not None}) <= 1
 
 
 def _successors(graph: Graph, name: str) -> list[str]:
-    """The outputs that hold this input with more appended, or the state that follows from it."""
-    held = {name} | flow.outputs_of(flow.downstream(graph, [name], _moves))
-    grown: list[str] = []
-    for value in held:
+    """The outputs that hold this input with more appended, or the state that an operator makes of it."""
+    copies = downstream(graph, unlabelled([name]), _passes_values, Along.DATA).values
+    shape = graph.shape(name) or ()
+    can_grow = not all(isinstance(size, int) for size in shape[1:])
+    updated: list[str] = []
+    for value in copies:
         for node, position in graph.uses(value):
-            if node.op == "Concat" and (shape := graph.shape(name)) and not all(isinstance(d, int) for d in shape[1:]):
-                appended = (graph.producers.get(other) for other in node.inputs if other not in held)
-                grown += node.outputs if any(source and source.op != INPUT for source in appended) else ()
-            elif (successor := _STATES.get(node.op, {}).get(position)) is not None:
-                grown += node.outputs[successor : successor + 1]
-    reached = flow.downstream(graph, grown, _moves)
-    return sorted(node.inputs[0] for node in reached if node.op == OUTPUT and graph.floats(node.inputs))
+            if position in node.operator.states:
+                updated += node.outputs[node.operator.states[position] :][:1]
+            elif node.op == "Concat" and can_grow and _appends_computed_values(graph, node, name):
+                updated += node.outputs
+    reached = downstream(graph, unlabelled(filter(None, updated)), _passes_values, Along.DATA).values
+    return sorted(output for output in set(graph.floats(graph.outputs)) if output in reached)
+
+
+def _passes_values(node: Node) -> bool:
+    return node.effect in PASSING
+
+
+def _appends_computed_values(graph: Graph, concat: Node, state: str) -> bool:
+    parts = upstream(graph, unlabelled(concat.inputs), _passes_values, Along.DATA).values
+    producers = [graph.producers[value] for value in parts if value in graph.producers and value != state]
+    return any(node.op != INPUT and not _passes_values(node) for node in producers)

@@ -27,7 +27,12 @@ class _Formatter(logging.Formatter):
 
 
 def configure_logging(level: int | str = logging.INFO, log_file: str | os.PathLike[str] | None = None) -> None:
-    """Send this package's logs at ``level`` and above to stderr, and to ``log_file`` if one is given."""
+    """Send this package's logs to stderr.
+
+    Args:
+        level: The lowest level to show, as a number or a name such as "DEBUG".
+        log_file: A file that gets the logs too.
+    """
     if isinstance(level, str):
         level = level.upper()
         if level not in LEVELS:

@@ -10,26 +10,25 @@ Boundaries appear as nodes of their own, so that one mechanism decides and casts
 from __future__ import annotations
 
 import hashlib
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import cast
 
 import numpy as np
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, numpy_helper
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, TypeProto
 
 from autocast.base.errors import ModelError
 from autocast.base.precision import FLOAT, FLOAT_TYPES, LOW_TYPES
 from autocast.ir import control_flow, protos
+from autocast.ir.folding import Folder
 from autocast.ir.node import Node, Use
 from autocast.ir.operators import CARRY, INPUT, OUTPUT, Effect
 from autocast.ir.protos import DeclaredShape, Names
-from autocast.ir.weights import Array, Weights, is_on_disk
+from autocast.ir.weights import Array, Weights
 
 FIRST_IR_WITH_OVERRIDES = 4  # before it, every weight had to be listed as an input; since, that makes it overridable
 WHOLE_TYPES = frozenset(number for name, number in TensorProto.DataType.items() if "INT" in name or name == "BOOL")
-_KEEP_VALUES = ("Identity", "Cast", "CastLike", "Reshape", "Unsqueeze", "Squeeze", "Expand")
 
 
 class Graph:
@@ -113,28 +112,66 @@ class Graph:
             return None
         return cast(tuple[int, ...], shape)
 
+    def is_copy(self, node: Node) -> bool:
+        """Whether the node gives its input unchanged: an Identity, or a Cast to the type that it already has."""
+        if node.effect is Effect.CAST:
+            return self.types.get(node.inputs[0], -1) == self.types.get(node.outputs[0])
+        return node.op == "Identity"
+
+    def source(self, value: str) -> str:
+        """The value of which this one is only a copy, or else itself."""
+        return self._sources.get(value, value)
+
+    def origin(self, value: str) -> Node | None:
+        """The node that computes the value, seen through copies. A constant has none."""
+        return self.producers.get(self.source(value))
+
+    def real_consumers(self, value: str) -> list[Node]:
+        """The nodes that read the value or a copy of it, without the nodes that copy."""
+        found = []
+        pending = [value]
+        while pending:
+            for consumer, position in self.uses(pending.pop()):
+                if not self.is_copy(consumer):
+                    found.append(consumer)
+                elif position == 0:
+                    pending.append(consumer.outputs[0])
+        return list(dict.fromkeys(found))
+
+    def is_foldable(self, value: str) -> bool:
+        """Whether the value is a constant, or is computed from constants alone."""
+        return value in self._folder.foldable
+
     def small_constant(self, value: str) -> Array | None:
-        """The values of a small constant, seen through Casts and changes of shape."""
-        while value not in self.constants:
-            if (node := self.producers.get(value)) is None or node.op not in _KEEP_VALUES or not node.inputs:
-                return None
-            value = node.inputs[0]
-        tensor = self.constants[value]
-        if is_on_disk(tensor) or tensor.data_type == TensorProto.STRING or not math.prod(tensor.dims):
-            return None
-        return numpy_helper.to_array(tensor)
+        """The numbers of a small foldable value, or those that a value only repeats in another shape."""
+        return self._folder.numbers(value)
 
     def scalar(self, value: str) -> float | None:
-        values = self.small_constant(value)
-        return None if values is None or values.size != 1 else float(np.real(values.reshape(-1)[0]))
+        """The number, if ``small_constant`` gives just one."""
+        numbers = self.small_constant(value)
+        if numbers is None or numbers.size != 1:
+            return None
+        return float(np.real(numbers.reshape(-1)[0]))
 
     def power(self, node: Node) -> float | None:
         """The exponent, if the node raises each element of its first input to a fixed power."""
         if node.effect is Effect.POWER:
             return node.operator.power or self.scalar(node.input(1))
-        if node.effect is Effect.MULTIPLY and node.inputs[0] == node.inputs[1]:
+        if node.effect is Effect.MULTIPLY and self.source(node.inputs[0]) == self.source(node.inputs[1]):
             return 2
         return None
+
+    @cached_property
+    def _folder(self) -> Folder:
+        return Folder(self)
+
+    @cached_property
+    def _sources(self) -> dict[str, str]:
+        sources: dict[str, str] = {}
+        for node in self.nodes:
+            if self.is_copy(node):
+                sources[node.outputs[0]] = sources.get(node.inputs[0], node.inputs[0])
+        return sources
 
     @cached_property
     def fingerprint(self) -> str:

@@ -66,6 +66,7 @@ HEAVY = frozenset({Effect.LINEAR, Effect.HEAVY})
 REARRANGING = frozenset({Effect.VIEW, Effect.REARRANGE})
 MOVING = REARRANGING | {Effect.SELECT}
 COPYING = MOVING | {Effect.CAST}  # each output value is an input value, but for rounding
+PASSING = COPYING | {Effect.CARRY}  # the same, and across the border of a subgraph
 ADDING = frozenset({Effect.ADD, Effect.SUBTRACT})
 SCALING = frozenset({Effect.MULTIPLY, Effect.DIVIDE})
 TOTALLING = frozenset({Effect.SUM, Effect.AVERAGE})

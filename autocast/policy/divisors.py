@@ -1,4 +1,4 @@
-"""Rules about divisors: a norm's variance, and the tiny constants that keep one from zero."""
+"""Rules about divisors: a norm's variance, and the tiny constants that keep a divisor from zero."""
 
 from __future__ import annotations
 
@@ -6,116 +6,68 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from autocast.analysis import flow
-from autocast.analysis import op_sets as operators
+from autocast.analysis import exactness
 from autocast.analysis.facts import Facts
-from autocast.ir.graph import Graph
+from autocast.base.reasons import Heading
 from autocast.ir.node import Node
-from autocast.ir.operators import INPUT
-from autocast.policy.pins import Pin, old_pin
+from autocast.ir.operators import Effect
+from autocast.policy.pins import Pin, pin, pin_all
 
-_LONGEST_FORMULA = 8  # nodes, between a square and its root, or a guard and its division
-_RESHAPING = operators.VIEWS | operators.CASTS | {"Expand", "Transpose"}
-_GUARDING = frozenset({"Add", "Sum", "Max", "Clip", "Where"})
-_IN_A_DIVISOR = _RESHAPING | _GUARDING | operators.AVERAGING | {"Mul", "Div"}
-_IN_A_VARIANCE = _IN_A_DIVISOR | {"Sub", "Relu", "Abs"}
-_FARTHEST_MEAN = 32  # in deviations; beyond it, rounding a value costs a hundredth of one
+_MOST_DEVIATIONS = 32  # for a mean beyond this, rounding a value costs a hundredth of a deviation
+_BATCH_NORM_VARIANCE = 4
 
 
 def variances(facts: Facts) -> Iterator[Pin]:
     """Squares leave the format's range long before their roots do, so a norm is FP32 from square to division."""
-    graph = facts.graph
-    for root in graph.nodes:
-        if operators.power(graph, root) not in (0.5, -0.5) or not (before := _from_squares(graph, root.inputs[0])):
-            continue
-        after = [node for node in to_division(graph, root) if not _divides_safely(facts, node)]
-        if any(node.op == "Sub" for node in before):
-            # A difference of two near-equal means needs the digits of all that goes into either.
-            operands = [value for node in (*before, *after) for value in node.inputs]
-            before += flow.upstream(graph, operands, lambda n: n.op in _IN_A_VARIANCE, floats_only=True)
-        yield from (
-            old_pin(node, f"variance: it is part of the norm around '{root.name}'") for node in (*before, root, *after)
-        )
-
-
-def _from_squares(graph: Graph, value: str, steps: int = _LONGEST_FORMULA) -> list[Node]:
-    """The nodes on the ways from squares to this value."""
-    if (node := graph.producers.get(value)) is None or not steps:
-        return []
-    if operators.power(graph, node) == 2 or node.op == "ReduceSumSquare" or _is_self_product(node):
-        return [node]
-    if node.op not in _IN_A_VARIANCE:
-        return []
-    found = [earlier for source in graph.floats(node.inputs) for earlier in _from_squares(graph, source, steps - 1)]
-    return [*found, node] if found else []
-
-
-def _is_self_product(node: Node) -> bool:
-    return node.op == "Einsum" and len(node.inputs) == 2 and node.inputs[0] == node.inputs[1]
-
-
-def to_division(
-    graph: Graph, node: Node, inverted: bool = False, steps: int = _LONGEST_FORMULA, *, as_numerator: bool = False
-) -> list[Node]:
-    """The nodes on the ways from this one to where its result divides, or is logged or rooted."""
-    numerator = graph.scalar(node.inputs[0]) if node.op == "Div" else None
-    inverted ^= (operators.power(graph, node) or 1) < 0 or numerator is not None
-    found = []
-    for consumer, position in graph.uses(node.outputs[0]) if steps else ():
-        divides = consumer.op == "Div" and (position == 1 or as_numerator)
-        is_inverse = divides and graph.scalar(consumer.inputs[0]) is not None
-        if (divides and not is_inverse) or consumer.op == "Log" or (inverted and consumer.op == "Mul"):
-            found.append(consumer)
-        elif is_inverse or (position == 0 and (operators.power(graph, consumer) or 1) < 1):
-            found += [consumer, *to_division(graph, consumer, inverted, steps - 1)]
-        elif consumer.op in _IN_A_DIVISOR and (
-            rest := to_division(graph, consumer, inverted, steps - 1, as_numerator=as_numerator)
-        ):
-            found += [consumer, *rest]
-    return found
+    nodes = facts.divisors.variances()
+    by_subtraction = {root for node, root in nodes.items() if node.effect is Effect.SUBTRACT}
+    nodes |= _without_safe_products(facts, facts.divisors.paths_to_division(dict.fromkeys(nodes.values())))
+    # A difference of two near-equal means needs the digits of all that goes into either.
+    cancelling = {node: root for node, root in nodes.items() if root in by_subtraction}
+    for node, root in (facts.divisors.arithmetic_before(cancelling) | nodes).items():
+        yield pin(node, Heading.VARIANCE, f"it is part of the norm around '{root.name}'")
 
 
 def guards(facts: Facts) -> Iterator[Pin]:
     """A tiny constant that keeps a division, a logarithm or a root from zero must not become zero."""
-    graph, tiny = facts.graph, facts.options.precision.smallest_normal
-    for node in facts.constraints:
-        for value in graph.floats(node.inputs) if node.op in _GUARDING else ():
-            guard = graph.small_constant(value)
-            if guard is not None and 0 < (size := np.abs(guard).max()) < tiny and (after := to_division(graph, node)):
-                reason = f"guard: the {size:.2g} in '{node.name}' keeps a value from zero"
-                yield from (old_pin(member, reason) for member in (node, *after) if not _divides_safely(facts, member))
+    sizes = {node: _tiny_operand(facts, node) for node in facts.constraints}
+    guarding = [node for node, size in sizes.items() if size and facts.divisors.is_before_division(node)]
+    nodes = {guard: guard for guard in guarding} | facts.divisors.paths_to_division(guarding)
+    for node, guard in _without_safe_products(facts, nodes).items():
+        yield pin(node, Heading.GUARD, f"the {sizes[guard]:.2g} in '{guard.name}' keeps a value from zero")
 
 
 def standardizations(facts: Facts) -> Iterator[Pin]:
-    """Fixed statistics that need FP32: a mean that dwarfs its deviation, or a variance with few digits."""
-    graph = facts.graph
+    """Subtracting a fixed mean leaves few digits, if the mean is far larger than the deviation."""
+    for subtraction, feeding in exactness.distant_standardizations(facts.graph, _MOST_DEVIATIONS):
+        detail = (
+            f"'{subtraction.name}' subtracts a mean over {_MOST_DEVIATIONS} times the standard deviation, "
+            f"so {facts.options.precision.label} would lose the signal"
+        )
+        yield from pin_all([*feeding, subtraction], Heading.VARIANCE, detail)
+
+
+def batch_norms(facts: Facts) -> Iterator[Pin]:
+    """A stored variance that is tiny, with a tiny epsilon, keeps too few digits to divide by."""
     for node in facts.constraints:
-        if node.op == "BatchNormalization" and (variance := facts.seen.get(node.inputs[4])) is not None:
-            if variance.min + node.attribute("epsilon", 1e-5) < facts.options.precision.smallest_normal / 16:
-                yield old_pin(node, f"variance: '{node.inputs[4]}' holds {variance.min:.2g}, with hardly an epsilon")
-        elif node.op == "Div" and (centring := graph.producers.get(node.inputs[0])) and centring.op == "Sub":
-            mean, deviation = (graph.small_constant(member.inputs[1]) for member in (centring, node))
-            if mean is None or deviation is None or len({mean.size, deviation.size} - {1}) > 1:
-                continue
-            if (np.abs(mean).reshape(-1) > _FARTHEST_MEAN * np.abs(deviation).reshape(-1)).any():
-                before = flow.upstream(graph, centring.inputs, lambda n: n.op in operators.MOVING or n.op == INPUT)
-                reason = f"variance: '{centring.name}' takes away a mean that dwarfs its deviation"
-                yield from (old_pin(member, reason) for member in (*before, centring))
+        name = node.input(_BATCH_NORM_VARIANCE)
+        if node.op == "BatchNormalization" and name in facts.seen:
+            least = facts.seen[name].min
+            if least + node.attribute("epsilon", 1e-5) < facts.options.precision.smallest_normal / 16:
+                yield pin(node, Heading.VARIANCE, f"'{name}' holds {least:.2g}, and its epsilon is tiny too")
 
 
-def _divides_safely(facts: Facts, node: Node) -> bool:
-    """Whether the node multiplies by an inverse that a guard keeps within the format."""
+def _tiny_operand(facts: Facts, node: Node) -> float:
+    """The size of a constant that the node adds or bounds by, if the format holds it only as a subnormal; else 0."""
+    if node.effect in (Effect.ADD, Effect.BOUND) or node.op == "Where":
+        for value in facts.graph.floats(node.inputs):
+            numbers = facts.graph.small_constant(value)
+            size = 0.0 if numbers is None else float(np.abs(numbers).max())
+            if 0 < size < facts.options.precision.smallest_normal:
+                return size
+    return 0.0
+
+
+def _without_safe_products(facts: Facts, nodes: dict[Node, Node]) -> dict[Node, Node]:
     limit = facts.options.precision.largest
-    return node.op == "Mul" and any(0 < _bound(facts.graph, value) <= limit for value in node.inputs)
-
-
-def _bound(graph: Graph, value: str, exponent: float = 1) -> float:
-    """The most that ``value ** exponent`` can be, where it is an inverse power of a guarded value; else 0."""
-    if (node := graph.producers.get(value)) is None:
-        return 0
-    if (power := operators.power(graph, node)) is not None:
-        return _bound(graph, node.inputs[0], exponent * power)
-    if node.op == "Div" and graph.scalar(node.inputs[0]) == 1:
-        return _bound(graph, node.inputs[1], -exponent)
-    guard = max((graph.scalar(operand) or 0 for operand in node.inputs[:2]), default=0)
-    return guard**exponent if node.op in ("Add", "Max", "Clip") and guard > 0 and -1 <= exponent < 0 else 0
+    return {node: cause for node, cause in nodes.items() if not facts.divisors.is_safe_product(node, limit)}

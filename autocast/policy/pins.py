@@ -26,7 +26,3 @@ def pin(node: Node, heading: Heading, detail: str) -> Pin:
 
 def pin_all(nodes: Iterable[Node], heading: Heading, detail: str) -> Iterator[Pin]:
     return (pin(node, heading, detail) for node in nodes)
-
-
-def old_pin(node: Node, text: str) -> Pin:
-    return Pin(node, Reason.from_stored(text))

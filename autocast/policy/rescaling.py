@@ -7,10 +7,11 @@ from collections.abc import Container
 from typing import NamedTuple
 
 from autocast.analysis.facts import Facts
+from autocast.analysis.fusions import quantized_operators
 from autocast.ir.node import Node
 from autocast.ir.operators import HEAVY, MOVING, Effect
 from autocast.policy import limits, overrides
-from autocast.policy.groups import merge_groups, quantized_groups
+from autocast.policy.groups import merge_groups
 from autocast.transforms.rescale import (
     Scaling,
     absorbing_input,
@@ -50,7 +51,7 @@ def _frozen_nodes(facts: Facts, rejected: Container[str]) -> set[Node]:
     frozen = {pin.node for pin in overrides.user_pins(facts, rejected)}
     frozen |= {node for node, allowed in facts.constraints.items() if allowed.unsupported and node.effect in HEAVY}
     frozen |= {node for mask in facts.masks for node in mask.nodes}
-    frozen |= {node for group in quantized_groups(facts.graph) for node in group.nodes}
+    frozen |= {node for group in quantized_operators(facts.graph) for node in group}
     return frozen
 
 

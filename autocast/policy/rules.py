@@ -10,6 +10,7 @@ RULES: tuple[Rule, ...] = (
     divisors.variances,
     divisors.guards,
     divisors.standardizations,
+    divisors.batch_norms,
     roles.running_sums,
     roles.exact_values,
     roles.lengths,
@@ -17,7 +18,7 @@ RULES: tuple[Rule, ...] = (
     growth.positions,
     growth.long_sums,
     limits.too_large,
-    growth.dormant_values,
+    growth.possible_overflows,
     limits.too_small,
     limits.unobserved,
 )

@@ -12,8 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autocast.analysis import flow
-from autocast.analysis import op_sets as operators
+from autocast.analysis.dependence import computed_values, size_setters
 from autocast.base.precision import FLOAT, FLOAT_TYPES
 from autocast.ir.editor import Editor
 from autocast.ir.graph import Graph
@@ -45,16 +44,16 @@ class Replay:
 
 def find_decisions(graph: Graph) -> list[Decision]:
     """The decisions of the main graph that depend on heavy operators."""
-    candidates = [node for node in graph.nodes if node.scope == 0 and operators.is_decision(graph, node)]
+    candidates = [node for node in graph.nodes if node.scope == 0 and graph.is_decision(node)]
     if not candidates:
         return []
-    computed, sizes = flow.computed(graph), flow.size_setters(graph)
+    computed, sizes = computed_values(graph), size_setters(graph)
     found = []
     for node in candidates:
         choice = node.outputs[-1]
         evidence = tuple(i for i, v in enumerate(node.inputs) if v in computed and graph.types.get(v) in FLOAT_TYPES)
         # A rounded length is never a near tie, and a choice between two floats shows in the result.
-        sets_a_length = choice in sizes and node.op not in operators.FILTERS
+        sets_a_length = choice in sizes and not node.operator.is_filter
         only_selects = graph.uses(choice) and all(n.op == "Where" and i == 0 for n, i in graph.uses(choice))
         if (
             evidence
@@ -100,7 +99,7 @@ def add_replays(graph: Graph, decisions: Sequence[Decision]) -> tuple[Graph, lis
 
 def _counterpart(graph: Graph, decision: Decision) -> Node | None:
     for node in (graph.producers.get(decision.choice), graph.by_name.get(decision.node.name)):
-        if node is not None and node.op == decision.node.op and node.scope == 0 and operators.is_decision(graph, node):
+        if node is not None and node.op == decision.node.op and node.scope == 0 and graph.is_decision(node):
             # Raising the opset may flatten a node's operands.
             ranks = {_rank(graph, node.outputs[-1]), decision.rank} - {None}
             return node if graph.types.get(node.outputs[-1]) and len(ranks) <= 1 else None
@@ -109,7 +108,7 @@ def _counterpart(graph: Graph, decision: Decision) -> Node | None:
 
 def count_flips(decision: Decision, expected: Array, actual: Array) -> tuple[int, int]:
     """How many choices differ, and of how many. The order of near-equal picks does not count."""
-    if decision.node.op in operators.FILTERS:
+    if decision.node.operator.is_filter:
         picks = [set(map(tuple, (a.T if decision.node.op == "NonZero" else a).tolist())) for a in (expected, actual)]
         return len(picks[0] ^ picks[1]), len(picks[0] | picks[1])
     if expected.shape != actual.shape:

@@ -4,7 +4,7 @@ import pytest
 
 import autocast
 from tests.cases.kit import Draw
-from tests.support.models import dense, low_nodes, measure, parse, reasons, rows, split, types, weight
+from tests.support.models import dense, low_nodes, measure, parse, reasons, rows, run, split, types, weight
 
 W = {"w": Draw().matrix()}
 FP32, FP16 = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16
@@ -182,3 +182,33 @@ def test_the_product_with_an_inverse_root_goes_low_only_if_its_guard_bounds_it(e
     model = parse(text, W)
     verdict = measure(model, autocast.convert(model, rows()), [rows(1, scale=0), rows(1, scale=500)])
     assert ("product" in verdict.low_nodes) == is_low and verdict.worst < 0.002
+
+
+def test_a_custom_rule_is_asked_once_about_each_node():
+    class Counting(autocast.NodeRuleBase):
+        asked = ()
+
+        def _check_inner(self, node):
+            self.asked += (node.name,)
+            return node.name == "bend"
+
+    result = autocast.convert(dense(), rows(), custom_rule=(rule := Counting()))
+    assert sorted(rule.asked) == ["bend", "first", "second"] and reasons(result)["bend"].startswith("excluded")
+
+
+@pytest.mark.parametrize("gain", ["g = Add (g0, one)", "g = Identity (g0)", "g = Cast <to = 1> (g0)"])
+@pytest.mark.parametrize("with_data", [True, False])
+def test_a_norm_whose_gain_is_computed_loads(gain, with_data):
+    text = f"""g (float[1,4,16] h) => (float[1,4,16] y) <float one = {{1}}, float two = {{2}}, float eps = {{1e-5}}> {{
+        {gain}  m = ReduceMean <axes = [-1]> (h)  c = Sub (h, m)  p = Pow (c, two)  v = ReduceMean <axes = [-1]> (p)
+        e = Add (v, eps)  s = Sqrt (e)  n = Div (c, s)  scaled = Mul (n, g)  shifted = Add (scaled, b)
+        [dense] y = MatMul (shifted, w) }}"""
+    model, feed = (
+        parse(text, {**W, "g0": Draw().normal(16), "b": Draw().normal(16)}, opset=17),
+        {"h": Draw().normal(1, 4, 16)},
+    )
+    converted = (
+        autocast.convert(model, feed, keep_io_types=True).to_proto() if with_data else autocast.convert_to_f16(model)
+    )
+    np.testing.assert_allclose(run(converted, feed)[0], run(model, feed)[0], atol=0.02)
+    assert "dense" in low_nodes(converted)

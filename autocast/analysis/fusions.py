@@ -1,0 +1,140 @@
+"""The groups of nodes that runtimes fuse into one kernel, unless a Cast stands among them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from autocast.analysis.dataflow import Along, Direction, downstream, outputs_of, solve, unlabelled, upstream
+from autocast.ir.graph import Graph
+from autocast.ir.node import Node
+from autocast.ir.operators import DIVISOR, NUMERATOR, Effect
+
+_IN_AN_ACTIVATION = frozenset({Effect.ADD, Effect.MULTIPLY, Effect.DIVIDE, Effect.POWER, Effect.SATURATE})
+
+
+def quantized_operators(graph: Graph) -> Iterator[list[Node]]:
+    """An operator with its DequantizeLinears, bias, activation and QuantizeLinear, as overlapping groups."""
+
+    def reshapes(node: Node) -> bool:
+        return node.op in ("Transpose", "Reshape") or graph.is_copy(node)
+
+    for node in graph.nodes:
+        if node.effect is Effect.DEQUANTIZE:
+            values = downstream(graph, outputs_of([node]), reshapes, Along.DATA).values
+            consumers = [consumer for value in values for consumer in graph.consumers(value)]
+            yield [node, *(consumer for consumer in consumers if not consumer.is_boundary)]
+        elif node.effect is Effect.QUANTIZE:
+            yield [node, *_quantized_producers(graph, node)]
+
+
+def _quantized_producers(graph: Graph, quantize: Node) -> list[Node]:
+    """The activation, the operator before it, and for a bias the product before that."""
+    data = unlabelled(quantize.inputs[:1])
+    activations = upstream(graph, data, lambda node: node.op in ("Relu", "Clip") or graph.is_copy(node), Along.FLOATS)
+    computed = [value for value in activations.values if not graph.is_foldable(value) or value in data]
+    producers = [graph.producers[value] for value in computed if value in graph.producers]
+    nodes = [node for node in producers if not node.is_boundary]
+    addends = [graph.origin(value) for node in nodes if node.effect is Effect.ADD for value in node.inputs]
+    return nodes + [node for node in addends if node is not None and node.effect is Effect.LINEAR]
+
+
+class _Function(NamedTuple):
+    """A value that is an elementwise function of one tensor, with only scalars beside it."""
+
+    argument: str
+    is_gate: bool  # it has passed through a saturating function, and has not yet multiplied the argument
+
+
+def gated_activations(graph: Graph) -> Iterator[list[Node]]:
+    """x times a saturating function of x: the GELUs, and SiLU."""
+    functions = _elementwise_functions(graph)
+    for product in graph.nodes:
+        if product.effect is not Effect.MULTIPLY or product.outputs[0] not in functions:
+            continue
+        factors = [_function_of(graph, value, functions) for value in product.inputs if graph.scalar(value) is None]
+        if {factor.is_gate for factor in factors} == {True, False}:
+            halving = [node for node in graph.real_consumers(product.outputs[0]) if _halves(graph, node)]
+            yield _formula_of(graph, product, functions) + halving
+
+
+def _function_of(graph: Graph, value: str, functions: Mapping[str, _Function]) -> _Function:
+    value = graph.source(value)
+    return functions.get(value, _Function(value, False))
+
+
+def _elementwise_functions(graph: Graph) -> dict[str, _Function]:
+    def transfer(node: Node, functions: Mapping[str, _Function]) -> dict[str, _Function]:
+        if node.effect not in _IN_AN_ACTIVATION:
+            return {}
+        operands = [_function_of(graph, value, functions) for value in node.inputs if graph.scalar(value) is None]
+        if len({operand.argument for operand in operands}) != 1:
+            return {}
+        is_gate = node.effect is Effect.SATURATE or all(operand.is_gate for operand in operands)
+        return {node.outputs[0]: _Function(operands[0].argument, is_gate)}
+
+    if not any(node.effect is Effect.SATURATE for node in graph.nodes):
+        return {}
+    starts = [node for node in graph.nodes if node.effect in _IN_AN_ACTIVATION]
+    return solve(graph, Direction.FORWARD, {}, transfer, starts=starts)
+
+
+def _formula_of(graph: Graph, product: Node, functions: Mapping[str, _Function]) -> list[Node]:
+    """The nodes from the point where the product's two factors part, up to the product."""
+    open_values = {product.outputs[0]}
+    formula: list[Node] = []
+    while not formula or len(open_values) > 1:
+        latest = max((value for value in open_values if value in functions), key=lambda v: graph.producers[v].index)
+        node = graph.producers[latest]
+        formula.append(node)
+        open_values.remove(latest)
+        open_values.update(graph.source(value) for value in node.inputs if graph.scalar(value) is None)
+    return formula
+
+
+def _halves(graph: Graph, node: Node) -> bool:
+    return node.effect is Effect.MULTIPLY and 0.5 in map(graph.scalar, node.inputs)
+
+
+def norm_borders(graph: Graph) -> Iterator[list[Node]]:
+    """For each ``(x - mean(x)) / sqrt(...) * gain + bias``: the nodes on either side of its variance.
+
+    ONNX Runtime fuses the whole norm, with any Cast at its input or around its variance. If the input
+    and the gain then differ in type, the fused model fails to load.
+    """
+    for division in graph.nodes:
+        if division.effect is Effect.DIVIDE and _origin(graph, division.inputs[DIVISOR], "Sqrt"):
+            yield _centring(graph, division) + _gain_and_bias(graph, division)
+
+
+def _origin(graph: Graph, value: str, op: str) -> Node | None:
+    node = graph.origin(value)
+    return node if node is not None and node.op == op else None
+
+
+def _centring(graph: Graph, division: Node) -> list[Node]:
+    subtraction = _origin(graph, division.inputs[NUMERATOR], "Sub")
+    mean = None if subtraction is None else _origin(graph, subtraction.inputs[1], "ReduceMean")
+    if mean is None:
+        return []
+    producer = graph.origin(mean.inputs[0])
+    subtractions = [node for node in graph.real_consumers(mean.outputs[0]) if node.effect is Effect.SUBTRACT]
+    return [mean, *subtractions] if producer is None else [producer, mean, *subtractions]
+
+
+def _gain_and_bias(graph: Graph, division: Node) -> list[Node]:
+    nodes = []
+    for gain in _parameter_consumers(graph, division.outputs[0], Effect.MULTIPLY):
+        nodes += [gain, *_parameter_consumers(graph, gain.outputs[0], Effect.ADD)]
+    return nodes
+
+
+def _parameter_consumers(graph: Graph, value: str, effect: Effect) -> list[Node]:
+    """The consumers with this effect whose other operand is a constant, or a vector as a gain is."""
+
+    def is_parameter(operand: str) -> bool:
+        is_vector = len(graph.shape(operand) or ()) == 1
+        return graph.source(operand) != value and (graph.is_foldable(operand) or is_vector)
+
+    consumers = [node for node in graph.real_consumers(value) if node.effect is effect]
+    return [node for node in consumers if any(map(is_parameter, node.inputs))]

@@ -1,0 +1,37 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from autocast.evidence import Request, run_original
+from autocast.options import Options
+from autocast.policy.planner import Planner
+from autocast.search.trials import plan_with_only, trials
+from autocast.transforms.apply import apply
+from autocast.transforms.normalize import load_graph
+from tests.cases import flow, numeric, structure  # noqa: F401  (importing a theme registers its cases)
+from tests.cases.kit import CASES
+from tests.support.models import dense, rows
+
+
+def example(name):
+    return (dense(64), rows(4, 64)) if name == "large weights" else (CASES[name]().model, CASES[name]().calibration)
+
+
+@pytest.mark.parametrize("low", ["fp16", "bf16"])
+@pytest.mark.parametrize(
+    "name", ["large weights", "rms_norm_overflow", "fully_masked_row", "residual_stream_overflow", "loop_accumulates"]
+)
+@settings(max_examples=4)
+@given(choices=st.randoms(use_true_random=False))
+def test_a_trial_has_the_error_of_the_conversion_that_it_stands_for(name, low, choices):
+    model, data = example(name)
+    graph, options = load_graph(model), Options.of(low_precision_type=low)
+    evidence = run_original(Request(graph, options, "original", "converted", data))
+    planner, verifier = Planner(graph, graph.fingerprint, options, evidence.statistics), evidence.verifier
+    plan = planner.plan()
+    groups = [group for group in planner.groups if choices.random() < 0.7]
+    low_nodes = {node for group in groups for node in group} & set(planner.low_nodes(plan))
+
+    verified = verifier.verify(apply(graph, plan_with_only(planner, plan, low_nodes)).converted)
+    with trials(planner, plan, verifier, verifier.indices) as trial:
+        assert trial(low_nodes) == pytest.approx(verified.needed_tolerance, rel=0.02, abs=1e-6)
