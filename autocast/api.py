@@ -13,7 +13,7 @@ from autocast.base import syntax
 from autocast.base.errors import UsageError
 from autocast.base.files import AnyPath, check_outputs, default_output
 from autocast.base.log import keeping_warnings
-from autocast.calibration.statistics import Statistics, left_over
+from autocast.calibration.statistics import Statistics, incomplete_shards
 from autocast.evidence import Request
 from autocast.ir import save
 from autocast.ir.load import ModelSource, name_of
@@ -183,7 +183,7 @@ def calibrate(
         statistics = sharding.calibrate_here(graph, calibration_data, options, first, step)
     else:
         statistics = sharding.calibrate_on_workers(model, calibration_data, options, first, step, workers, scheduler)
-    statistics = replace(statistics, shards=left_over([(first, step)]))
+    statistics = replace(statistics, shards=incomplete_shards([(first, step)]))
     if output_path is not None:
         statistics.save(output_path)
     return statistics

@@ -54,8 +54,8 @@ def merged_statistics(given: list[Any]) -> Statistics | None:
     if not merged.feeds:
         raise UsageError(f"{merged.origin} covers no feed. Give the statistics of the other shards too.")
     if merged.shards:
-        left_over = listing(f"{first}/{step}" for first, step in merged.shards)
-        warn(f"The statistics are not of whole runs: {left_over} is left over. Is a shard missing, or given twice?")
+        shards = listing(f"{first}/{step}" for first, step in merged.shards)
+        warn(f"The statistics are not of whole runs: {shards} is left over. Is a shard missing, or given twice?")
     return merged
 
 

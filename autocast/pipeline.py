@@ -96,11 +96,12 @@ def _replay_plan(plan: Plan, graph: Graph, evidence: Evidence) -> _Outcome:
 
 def _refuse_overflowing_weights(plan: Plan, facts: Facts) -> None:
     """Retrained weights may have left the format, which must not go unnoticed for lack of data."""
-    for node, value in facts.operands():
+    for node, value in facts.convertible_operands():
         is_low_weight = value in facts.graph.constants and not node.is_among(plan.fp32) and value not in plan.masks
-        if is_low_weight and facts.seen[value].peak > plan.options.precision.largest:
+        peak = facts.ranges_with_masks[value].peak if is_low_weight else 0
+        if peak > plan.options.precision.largest:
             raise ToleranceError(
-                f"The weight '{value}' reaches {facts.seen[value].peak:.3g}, and {plan.origin} would make it "
+                f"The weight '{value}' reaches {peak:.3g}, and {plan.origin} would make it "
                 f"infinite. List '{node.name}' under \"fp32\" there, or verify with --calibration_data."
             )
 

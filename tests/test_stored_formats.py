@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,11 +14,22 @@ from tests.support.models import SAMPLE, SAMPLE_DATA, low_nodes
 STORED = Path(__file__).parent / "stored"
 
 
+def holds(now, then):
+    """Whether all of ``then`` is in ``now``, which a migration may have added to."""
+    if isinstance(then, dict):
+        return all(key in now and holds(now[key], value) for key, value in then.items())
+    return now == then
+
+
 @pytest.mark.parametrize("kind", ["Plan", "Statistics", "Report"])
-def test_version_1_opens_whole(kind, tmp_path):
-    path = STORED / f"{kind.lower()}-1.json"
-    getattr(autocast, kind).load(path).save(tmp_path / "again.json")
-    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(path.read_text())
+def test_every_version_opens_whole(kind, tmp_path):
+    versions = []
+    for path in sorted(STORED.glob(f"{kind.lower()}-*.json")):
+        getattr(autocast, kind).load(path).save(tmp_path / "again.json")
+        then, now = json.loads(path.read_text()), json.loads((tmp_path / "again.json").read_text())
+        versions.append(then.pop("version"))
+        assert holds(now, then)
+    assert versions == list(range(1, sys.modules[getattr(autocast, kind).__module__].VERSION + 1))
 
 
 def test_a_version_1_plan_and_statistics_still_fit_their_model():

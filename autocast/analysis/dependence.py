@@ -51,7 +51,7 @@ def input_hints(graph: Graph) -> InputHints:
     for node in graph.nodes:
         if node.op != "Gather" or node.input(1) not in copies:
             continue
-        table = graph.constants.get(graph.source(node.inputs[0]))
+        table = graph.constants.get(graph.skip_copies(node.inputs[0]))
         if table is not None:
             name = copies[node.inputs[1]]
             rows = table.dims[node.attribute("axis", 0)]

@@ -54,7 +54,11 @@ class Divisors:
         return upstream(self._graph, sinks, lambda node: node.effect in _IN_A_VARIANCE, Along.FLOATS).nodes
 
     def paths_to_division(self, causes: Iterable[Node], *, as_numerator: bool = False) -> dict[Node, Node]:
-        """The nodes from each cause's result to where it divides, or is logged or rooted, each with its cause."""
+        """The nodes from each cause's result to where it divides, or is logged or rooted, each with its cause.
+
+        From the Add in ``x / sqrt(v + eps)`` these are the Sqrt and the Div. In ``x * (1 / sqrt(v + eps))`` the
+        value is inverted on its way, and the Mul ends the path. With ``as_numerator``, so does being divided.
+        """
         graph = self._graph
         leading_on = self._before_any_division if as_numerator else self._before_divisors
         found: dict[Node, Node] = {}
@@ -90,7 +94,7 @@ class Divisors:
 
     def _is_square(self, node: Node) -> bool:
         if node.op == "Einsum" and len(node.inputs) == 2:
-            return self._graph.source(node.inputs[0]) == self._graph.source(node.inputs[1])
+            return self._graph.skip_copies(node.inputs[0]) == self._graph.skip_copies(node.inputs[1])
         return node.operator.power == 2 or self._graph.power(node) == 2
 
     def _keeps_a_variance(self, node: Node) -> bool:

@@ -48,12 +48,17 @@ def light_arithmetic_before(
 
     sinks = {value: consumer for consumer, inputs in reversed(consumers) for value in inputs}
     found = upstream(graph, sinks, is_light, Along.FLOATS).nodes
+    return found | _outputs_showing(graph, found)
+
+
+def _outputs_showing(graph: Graph, producers: dict[Node, Node]) -> dict[Node, Node]:
+    """The model's outputs that these nodes compute, and any copies on the way, with the nodes' labels."""
+    found: dict[Node, Node] = {}
     for output in graph.nodes:
-        if output.op == OUTPUT:
-            origin = graph.origin(output.inputs[0])
-            if origin is not None and origin in found:
-                copies = upstream(graph, unlabelled(output.inputs), graph.is_copy).nodes
-                found |= dict.fromkeys([output, *copies], found[origin])
+        producer = graph.real_producer(output.inputs[0]) if output.op == OUTPUT else None
+        if producer is not None and producer in producers:
+            copies = upstream(graph, unlabelled(output.inputs), graph.is_copy).nodes
+            found |= dict.fromkeys([output, *copies], producers[producer])
     return found
 
 
@@ -117,7 +122,7 @@ def distant_standardizations(graph: Graph, most_deviations: float) -> Iterator[t
     for division in graph.nodes:
         if division.effect is not Effect.DIVIDE:
             continue
-        centring = graph.origin(division.inputs[NUMERATOR])
+        centring = graph.real_producer(division.inputs[NUMERATOR])
         if centring is None or centring.effect is not Effect.SUBTRACT:
             continue
         mean = graph.small_constant(centring.inputs[1])

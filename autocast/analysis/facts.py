@@ -26,7 +26,7 @@ from autocast.transforms.rescale import Rescaled
 class Facts:
     graph: Graph
     options: Options
-    known_ranges: Ranges  # of the weights, and as calibration measured them
+    measured_ranges: Ranges  # of the weights, and as calibration measured them
     shapes: Mapping[str, Shape]  # the largest that calibration saw
     is_measured: bool  # if so, a tensor without a range never held values; if not, it was never looked at
 
@@ -43,10 +43,10 @@ class Facts:
     def after_rescaling(self, rescaled: Rescaled) -> Facts:
         if rescaled.graph is self.graph:
             return self
-        known, shapes = dict(self.seen), dict(self.shapes)
+        known, shapes = dict(self.ranges_with_masks), dict(self.shapes)
         for name, origin in rescaled.origins.items():
-            if origin.value in self.seen:
-                known[name] = self.seen[origin.value].scaled(-origin.exponent)
+            if origin.value in self.ranges_with_masks:
+                known[name] = self.ranges_with_masks[origin.value].scaled(-origin.exponent)
             shape = self.work.known_shape(origin.value)
             if shape is not None:
                 shapes[name] = shape
@@ -79,10 +79,10 @@ class Facts:
         return state_pairs(self.graph)
 
     @cached_property
-    def seen(self) -> Ranges:
-        """Every range that is known or follows from those."""
+    def ranges_with_masks(self) -> Ranges:
+        """The measured ranges, and those that follow from them."""
         guess_for = None if self.is_measured else self.options.precision
-        seen = complete(self.graph, self.known_ranges, guess_for)
+        seen = complete(self.graph, self.measured_ranges, guess_for)
         # A cache that was always empty will hold what the model gave for it.
         filled = {
             pair.input: seen[pair.output] for pair in self.states if pair.input not in seen and pair.output in seen
@@ -91,15 +91,15 @@ class Facts:
 
     @cached_property
     def masks(self) -> list[Mask]:
-        return find_masks(self.graph, self.seen, self.options.precision, self.computed)
+        return find_masks(self.graph, self.ranges_with_masks, self.options.precision, self.computed)
 
     @cached_property
     def ranges(self) -> Ranges:
         """The ranges without the huge values of masks, which are clamped and do not overflow."""
-        ranges = dict(self.seen)
+        ranges = dict(self.ranges_with_masks)
         for mask in self.masks:
-            for value in mask.signs.keys() & self.seen.keys():
-                seen = self.seen[value]
+            for value in mask.signs.keys() & self.ranges_with_masks.keys():
+                seen = self.ranges_with_masks[value]
                 if mask.signs[value] is Sign.NEGATIVE:
                     ranges[value] = replace(seen, min=0.0, max=max(seen.max, 0.0), mean=0.0)
                 else:
@@ -127,11 +127,11 @@ class Facts:
     def is_mask(self, value: str) -> bool:
         return any(mask.source == value for mask in self.masks)
 
-    def following_operands(self, node: Node) -> list[str]:
+    def convertible_operands_of(self, node: Node) -> list[str]:
         """The operands that are 16-bit when the node is."""
         pairs = zip(node.operands, self.constraints[node].operands, strict=True)
         return [value for value, constraint in pairs if constraint is Constraint.FOLLOWS]
 
-    def operands(self) -> Iterator[tuple[Node, str]]:
-        """Each node with each of its following operands."""
-        return ((node, value) for node in self.constraints for value in self.following_operands(node))
+    def convertible_operands(self) -> Iterator[tuple[Node, str]]:
+        """Each node with each of its convertible operands."""
+        return ((node, value) for node in self.constraints for value in self.convertible_operands_of(node))

@@ -35,7 +35,7 @@ def _quantized_producers(graph: Graph, quantize: Node) -> list[Node]:
     computed = [value for value in activations.values if not graph.is_foldable(value) or value in data]
     producers = [graph.producers[value] for value in computed if value in graph.producers]
     nodes = [node for node in producers if not node.is_boundary]
-    addends = [graph.origin(value) for node in nodes if node.effect is Effect.ADD for value in node.inputs]
+    addends = [graph.real_producer(value) for node in nodes if node.effect is Effect.ADD for value in node.inputs]
     return nodes + [node for node in addends if node is not None and node.effect is Effect.LINEAR]
 
 
@@ -59,7 +59,7 @@ def gated_activations(graph: Graph) -> Iterator[list[Node]]:
 
 
 def _function_of(graph: Graph, value: str, functions: Mapping[str, _Function]) -> _Function:
-    value = graph.source(value)
+    value = graph.skip_copies(value)
     return functions.get(value, _Function(value, False))
 
 
@@ -80,7 +80,11 @@ def _elementwise_functions(graph: Graph) -> dict[str, _Function]:
 
 
 def _formula_of(graph: Graph, product: Node, functions: Mapping[str, _Function]) -> list[Node]:
-    """The nodes from the point where the product's two factors part, up to the product."""
+    """The nodes from the point where the product's two factors part, up to the product.
+
+    It steps back from the product, latest node first, until just one value is still open. Every value on the way
+    is a function of the same argument, so at the latest that argument is the one.
+    """
     open_values = {product.outputs[0]}
     formula: list[Node] = []
     while not formula or len(open_values) > 1:
@@ -88,7 +92,7 @@ def _formula_of(graph: Graph, product: Node, functions: Mapping[str, _Function])
         node = graph.producers[latest]
         formula.append(node)
         open_values.remove(latest)
-        open_values.update(graph.source(value) for value in node.inputs if graph.scalar(value) is None)
+        open_values.update(graph.skip_copies(value) for value in node.inputs if graph.scalar(value) is None)
     return formula
 
 
@@ -108,7 +112,7 @@ def norm_borders(graph: Graph) -> Iterator[list[Node]]:
 
 
 def _origin(graph: Graph, value: str, op: str) -> Node | None:
-    node = graph.origin(value)
+    node = graph.real_producer(value)
     return node if node is not None and node.op == op else None
 
 
@@ -117,7 +121,7 @@ def _centring(graph: Graph, division: Node) -> list[Node]:
     mean = None if subtraction is None else _origin(graph, subtraction.inputs[1], "ReduceMean")
     if mean is None:
         return []
-    producer = graph.origin(mean.inputs[0])
+    producer = graph.real_producer(mean.inputs[0])
     subtractions = [node for node in graph.real_consumers(mean.outputs[0]) if node.effect is Effect.SUBTRACT]
     return [mean, *subtractions] if producer is None else [producer, mean, *subtractions]
 
@@ -134,7 +138,7 @@ def _parameter_consumers(graph: Graph, value: str, effect: Effect) -> list[Node]
 
     def is_parameter(operand: str) -> bool:
         is_vector = len(graph.shape(operand) or ()) == 1
-        return graph.source(operand) != value and (graph.is_foldable(operand) or is_vector)
+        return graph.skip_copies(operand) != value and (graph.is_foldable(operand) or is_vector)
 
     consumers = [node for node in graph.real_consumers(value) if node.effect is effect]
     return [node for node in consumers if any(map(is_parameter, node.inputs))]

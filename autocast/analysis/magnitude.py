@@ -22,6 +22,9 @@ def grows_with(node: Node, position: int) -> bool:
     """Whether the node's output is large when this input is."""
     if node.effect is Effect.DIVIDE:
         return position == NUMERATOR
+    if node.effect is Effect.BOUND:
+        has_upper_limit = node.op == "Min" or (node.op == "Clip" and (node.input(2) or node.attribute("max")))
+        return not has_upper_limit
     keeps_magnitude = node.effect in PASSING or node.effect in ADDING or node.effect in (Effect.MULTIPLY, Effect.SIGN)
     return keeps_magnitude and node.operator.reads_data_at(position)
 
@@ -52,7 +55,7 @@ def saturation_points(graph: Graph, ranges: Ranges) -> dict[str, float]:
     def transfer(node: Node, points: Mapping[str, float]) -> dict[str, float]:
         found = {}
         for value in graph.floats(node.inputs):
-            origin = graph.origin(value)
+            origin = graph.real_producer(value)
             # A sum that overflows on its way may end at the wrong infinity, or at NaN.
             if origin is not None and origin.effect not in HEAVY:
                 found[value] = max(point_for(use, points) for use in graph.uses(value))
@@ -93,18 +96,23 @@ class Extrapolation:
 
     def _own_peak(self, node: Node) -> Peak | None:
         """The peak that arises in the node itself."""
-        seen = self._ranges.get(node.outputs[0]) if node.outputs else None
         if node.effect is Effect.EXP:
-            if seen is not None:
-                magnitude = min(seen.peak, self._largest) ** HEADROOM
-            else:
-                magnitude = math.inf if self._divisors.is_before_division(node) else 0
-            return Peak(magnitude, f"the Exp '{node.name}'") if magnitude > 1 else None
-
+            return self._peak_of_exp(node)
         power = self._graph.power(node) or 1
-        if 1 < power <= _HIGHEST_POWER and seen is not None:
-            return Peak(seen.peak * HEADROOM**power, f"the power '{node.name}'")
+        if 1 < power <= _HIGHEST_POWER and node.outputs[0] in self._ranges:
+            return Peak(self._ranges[node.outputs[0]].peak * HEADROOM**power, f"the power '{node.name}'")
+        return self._hidden_peak(node)
 
+    def _peak_of_exp(self, node: Node) -> Peak | None:
+        seen = self._ranges.get(node.outputs[0])
+        if seen is not None:
+            magnitude = min(seen.peak, self._largest) ** HEADROOM  # exp(4 x) = exp(x) ** 4
+        else:
+            magnitude = math.inf if self._divisors.is_before_division(node) else 0
+        return Peak(magnitude, f"the Exp '{node.name}'") if magnitude > 1 else None
+
+    def _hidden_peak(self, node: Node) -> Peak | None:
+        """A huge input that a Where never chose, or that was only ever multiplied by zero."""
         peaks = {value: self._ranges[value].peak for value in node.inputs if value in self._ranges}
         may_hide_an_input = node.op == "Where" or (node.effect is Effect.MULTIPLY and 0 in peaks.values())
         huge = [Peak(peak, f"the huge '{value}'") for value, peak in peaks.items() if peak > self._largest]

@@ -39,14 +39,16 @@ class Mask:
 
 def find_masks(graph: Graph, ranges: Ranges, precision: Format, computed: Container[str]) -> list[Mask]:
     """``computed`` holds the values that depend on heavy operators."""
-    tracer = _Tracer(graph, ranges, precision)
+    tracer = _Tracer(graph, ranges, precision, clamp_keeps_infinity=False)
     candidates = [tracer.from_input(name, computed) for name in graph.floats(graph.inputs)]
+    tracer = _Tracer(graph, ranges, precision, clamp_keeps_infinity=True)
     candidates += [tracer.from_constant(name) for name in graph.literals() if name in ranges]
     return [mask for mask in candidates if mask is not None]
 
 
 class _Tracer:
-    def __init__(self, graph: Graph, ranges: Ranges, precision: Format) -> None:
+    def __init__(self, graph: Graph, ranges: Ranges, precision: Format, *, clamp_keeps_infinity: bool) -> None:
+        self._clamp_keeps_infinity = clamp_keeps_infinity
         self._graph = graph
         self._ranges = ranges
         self._huge = precision.largest / 4
@@ -110,7 +112,9 @@ class _Tracer:
         node, position = use
         if node.effect is Effect.COMPARE:
             other = self._graph.scalar(node.inputs[1 - position])
-            return other is not None and (abs(other) < self._clamp / _MOST_SHRINKING or math.isinf(other))
+            if other is None:
+                return False
+            return self._clamp_keeps_infinity if math.isinf(other) else abs(other) < self._clamp / _MOST_SHRINKING
         return node.effect is Effect.SHAPE or (node.op == "Cast" and node.attribute("to") == TensorProto.BOOL)
 
     def _factor(self, use: Use) -> Sign:
@@ -135,7 +139,8 @@ class _Tracer:
     def _sign_of_multiplier(self, multiplier: str, huge: str) -> Sign:
         seen = self._ranges.get(multiplier)
         if seen is None or seen.peak == 0:
-            # It is a padding mask, of which calibration saw only zeros. `mask - 1` goes with a positive constant.
+            # It is a padding mask, of which calibration saw only zeros, so its sign must come from the graph:
+            # exporters write either `(1 - mask) * -1e9` or `(mask - 1) * 1e9`.
             is_positive = self._graph.is_foldable(huge) and huge in self._ranges and self._ranges[huge].min > 0
             return Sign.NEGATIVE if is_positive and self._subtracts_one(multiplier) else Sign.POSITIVE
         if not 1 / _MOST_SHRINKING <= seen.peak <= 1:
@@ -145,7 +150,7 @@ class _Tracer:
         return Sign.NEGATIVE if seen.max <= 0 else Sign.LOST
 
     def _subtracts_one(self, value: str) -> bool:
-        node = self._graph.origin(value)
+        node = self._graph.real_producer(value)
         return node is not None and node.effect is Effect.SUBTRACT and self._graph.scalar(node.inputs[_SUBTRAHEND]) == 1
 
 

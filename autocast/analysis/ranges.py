@@ -63,19 +63,26 @@ def complete(graph: Graph, known: Ranges, guess_for: Format | None = None) -> di
 
 
 def _output_ranges(graph: Graph, guess_for: Format | None, node: Node, ranges: Ranges) -> dict[str, Range]:
-    outputs = [value for value in graph.floats(node.outputs) if value not in ranges]
-    if not outputs:
-        return {}
-    if node.op == "ConstantOfShape" or (graph.is_foldable(outputs[0]) and node.effect not in REARRANGING):
-        numbers = graph.small_constant(outputs[0])
-        if numbers is not None:
-            return {outputs[0]: range_of([numbers])}
-    candidates = _derived_ranges(graph, node, ranges, guess_for)
-    return dict.fromkeys(outputs, reduce(Range.union, candidates)) if candidates else {}
+    found = {}
+    for value in graph.floats(node.outputs):
+        if value in ranges:
+            continue
+        candidates = _folded_range(graph, node, value) or _implied_ranges(graph, node, ranges, guess_for is None)
+        if not candidates and guess_for is not None:
+            candidates = _guessed_ranges(graph, node, ranges, guess_for)
+        if candidates:
+            found[value] = reduce(Range.union, candidates)
+    return found
 
 
-def _derived_ranges(graph: Graph, node: Node, ranges: Ranges, guess_for: Format | None) -> list[Range]:
-    """Ranges whose union is that of the node's output."""
+def _folded_range(graph: Graph, node: Node, value: str) -> list[Range]:
+    is_worth_folding = node.op == "ConstantOfShape" or (graph.is_foldable(value) and node.effect not in REARRANGING)
+    numbers = graph.small_constant(value) if is_worth_folding else None
+    return [] if numbers is None else [range_of([numbers])]
+
+
+def _implied_ranges(graph: Graph, node: Node, ranges: Ranges, is_measured: bool) -> list[Range]:
+    """Ranges whose union is that of the node's output. Calibration relies on this: see ``probes.needs_probe``."""
     inputs = graph.floats(node.data_inputs)
     seen = [ranges[value] for value in inputs if value in ranges]
     if node.op == "Softmax":
@@ -84,16 +91,20 @@ def _derived_ranges(graph: Graph, node: Node, ranges: Ranges, guess_for: Format 
         return [replace(each, min=max(each.min, 0), max=max(each.max, 0)) for each in seen]
     if node.op == "MaxPool":
         return seen
-    if guess_for is None:
-        # An input that calibration never saw with values adds none.
-        return seen if node.effect in REARRANGING or (node.effect in MOVING and len(inputs) == 1) else []
-    if node.effect in REARRANGING and len(seen) == len(inputs):
-        return seen
+    if node.effect in REARRANGING:
+        # An input that calibration never saw with values adds none, but one that nobody measured may add any.
+        return seen if is_measured or len(seen) == len(inputs) else []
+    return seen if is_measured and node.effect in MOVING and len(inputs) == 1 else []
+
+
+def _guessed_ranges(graph: Graph, node: Node, ranges: Ranges, precision: Format) -> list[Range]:
+    """The ranges of those inputs that the format cannot hold, if the node passes their magnitude on."""
     if node.effect not in _KEEPING_MAGNITUDE:
         return []
-
-    too_large = [each for each in seen if each.peak > guess_for.largest]
-    tiny = guess_for.smallest_normal / 16
+    inputs = graph.floats(node.data_inputs)
+    seen = [ranges[value] for value in inputs if value in ranges]
+    tiny = precision.smallest_normal / 16
+    too_large = [each for each in seen if each.peak > precision.largest]
     too_small = [each for each in seen if 0 < each.peak < tiny]
     stays_small = node.effect is Effect.MULTIPLY or sum(each.peak < tiny for each in seen) == len(inputs)
     return too_large + too_small if stays_small else too_large

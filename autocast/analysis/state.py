@@ -62,6 +62,8 @@ def _nodes_between(graph: Graph, start: str, ends: Iterable[str], passes: Callab
 
 def _pairs_by_name(graph: Graph) -> dict[str, str]:
     """Inputs and outputs whose names differ only in words such as "past" and "present", or "in" and "out"."""
+    if len(graph.floats(graph.inputs)) == 1 and len(graph.outputs) == 1:
+        return {}  # one stage of a pipeline, such as from `hidden_states` to `hidden_states_out`
     outputs_by_stem = {_stem(name): name for name in graph.floats(graph.outputs)}
     alike = {
         name: outputs_by_stem[_stem(name)] for name in graph.floats(graph.inputs) if _stem(name) in outputs_by_stem

@@ -24,7 +24,7 @@ from autocast.runtime.tensorrt import Engine, ShapeRange
 Outputs = dict[str, Any]
 
 # Probes and Casts use one core each, so two feeds at a time keep a CPU busier than one does.
-_LANES = 2
+_CONCURRENT_RUNS = 2
 # Packing weights for the CPU copies them, and pays off only over several runs.
 _FEWEST_RUNS_TO_PACK, _MOST_BYTES_TO_PACK = 8, 1 << 30
 # The optimiser's time grows faster than the graph, and beyond this it costs more than it saves.
@@ -46,7 +46,7 @@ class LoadedModel:
         pending: deque[Future[Outputs | RunError]] = deque()
         for feed in feeds:
             pending.append(self._pool.submit(self._attempt, feed))
-            if len(pending) > _LANES:
+            if len(pending) > _CONCURRENT_RUNS:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
@@ -62,17 +62,17 @@ class LoadedModel:
 def on_runtime(model: ModelProto, weights: Weights, backend: Backend, feeds: int = 1) -> Iterator[LoadedModel]:
     """Load a model in ONNX Runtime. ``feeds`` is how many are going to be run in a row."""
     ops = [node.op_type for node in protos.all_nodes(model)]
-    feeds = 1 if backend.literal else feeds
+    feeds = 1 if backend.unoptimised else feeds
     # A seeded generator moves on with each run, so the runs must keep their order.
     is_random = any(operator(op).is_random for op in set(ops))
     is_parallel = feeds > 1 and backend.providers == (CPU,) and not is_random
     tuning = Tuning(
-        optimise=len(ops) <= _MOST_NODES_TO_OPTIMISE and not backend.literal,
+        optimise=len(ops) <= _MOST_NODES_TO_OPTIMISE and not backend.unoptimised,
         pack=feeds >= _FEWEST_RUNS_TO_PACK and save.bytes_on_disk(model, weights) <= _MOST_BYTES_TO_PACK,
-        lanes=_LANES if is_parallel else 1,
+        concurrent_runs=_CONCURRENT_RUNS if is_parallel else 1,
     )
     with closing(Session(*save.for_runtime(model, weights), backend, tuning)) as session:
-        pool = ThreadPoolExecutor(tuning.lanes)
+        pool = ThreadPoolExecutor(tuning.concurrent_runs)
         try:
             yield LoadedModel(session.run, pool if is_parallel else None)
         finally:

@@ -51,6 +51,7 @@ class Range:
             nan=self.nan or other.nan,
             peak_feed=largest.peak_feed,
             smallest_feed=smallest.smallest_feed,
+            infinite=self.infinite or other.infinite,
         )
 
 
@@ -162,7 +163,7 @@ def _read_shard(entry: stored.Entry) -> tuple[int, int]:
         entry.refuse("must be of the form I/N.")
 
 
-def left_over(shards: Iterable[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
+def incomplete_shards(shards: Iterable[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
     """The shards that remain when each complete set is taken away."""
     counts = Counter(shards)
     distinct_by_step = Counter(step for _, step in counts)
@@ -198,7 +199,7 @@ def _merge_two(first: Statistics, second: Statistics) -> Statistics:
         shapes=_merge_tables(first.shapes, second.shapes, larger),
         inputs=_merge_tables(first.inputs, second.inputs, _add_tallies),
         shape_values=_merge_tables(first.shape_values, second.shape_values, _add_tallies),
-        shards=left_over(first.shards + second.shards),
+        shards=incomplete_shards(first.shards + second.shards),
         origin=first.origin,
     )
 

@@ -129,7 +129,7 @@ def _small_array(tensor: TensorProto) -> Array | None:
 @lru_cache(maxsize=1024)
 def _run(model: bytes) -> Array | None:
     try:
-        with closing(Session(model, None, Backend(), Tuning(optimise=False, pack=False, lanes=1))) as session:
+        with closing(Session(model, None, Backend(), Tuning(optimise=False, pack=False, concurrent_runs=1))) as session:
             (result,) = session.run({}).values()
     except AutocastError:  # the CPU has no kernel for these types, so the value stays unknown
         return None

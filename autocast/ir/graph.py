@@ -118,13 +118,13 @@ class Graph:
             return self.types.get(node.inputs[0], -1) == self.types.get(node.outputs[0])
         return node.op == "Identity"
 
-    def source(self, value: str) -> str:
+    def skip_copies(self, value: str) -> str:
         """The value of which this one is only a copy, or else itself."""
         return self._sources.get(value, value)
 
-    def origin(self, value: str) -> Node | None:
+    def real_producer(self, value: str) -> Node | None:
         """The node that computes the value, seen through copies. A constant has none."""
-        return self.producers.get(self.source(value))
+        return self.producers.get(self.skip_copies(value))
 
     def real_consumers(self, value: str) -> list[Node]:
         """The nodes that read the value or a copy of it, without the nodes that copy."""
@@ -147,7 +147,7 @@ class Graph:
         return self._folder.numbers(value)
 
     def scalar(self, value: str) -> float | None:
-        """The number, if ``small_constant`` gives just one."""
+        """The number, if the value is one constant or only repeats it. The value need not have rank 0."""
         numbers = self.small_constant(value)
         if numbers is None or numbers.size != 1:
             return None
@@ -157,7 +157,7 @@ class Graph:
         """The exponent, if the node raises each element of its first input to a fixed power."""
         if node.effect is Effect.POWER:
             return node.operator.power or self.scalar(node.input(1))
-        if node.effect is Effect.MULTIPLY and self.source(node.inputs[0]) == self.source(node.inputs[1]):
+        if node.effect is Effect.MULTIPLY and self.skip_copies(node.inputs[0]) == self.skip_copies(node.inputs[1]):
             return 2
         return None
 

@@ -34,7 +34,7 @@ class Node:
     effect: Effect = field(init=False)
 
     def __post_init__(self) -> None:
-        self.operator = operator(self.op)
+        self.operator = operator(self.op, "" if self.proto is None else self.proto.domain)
         self.effect = self.operator.effect
 
     @property

@@ -1,7 +1,7 @@
 """The operator table: the one place that says what each operator does to the values that it reads.
 
-ONNX Runtime's contrib operators go by their plain names. An operator that is not listed has the effect
-``OTHER``, and no analysis follows a value through it.
+ONNX Runtime's contrib operators go by their plain names, unless a standard one differs.
+An operator that is not listed has the effect ``OTHER``, and no analysis follows a value through it.
 """
 
 from __future__ import annotations
@@ -110,8 +110,8 @@ _UNKNOWN = Operator()
 _FIRST = (0,)
 
 
-def operator(op: str) -> Operator:
-    return _TABLE.get(op, _UNKNOWN)
+def operator(op: str, domain: str = "") -> Operator:
+    return _TABLE.get(f"{domain}.{op}") or _TABLE.get(op, _UNKNOWN)
 
 
 def type_attributes() -> set[str]:
@@ -183,7 +183,8 @@ _row("MatMul Gemm Conv ConvTranspose", Effect.LINEAR)
 _row("Einsum DeformConv FusedMatMul FusedConv NhwcConv MatMulNBits MatMulBnb4", Effect.HEAVY)
 _row("LSTM", Effect.HEAVY, states={5: 1, 6: 2})
 _row("GRU RNN", Effect.HEAVY, states={5: 1})
-_row("Attention", Effect.HEAVY, masks=(3, 5), states={4: 1, 5: 2})
+_row("Attention", Effect.HEAVY, masks=(3,), states={4: 1, 5: 2})
+_row("com.microsoft.Attention", Effect.HEAVY, masks=(5,), states={4: 1})
 _row("MultiHeadAttention", Effect.HEAVY, masks=(5,), states={6: 1, 7: 2})
 _row("GroupQueryAttention", Effect.HEAVY, masks=(10,), states={3: 1, 4: 2})
 

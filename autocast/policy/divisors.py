@@ -19,12 +19,13 @@ _BATCH_NORM_VARIANCE = 4
 
 def variances(facts: Facts) -> Iterator[Pin]:
     """Squares leave the format's range long before their roots do, so a norm is FP32 from square to division."""
-    nodes = facts.divisors.variances()
-    by_subtraction = {root for node, root in nodes.items() if node.effect is Effect.SUBTRACT}
-    nodes |= _without_safe_products(facts, facts.divisors.paths_to_division(dict.fromkeys(nodes.values())))
-    # A difference of two near-equal means needs the digits of all that goes into either.
-    cancelling = {node: root for node, root in nodes.items() if root in by_subtraction}
-    for node, root in (facts.divisors.arithmetic_before(cancelling) | nodes).items():
+    up_to_roots = facts.divisors.variances()
+    roots = dict.fromkeys(up_to_roots.values())
+    norms = up_to_roots | _without_safe_products(facts, facts.divisors.paths_to_division(roots))
+    # E[x^2] - E[x]^2 is a difference of two near-equal means, and needs the digits of all that goes into either.
+    by_subtraction = {root for node, root in up_to_roots.items() if node.effect is Effect.SUBTRACT}
+    operands = facts.divisors.arithmetic_before({node: root for node, root in norms.items() if root in by_subtraction})
+    for node, root in (*norms.items(), *operands.items()):
         yield pin(node, Heading.VARIANCE, f"it is part of the norm around '{root.name}'")
 
 
@@ -51,21 +52,21 @@ def batch_norms(facts: Facts) -> Iterator[Pin]:
     """A stored variance that is tiny, with a tiny epsilon, keeps too few digits to divide by."""
     for node in facts.constraints:
         name = node.input(_BATCH_NORM_VARIANCE)
-        if node.op == "BatchNormalization" and name in facts.seen:
-            least = facts.seen[name].min
+        if node.op == "BatchNormalization" and name in facts.ranges_with_masks:
+            least = facts.ranges_with_masks[name].min
             if least + node.attribute("epsilon", 1e-5) < facts.options.precision.smallest_normal / 16:
                 yield pin(node, Heading.VARIANCE, f"'{name}' holds {least:.2g}, and its epsilon is tiny too")
 
 
 def _tiny_operand(facts: Facts, node: Node) -> float:
     """The size of a constant that the node adds or bounds by, if the format holds it only as a subnormal; else 0."""
-    if node.effect in (Effect.ADD, Effect.BOUND) or node.op == "Where":
-        for value in facts.graph.floats(node.inputs):
-            numbers = facts.graph.small_constant(value)
-            size = 0.0 if numbers is None else float(np.abs(numbers).max())
-            if 0 < size < facts.options.precision.smallest_normal:
-                return size
-    return 0.0
+    if node.effect not in (Effect.ADD, Effect.BOUND) and node.op != "Where":
+        return 0.0
+    constants = [facts.graph.small_constant(value) for value in facts.graph.floats(node.inputs)]
+    if node.op == "Clip":
+        constants.append(node.attribute("min"))  # before opset 11
+    sizes = [float(np.abs(numbers).max()) for numbers in constants if numbers is not None]
+    return next((size for size in sizes if 0 < size < facts.options.precision.smallest_normal), 0.0)
 
 
 def _without_safe_products(facts: Facts, nodes: dict[Node, Node]) -> dict[Node, Node]:

@@ -32,7 +32,7 @@ def possible_overflows(facts: Facts) -> Iterator[Pin]:
     """Powers and exponentials grow faster than the inputs do, and a mask may let a huge constant through."""
     if facts.options.data_max is not None:
         return
-    for node, value in facts.operands():
+    for node, value in facts.convertible_operands():
         peak = facts.possible_peaks.get(value)
         may_overflow = peak is not None and peak.magnitude > facts.options.precision.largest
         if peak is not None and may_overflow and not facts.may_overflow_harmlessly(value):

@@ -15,7 +15,7 @@ from autocast.policy.pins import Pin, pin
 
 def too_large(facts: Facts) -> Iterator[Pin]:
     """A tensor must fit the format, and an activation with room to spare."""
-    for node, value in facts.operands():
+    for node, value in facts.convertible_operands():
         if is_too_large(facts, value):
             peak = facts.ranges[value].peak
             yield pin(node, Heading.TOO_LARGE, f"'{value}' reaches {peak:.3g}, above {_limit(facts, value):.5g}")
@@ -26,7 +26,7 @@ def too_large(facts: Facts) -> Iterator[Pin]:
 def too_small(facts: Facts) -> Iterator[Pin]:
     """A tensor must keep some digits. A bias or a statistic that vanishes beside the result does no harm."""
     precision = facts.options.precision
-    for node, value in facts.operands():
+    for node, value in facts.convertible_operands():
         seen = facts.ranges.get(value)
         if seen is None or not _keeps_few_digits(seen, precision):
             continue
@@ -40,7 +40,7 @@ def unobserved(facts: Facts) -> Iterator[Pin]:
     """A tensor that was always empty, or lies in a branch that was never taken, is not known to be safe."""
     if not facts.is_measured or facts.options.data_max == math.inf:
         return
-    for node, value in facts.operands():
+    for node, value in facts.convertible_operands():
         if value not in facts.ranges:
             yield pin(node, Heading.RANGE_UNKNOWN, f"calibration never saw a value in '{value}'")
 

@@ -32,13 +32,13 @@ def ask_custom_rule(facts: Facts) -> set[str]:
     return {name for name, proto in by_name.items() if rule.check(copy.deepcopy(proto))}
 
 
-def user_pins(facts: Facts, rejected: Container[str]) -> Iterator[Pin]:
-    """The nodes that the user keeps in FP32. ``rejected`` is the answer of the custom rule."""
+def user_pins(facts: Facts, custom_exclusions: Container[str]) -> Iterator[Pin]:
+    """The nodes that the user keeps in FP32. ``custom_exclusions`` is the answer of the custom rule."""
     options = facts.options
     for node, why in _matching(facts, options.nodes_to_exclude, options.op_types_to_exclude).items():
         yield pin(node, Heading.EXCLUDED, why)
     for node in facts.constraints:
-        if node.is_among(rejected):
+        if node.is_among(custom_exclusions):
             yield pin(node, Heading.EXCLUDED, f"the custom rule {type(options.custom_rule).__name__} says so")
 
     limit = options.max_depth_of_reduction

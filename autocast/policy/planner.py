@@ -33,14 +33,14 @@ class Planner:
         self.graph = graph
         self._fingerprint = fingerprint
         unscaled = Facts.gather(graph, options, statistics)
-        rejected = overrides.ask_custom_rule(unscaled)
-        self.facts, self._exponents = rescale_where_useful(unscaled, rejected)
+        custom_exclusions = overrides.ask_custom_rule(unscaled)
+        self.facts, self._exponents = rescale_where_useful(unscaled, custom_exclusions)
 
         constraints = self.facts.constraints
         self.nodes = [node for node, allowed in constraints.items() if allowed.unsupported or allowed.is_convertible]
         self._unsupported = {node for node in self.nodes if constraints[node].unsupported}
         self.forced = self._forced_nodes()
-        self._pins = self._run_rules(rejected)
+        self._pins = self._run_rules(custom_exclusions)
 
         groups = same_type_groups(self.facts)
         self._group_names = {node: group.name for group in groups for node in group.nodes}
@@ -81,9 +81,9 @@ class Planner:
             warn(f"{listing(node.name for node in refused)} stays FP32 although included: {why}.")
         return {node for node in included if self.facts.constraints[node].is_convertible}
 
-    def _run_rules(self, rejected: Container[str]) -> dict[Node, Reason]:
+    def _run_rules(self, custom_exclusions: Container[str]) -> dict[Node, Reason]:
         """The nodes that must be FP32, each with the reason of the first rule that says so."""
-        pins = list(overrides.user_pins(self.facts, rejected))
+        pins = list(overrides.user_pins(self.facts, custom_exclusions))
         for rule in RULES:
             pins += rule(self.facts)
         reasons: dict[Node, Reason] = {}

@@ -30,14 +30,14 @@ def scales(facts: Facts) -> Iterator[Pin]:
                 )
 
 
-def spans(facts: Facts) -> Iterator[Pin]:
+def implied_ranges(facts: Facts) -> Iterator[Pin]:
     """A scale was chosen to span its tensor, so it tells the range that nothing else has measured."""
     if facts.is_measured:
         return
     for node in _quantizers(facts):
         scale = node.inputs[SCALE]
-        if scale in facts.seen:
-            peak = facts.seen[scale].peak * _largest_code(facts.graph, node)
+        if scale in facts.ranges_with_masks:
+            peak = facts.ranges_with_masks[scale].peak * _largest_code(facts.graph, node)
             if peak > facts.activation_limit:
                 yield pin(node, Heading.TOO_LARGE, f"the scale '{scale}' spans values up to {peak:.3g}")
 
@@ -55,7 +55,7 @@ def _quantizers(facts: Facts) -> list[Node]:
 
 
 def _chunks(graph: Graph, value: str) -> Iterable[Array]:
-    stored = graph.constants.get(graph.source(value))
+    stored = graph.constants.get(graph.skip_copies(value))
     if stored is not None:
         return graph.weights.chunks(stored)
     folded = graph.small_constant(value)
@@ -65,7 +65,7 @@ def _chunks(graph: Graph, value: str) -> Iterable[Array]:
 def _largest_code(graph: Graph, node: Node) -> float:
     """The largest distance of an activation's 8-bit or 16-bit integer code from its zero point."""
     codes = node.outputs[0] if node.effect is Effect.QUANTIZE else node.inputs[0]
-    if graph.source(codes) in graph.constants or not graph.types.get(codes):
+    if graph.skip_copies(codes) in graph.constants or not graph.types.get(codes):
         return 0.0
     dtype = numpy_type(graph.types[codes])
     if dtype.kind not in "iu" or dtype.itemsize > 2:

@@ -30,12 +30,12 @@ class Rescaling(NamedTuple):
     exponents: dict[str, int]  # for each rescaled tensor, the k by which it is held as value / 2^k
 
 
-def rescale_where_useful(facts: Facts, rejected: Container[str]) -> Rescaling:
-    """Rescale, if that lets more of the work be 16-bit. ``rejected`` is the answer of the user's custom rule."""
+def rescale_where_useful(facts: Facts, custom_exclusions: Container[str]) -> Rescaling:
+    """Rescale, if that lets more of the work be 16-bit."""
     unchanged = Rescaling(facts, {})
     if facts.options.no_rescale or facts.options.data_max is not None or not facts.is_measured:
         return unchanged
-    frozen = _frozen_nodes(facts, rejected)
+    frozen = _frozen_nodes(facts, custom_exclusions)
     overflowing = _overflowing_operands(facts, frozen)
     exponents = _Chooser(facts, frozen).choose(overflowing) if overflowing else {}
     if not exponents:
@@ -46,9 +46,9 @@ def rescale_where_useful(facts: Facts, rejected: Container[str]) -> Rescaling:
     return unchanged
 
 
-def _frozen_nodes(facts: Facts, rejected: Container[str]) -> set[Node]:
+def _frozen_nodes(facts: Facts, custom_exclusions: Container[str]) -> set[Node]:
     """The nodes whose operands must keep their true values."""
-    frozen = {pin.node for pin in overrides.user_pins(facts, rejected)}
+    frozen = {pin.node for pin in overrides.user_pins(facts, custom_exclusions)}
     frozen |= {node for node, allowed in facts.constraints.items() if allowed.unsupported and node.effect in HEAVY}
     frozen |= {node for mask in facts.masks for node in mask.nodes}
     frozen |= {node for group in quantized_operators(facts.graph) for node in group}
@@ -57,7 +57,7 @@ def _frozen_nodes(facts: Facts, rejected: Container[str]) -> set[Node]:
 
 def _overflowing_operands(facts: Facts, frozen: Container[Node]) -> list[str]:
     products = [node for node in facts.constraints if node.effect is Effect.LINEAR and node not in frozen]
-    operands = [value for node in products for value in facts.following_operands(node)]
+    operands = [value for node in products for value in facts.convertible_operands_of(node)]
     return [value for value in operands if value in facts.graph.producers and limits.is_too_large(facts, value)]
 
 
@@ -88,7 +88,7 @@ class _Chooser:
         for region in dict.fromkeys(regions):
             self._shrink(region)
         for node in reversed(self._scalings):
-            if self._scalings[node] is Scaling.PRODUCT and not self._absorbs(node):
+            if self._scalings[node] is Scaling.PRODUCT and not self._folds_into_weight(node):
                 self._shrink_a_factor(node)
         return self._propagate()
 
@@ -99,7 +99,7 @@ class _Chooser:
             return Scaling.NONE  # scaling what is read from a shared table would scale the whole table on each run
         return scaling_of(graph, node)
 
-    def _absorbs(self, node: Node) -> bool:
+    def _folds_into_weight(self, node: Node) -> bool:
         """Whether the node can take up any factor in a weight of its own."""
         return self._scalings[node] is Scaling.PRODUCT and absorbing_input(self._graph, node) is not None
 
@@ -133,16 +133,16 @@ class _Chooser:
                 return
 
     def _is_scalable_for_free(self, value: str) -> bool:
-        """Whether weights can take up the factor at every entrance of the value's region."""
-        entrances = [node for node in self._producers(value) if self._scalings[node] is not Scaling.SAME]
-        return bool(entrances) and all(map(self._absorbs, entrances))
+        """Whether weights can take up the factor wherever values enter the value's region."""
+        sources = [node for node in self._producers(value) if self._scalings[node] is not Scaling.SAME]
+        return bool(sources) and all(map(self._folds_into_weight, sources))
 
     def _keeps_digits(self, value: str, exponent: int) -> bool:
         """Whether the tensors and the weights of the value's region stay clear of underflow at this exponent."""
         if exponent > MAX_EXPONENT:
             return False
         scaled = list(self._regions[value])
-        for node in filter(self._absorbs, self._producers(value)):
+        for node in filter(self._folds_into_weight, self._producers(value)):
             scaled.append(node.inputs[absorbing_input(self._graph, node) or 0])
         ranges = self._facts.ranges
         least_mean = math.ldexp(self._facts.options.precision.smallest_normal, exponent - 1)
@@ -155,17 +155,22 @@ class _Chooser:
     def _propagate(self) -> dict[str, int]:
         """Follow the factors forward: through squares and roots, until weights or a norm take them up."""
         exponents: dict[str, int] = {}
-        by_region: dict[str, int] = {}
+        settled: dict[str, int] = {}  # each region's exponent, which its first node decides
         for node, scaling in self._scalings.items():
             region = self._regions[node.outputs[0]][0]
             wanted = self._wanted.get(region, 0)
-            if scaling is Scaling.SAME or self._absorbs(node):
-                exponent = by_region.setdefault(region, wanted)
+            if scaling is Scaling.SAME or self._folds_into_weight(node):
+                exponent = settled.setdefault(region, wanted)
             else:
-                natural = natural_exponent(self._graph, node, exponents)
-                is_usable = natural % 1 == 0 and abs(natural) <= _MAX_DERIVED_EXPONENT
-                exponent = int(natural) if is_usable else 0
-                by_region.setdefault(region, max(wanted, exponent) if wanted else exponent)
+                exponent = self._inherited_exponent(node, exponents)
+                # A region that must shrink may shrink further, if that spares a Mul here.
+                settled.setdefault(region, max(wanted, exponent) if wanted else exponent)
             if exponent:
                 exponents |= dict.fromkeys(self._graph.floats(node.outputs), exponent)
         return exponents
+
+    def _inherited_exponent(self, node: Node, exponents: dict[str, int]) -> int:
+        """The exponent of a power, or of a product without weights; 0 if its inputs must be scaled back first."""
+        natural = natural_exponent(self._graph, node, exponents)
+        is_usable = natural % 1 == 0 and abs(natural) <= _MAX_DERIVED_EXPONENT
+        return int(natural) if is_usable else 0

@@ -18,7 +18,7 @@ def exact_values(facts: Facts) -> Iterator[Pin]:
     """Where a small error is a wrong choice or a shifted position, the light arithmetic before it is FP32."""
     consumers = exactness.exact_consumers(facts.graph)
     for consumer, inputs in consumers:
-        if not set(inputs).isdisjoint(facts.following_operands(consumer)):
+        if not set(inputs).isdisjoint(facts.convertible_operands_of(consumer)):
             yield Pin(consumer, _why_exact(facts, consumer))
     in_masks = {node for mask in facts.masks for node in mask.nodes}
     for node, consumer in exactness.light_arithmetic_before(facts.graph, consumers, facts.work, in_masks).items():

@@ -6,7 +6,7 @@ from autocast.policy.pins import Rule
 RULES: tuple[Rule, ...] = (
     quantization.scales,
     quantization.integer_sums,
-    quantization.spans,
+    quantization.implied_ranges,
     divisors.variances,
     divisors.guards,
     divisors.standardizations,

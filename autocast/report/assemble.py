@@ -80,7 +80,7 @@ def conversion(subject: Subject, verdict: record.Section, plan: Plan, applied: A
         verdict,
         applied.converted,
         totals=totals,
-        calibration=record.calibration(subject.original, subject.statistics, facts.seen),
+        calibration=record.calibration(subject.original, subject.statistics, facts.ranges_with_masks),
         rescaling=record.rescaling(plan, applied.rescaled.weights),
         masks=list(plan.masks),
         nodes=nodes,
@@ -89,7 +89,7 @@ def conversion(subject: Subject, verdict: record.Section, plan: Plan, applied: A
 
 def _after_clamping(facts: Facts, plan: Plan) -> Ranges:
     limit = plan.options.precision.mask_limit
-    ranges = dict(facts.seen)
+    ranges = dict(facts.ranges_with_masks)
     for mask in facts.masks:
         if mask.source in plan.masks:
             for value in mask.signs.keys() & ranges.keys():

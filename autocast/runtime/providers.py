@@ -42,7 +42,7 @@ class Backend:
 
     providers: tuple[Provider, ...] = (CPU,)
     plugins: tuple[str, ...] = ()
-    literal: bool = False  # whether every node runs as written, so that equal graphs give equal bits
+    unoptimised: bool = False  # whether every node runs as written, so that equal graphs give equal bits
 
     def __str__(self) -> str:
         return ", ".join(map(str, self.providers))

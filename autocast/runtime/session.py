@@ -25,7 +25,7 @@ _MAX_THREADS = 32
 class Tuning:
     optimise: bool  # whether ONNX Runtime optimises the graph
     pack: bool  # whether it prepacks the weights
-    lanes: int  # how many runs go on at once
+    concurrent_runs: int  # how many runs go on at once
 
 
 def _cores() -> int:
@@ -57,7 +57,7 @@ def _settings(folder: Path | None, tuning: Tuning) -> Any:
     # Planning memory for each new input shape takes time that is quadratic in the probes. DirectML forbids it.
     settings.enable_mem_pattern = False
     threads = min(_cores(), _MAX_THREADS)
-    other_runs = tuning.lanes - 1  # each of them brings a thread of its own
+    other_runs = tuning.concurrent_runs - 1  # each of them brings a thread of its own
     settings.intra_op_num_threads = max(threads - other_runs, 1)
     if not tuning.optimise:
         settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -81,7 +81,7 @@ class Reference:
         # The stored outputs may come from calibration, whose probes prevent some fusions. So either run may differ.
         graph = self.original.graph
         errors = []
-        for backend in (self.backend, replace(self.backend, literal=True)):
+        for backend in (self.backend, replace(self.backend, unoptimised=True)):
             with on_runtime(graph.proto, graph.weights, backend, len(self.feeds)) as loaded:
                 outputs = loaded.run(self.feeds[index])
             errors += [difference(self.value(index, name), as_array(outputs[name])).error for name in graph.outputs]
@@ -89,5 +89,5 @@ class Reference:
 
     def disable_optimisations(self) -> None:
         """Run every node as it is written from here on, so that equal graphs give equal bits."""
-        self.original = replace(self.original, backend=replace(self.backend, literal=True))
+        self.original = replace(self.original, backend=replace(self.backend, unoptimised=True))
         self._stored.clear()

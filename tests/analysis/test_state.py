@@ -33,6 +33,7 @@ def test_state_is_found_by_its_names(old, new):
         (["input_image"], ["output_image"]),
         (["input_image", "input_mask"], ["output_image", "output_mask"]),
         (["image_in"], ["image_out", "score"]),
+        (["hidden_states"], ["hidden_states_out"]),
         (["input_1"], ["output_1"]),
     ],
 )

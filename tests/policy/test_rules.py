@@ -212,3 +212,39 @@ def test_a_norm_whose_gain_is_computed_loads(gain, with_data):
     )
     np.testing.assert_allclose(run(converted, feed)[0], run(model, feed)[0], atol=0.02)
     assert "dense" in low_nodes(converted)
+
+
+def test_an_input_that_is_tested_for_infinity_is_not_clamped():
+    text = """g (float[1,16] x, float[1,16] m) => (float[1,16] y, bool[1,16] hidden) {
+        h = MatMul (x, w)  s = Add (h, m)  y = Softmax (s)  hidden = Equal (m, lowest) }"""
+    model, feed = (
+        parse(text, {**W, "lowest": np.array(-np.inf, np.float32)}),
+        {**rows(1), "m": np.zeros((1, 16), np.float32)},
+    )
+    converted = autocast.convert(model, feed).to_proto()
+    feed["m"][0, :4] = -np.inf
+    assert run(converted, feed)[1].sum() == 4
+
+
+def test_each_part_of_a_split_constant_keeps_its_value_without_data():
+    text = """g (float[1,16] x) => (float[1,16] y) <float[2] both = {1, 1e6}> {
+        a, b = Split <num_outputs = 2> (both)  h = MatMul (x, w)  u = Div (h, a)  [shrink] y = Div (u, b) }"""
+    assert "shrink" not in low_nodes(autocast.convert_to_f16(parse(text, W)))
+
+
+def test_a_guard_in_an_attribute_of_an_old_clip_is_seen():
+    text = "g (float[1,16] x) => (float[1,16] y) { h = MatMul (x, w)  n = ReduceL2 (h)  [clip] c = Clip <min = 1e-12> (n)  y = Div (h, c) }"
+    assert reasons(autocast.convert(parse(text, W, opset=10), rows()))["clip"].startswith("guard")
+
+
+def test_a_length_is_followed_through_a_lower_limit():
+    text = """g (float[1,T] x) => (float[1,T] y) <float one = {1}> {
+        s = Shape <start = 1> (x)  f = Cast <to = 1> (s)  n = Max (f, one)  [mean] y = Div (x, n) }"""
+    assert reasons(autocast.convert(parse(text), rows()))["mean"].startswith("position")
+
+
+def test_an_empty_cache_of_the_standard_attention_is_no_mask():
+    text = """g (float[1,2,1,8] q, float[1,2,3,8] k0, float[1,2,3,8] v0) => (float[1,2,1,8] y, float[1,2,4,8] k1, float[1,2,4,8] v1) {
+        y, k1, v1 = Attention (q, q, q, , k0, v0) }"""
+    feed = {"q": Draw().normal(1, 2, 1, 8), "k0": np.zeros((1, 2, 3, 8)), "v0": np.zeros((1, 2, 3, 8))}
+    assert autocast.convert(parse(text, opset=23, ir_version=11), feed).plan.to_dict()["masks"] == []
