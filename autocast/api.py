@@ -17,13 +17,14 @@ from autocast.calibration.statistics import Statistics, incomplete_shards
 from autocast.evidence import Request
 from autocast.ir import save
 from autocast.ir.load import ModelSource, name_of
-from autocast.options import NodeRule, Options
+from autocast.options import MetricFunction, NodeRule, Options
 from autocast.plan import Plan
 from autocast.report.report import Report
 from autocast.result import Result
 from autocast.transforms.normalize import load_graph
 
 Texts = str | Sequence[str]
+Limits = float | Mapping[str, float] | Texts
 Paths = AnyPath | Sequence[AnyPath]
 Shapes = Texts | Mapping[str, Sequence[int]]
 ValueRanges = Texts | tuple[float, float] | Mapping[str, Sequence[float]]
@@ -36,7 +37,11 @@ def convert(
     output_path: AnyPath | None = None,
     low_precision_type: str | None = None,
     keep_io_types: bool = False,
-    tolerance: float | None = None,
+    force_io_types: bool = False,
+    tolerance: Limits | None = None,
+    atol: Limits | None = None,
+    rtol: Limits | None = None,
+    metric: MetricFunction | AnyPath | None = None,
     target: str | None = None,
     opset: int | None = None,
     nodes_to_exclude: Texts | None = None,
@@ -76,7 +81,13 @@ def convert(
         output_path: Where to write the converted model.
         low_precision_type: "fp16" (the default) or "bf16".
         keep_io_types: Leave the model's inputs and outputs in FP32.
-        tolerance: The relative error to stay within. The default is 0.01 for FP16, and 0.05 for BF16.
+        force_io_types: Make the float inputs and outputs 16-bit, or raise ``ToleranceError``.
+        tolerance: The error to stay within. The default is 0.01 for FP16, and 0.05 for BF16. A dict gives outputs
+            their own, and its key "" stands for the rest.
+        atol: Also check each element against this absolute limit, as Polygraphy does. It may be such a dict too.
+        rtol: The relative limit of that check.
+        metric: Your own error, in place of the built-in one: a function of ``(expected, actual, feed)``, each a dict
+            of arrays, or "script.py:function". Its mean over the feeds must be within the tolerance.
         target: Whose kernels must exist: "any" (the default), "cuda" or "tensorrt".
         opset: Raise the opset to at least this.
         nodes_to_exclude: Keep in FP32 the nodes whose names start with a match of these regular expressions.
@@ -90,7 +101,7 @@ def convert(
         max_depth_of_reduction: Keep a node in FP32 if it sums more terms.
         no_rescale: Never scale weights by powers of two.
         external_data: Write the weights to a file of their own, as is always done above 2 GB.
-        verify_samples: The most feeds to verify on; 0 skips verification.
+        verify_samples: The most feeds to verify on. By default a budget of work decides; 0 skips verification.
         verify_on: A real device to verify on, in place of emulation: "cuda[:N]", "trt", "dml[:N]" or "webgpu".
         providers: Where the FP32 model runs: "cpu" (the default), "cuda[:N]", "trt", "dml[:N]" or "webgpu".
         trt_plugins: TensorRT plugin libraries.
@@ -194,7 +205,10 @@ def compare(
     converted: ModelSource | Result,
     calibration_data: Any = None,
     *,
-    tolerance: float | None = None,
+    tolerance: Limits | None = None,
+    atol: Limits | None = None,
+    rtol: Limits | None = None,
+    metric: MetricFunction | AnyPath | None = None,
     verify_samples: int | None = None,
     verify_on: str | None = None,
     providers: Texts | None = None,
@@ -211,8 +225,13 @@ def compare(
         converted: The model to judge, in the same forms or as a ``Result``.
         calibration_data: Samples for the model's inputs: one or several paths, a dict of arrays, an iterable of
             such dicts, or a ``CalibrationDataReader``. Without it, random inputs are used.
-        tolerance: The relative error to stay within. The default is 0.01 for FP16, and 0.05 for BF16.
-        verify_samples: The most feeds to verify on.
+        tolerance: The error to stay within. The default is 0.01 for FP16, and 0.05 for BF16. A dict gives outputs
+            their own, and its key "" stands for the rest.
+        atol: Also check each element against this absolute limit, as Polygraphy does. It may be such a dict too.
+        rtol: The relative limit of that check.
+        metric: Your own error, in place of the built-in one: a function of ``(expected, actual, feed)``, each a dict
+            of arrays, or "script.py:function". Its mean over the feeds must be within the tolerance.
+        verify_samples: The most feeds to verify on. By default a budget of work decides.
         verify_on: A real device to verify on, in place of emulation: "cuda[:N]", "trt", "dml[:N]" or "webgpu".
         providers: Where the FP32 model runs: "cpu" (the default), "cuda[:N]", "trt", "dml[:N]" or "webgpu".
         trt_plugins: TensorRT plugin libraries.

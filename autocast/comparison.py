@@ -2,37 +2,54 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import replace
 
+from autocast.analysis.work import Work
 from autocast.base.errors import ModelError, listing
 from autocast.base.log import warn
-from autocast.base.precision import BF16, FP16, LOW_TYPES
+from autocast.base.precision import BF16, FP16, LOW_TYPES, Format
 from autocast.evidence import Request, run_original
 from autocast.ir.check import new_fault
 from autocast.ir.graph import Graph
-from autocast.report import assemble, record
+from autocast.report import assemble, verification
 from autocast.report.report import Report
+from autocast.verify.criteria import Criteria
 from autocast.verify.divergence import first_divergence
 
 
 def compare(request: Request, converted: Graph) -> Report:
     original, name = request.source, request.output_name
     _check_pair(original, converted, name)
-    element_types = set(converted.types.values())
-    if element_types.isdisjoint(LOW_TYPES):
-        warn(f"{name} has no 16-bit tensor. Are the two models in the right order?")
-    precision = BF16 if BF16.onnx_type in element_types else FP16
-    options = replace(request.options, low_precision_type=precision.name)
-
-    evidence = run_original(replace(request, options=options))
-    verifier = evidence.verifier
-    assert verifier is not None
-    verdict = verifier.verify(converted)
-    divergence = None
-    if not verifier.criteria.accept(verdict):
-        divergence = first_divergence(verifier, converted, verdict)
+    options = replace(request.options, low_precision_type=_main_format(converted, name).name)
+    criteria = Criteria.of(options, original)
+    evidence = run_original(replace(request, options=options), criteria)
     subject = assemble.Subject(original, request.source_name, name, options, evidence.statistics)
-    return assemble.comparison(subject, record.verified(verdict, verifier, divergence), converted)
+    verifier = evidence.verifier
+    if verifier is None:
+        return assemble.comparison(
+            subject, verification.unverified(evidence.why_unverified, criteria.tolerance), converted
+        )
+
+    verdict = verifier.with_load_check(converted, verifier.verify(converted))
+    divergence = None
+    if not verdict.passed and not verdict.run_failure:
+        divergence = first_divergence(verifier, converted, verdict)
+    return assemble.comparison(subject, verification.verified(verdict, verifier, divergence=divergence), converted)
+
+
+def _main_format(converted: Graph, name: str) -> Format:
+    """The 16-bit format that does the most work, or else has the most tensors. It sets the default tolerance."""
+    tensors = Counter(converted.types.values())
+    if not any(tensors[element_type] for element_type in LOW_TYPES):
+        warn(f"{name} has no 16-bit tensor. Are the two models in the right order?")
+    work = Work(converted, {})
+
+    def use_of(precision: Format) -> tuple[float, int]:
+        nodes = [node for node in converted.nodes if converted.float_type(node) == precision.onnx_type]
+        return work.share(nodes), tensors[precision.onnx_type]
+
+    return max(FP16, BF16, key=use_of)
 
 
 def _check_pair(original: Graph, converted: Graph, name: str) -> None:

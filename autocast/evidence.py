@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from autocast.analysis.coverage import unexercised
 from autocast.analysis.dependence import input_hints
 from autocast.base.errors import ModelError, NoKernelError, UsageError
 from autocast.base.log import warn
 from autocast.calibration.calibrate import calibrate
-from autocast.calibration.identity import model_fingerprint
+from autocast.calibration.identity import DataFingerprint, attributes_fingerprint, model_fingerprint
 from autocast.calibration.statistics import Statistics
 from autocast.data.feeds import Feeds, read_feeds
 from autocast.data.random import random_feeds
@@ -19,9 +20,10 @@ from autocast.options import Options
 from autocast.plan import Plan
 from autocast.runtime.providers import Backend, select
 from autocast.verify.criteria import Criteria
+from autocast.verify.feed_choice import FEWEST_FEEDS, affordable_feeds, choose_feeds
 from autocast.verify.reference import Reference
 from autocast.verify.runners import choose_runner
-from autocast.verify.verifier import Verifier, choose_feeds
+from autocast.verify.verifier import Verifier
 
 
 @dataclass(frozen=True)
@@ -45,19 +47,19 @@ class Evidence:
     why_unverified: str = ""
 
 
-def gather_evidence(request: Request) -> Evidence:
+def gather_evidence(request: Request, criteria: Criteria) -> Evidence:
     """As much evidence as the request and this machine allow."""
-    statistics = request.statistics
-    if statistics is not None and statistics.model != model_fingerprint(request.source):
+    source, statistics = request.source, request.statistics
+    if statistics is not None and not statistics.is_of(model_fingerprint(source), attributes_fingerprint(source)):
         raise UsageError(
             f"{statistics.origin} holds the statistics of another model than {request.source_name}, or of other "
-            "weights. Run 'autocast calibrate' on this one."
+            "weights or attributes. Run 'autocast calibrate' on this one."
         )
     is_replay = request.data is None and (statistics is not None or request.plan is not None)
     if is_replay or not request.may_run:
         return Evidence(statistics, why_unverified="no calibration data was given, so nothing was verified")
     try:
-        return run_original(request)
+        return run_original(request, criteria)
     except NoKernelError as error:
         warn(f"{error} Calibration and verification were not possible: only the graph and its weights were read.")
         why = "the model cannot run here, so calibration and verification were not possible"
@@ -66,7 +68,7 @@ def gather_evidence(request: Request) -> Evidence:
         raise ModelError(f"{request.source_name}: {error}") from error
 
 
-def run_original(request: Request) -> Evidence:
+def run_original(request: Request, criteria: Criteria) -> Evidence:
     source, options = request.source, request.options
     backend = select(options.reference_providers, options.trt_plugins)
     runner = choose_runner(options)
@@ -79,17 +81,39 @@ def run_original(request: Request) -> Evidence:
     all_feeds = range(len(feeds))
     statistics = request.statistics
     if statistics is None:
-        will_verify_all = len(feeds) <= options.verify_samples
+        will_verify_all = len(feeds) <= (FEWEST_FEEDS if options.verify_samples is None else options.verify_samples)
         statistics = calibrate(reference.original, all_feeds, reference if will_verify_all else None)
     else:
-        feeds.check(all_feeds)
-    if statistics.feeds < len(feeds) and not statistics.shards:
-        warn(f"The statistics cover {statistics.feeds} feeds, but the data has {len(feeds)}.")
+        _check_statistics_cover(feeds, statistics)
+    untested = unexercised(source, statistics)
+    if untested:
+        warn(f"The data does not exercise all of the model: {'; '.join(untested[:4])}. Add samples that do.")
 
-    if not options.verify_samples:
+    if options.verify_samples == 0:
         return Evidence(statistics, why_unverified="--verify_samples is 0")
-    chosen = choose_feeds(len(feeds), options.verify_samples, statistics)
-    return Evidence(statistics, Verifier(reference, chosen, runner, Criteria.of(options)))
+    most = options.verify_samples or affordable_feeds(source, statistics)
+    verifier = Verifier(reference, choose_feeds(len(feeds), most, statistics), runner, criteria)
+    why = verifier.baseline.why_nothing_to_compare()
+    if why is not None:
+        warn(f"Nothing was verified: {why}.")
+        return Evidence(statistics, why_unverified=why)
+    for warning in verifier.baseline.warnings():
+        warn(warning)
+    return Evidence(statistics, verifier)
+
+
+def _check_statistics_cover(feeds: Feeds, statistics: Statistics) -> None:
+    fingerprint = DataFingerprint()
+    feeds.check(range(len(feeds)), fingerprint.add)
+    if statistics.shards:
+        return  # they have their own warning
+    if statistics.feeds < len(feeds):
+        warn(f"The statistics cover {statistics.feeds} feeds, but the data has {len(feeds)}.")
+    elif statistics.data not in (None, fingerprint.text):
+        warn(
+            f"The ranges in {statistics.origin} were measured on other data than this, so only the feeds that are "
+            "verified are known to fit them. Drop --statistics to measure this data."
+        )
 
 
 def open_feeds(graph: Graph, data: Any, options: Options) -> Feeds:

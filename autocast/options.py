@@ -21,6 +21,9 @@ class NodeRule(Protocol):
         """Whether this ``onnx.NodeProto`` must stay in FP32."""
 
 
+MetricFunction = Callable[[dict[str, Any], dict[str, Any], dict[str, Any]], float]
+
+
 class Group(StrEnum):
     """The sections of ``--help``."""
 
@@ -56,6 +59,7 @@ class Flag:
     short: str | None = None
     type: Callable[[str], Any] = str
     nargs: str | None = None  # as in argparse. A flag with several values may also be repeated
+    repeats: bool = False  # whether a flag with one value may be repeated
     commands: tuple[str, ...] = (CONVERT,)
 
 
@@ -91,6 +95,9 @@ class Options:
     )
     keep_io_types: bool = _option(
         False, checks.switch, Flag(Group.RESULT, "leave the model's inputs and outputs in FP32"), InPlan.BINDING
+    )
+    force_io_types: bool = _option(
+        False, checks.switch, Flag(Group.RESULT, "make the float inputs and outputs 16-bit, or exit with code 3")
     )
     target: str = _option(
         "any",
@@ -175,24 +182,53 @@ class Options:
         False, checks.switch, Flag(Group.ACCURACY, "never scale weights by powers of two"), InPlan.SETTLED
     )
 
-    tolerance: float | None = _option(
+    tolerance: checks.Limits | None = _option(
         None,
-        checks.positive,
+        checks.tolerances,
         Flag(
             Group.ACCURACY,
-            "the relative error to stay within (default: 0.01 for fp16, 0.05 for bf16)",
+            "the error to stay within (default: 0.01 for fp16, 0.05 for bf16); repeat as NAME:ERROR for one output",
             "ERROR",
-            type=float,
+            repeats=True,
             commands=_JUDGING,
         ),
         InPlan.DEFAULT,
     )
-    verify_samples: int = _option(
-        64,
+    atol: checks.Limits | None = _option(
+        None,
+        checks.element_limits,
+        Flag(
+            Group.ACCURACY,
+            "also check each element, as Polygraphy does: [NAME:]X",
+            "X",
+            repeats=True,
+            commands=_JUDGING,
+        ),
+        InPlan.DEFAULT,
+    )
+    rtol: checks.Limits | None = _option(
+        None,
+        checks.element_limits,
+        Flag(Group.ACCURACY, "the relative limit of that check: [NAME:]X", "X", repeats=True, commands=_JUDGING),
+        InPlan.DEFAULT,
+    )
+    metric: MetricFunction | str | None = _option(
+        None,
+        checks.metric,
+        Flag(
+            Group.ACCURACY,
+            "your own error, as script.py:function. It is called as function(expected, actual, feed)",
+            "SCRIPT",
+            commands=_JUDGING,
+        ),
+        holds_paths=True,
+    )
+    verify_samples: int | None = _option(
+        None,
         checks.count,
         Flag(
             Group.ACCURACY,
-            "verify on at most this many feeds (default: 64; 0 skips it)",
+            "verify on at most this many feeds (default: what a budget of work allows, at least 64; 0 skips it)",
             "N",
             type=int,
             commands=_JUDGING,
@@ -303,15 +339,28 @@ class Options:
 
     @property
     def forces_nodes_low(self) -> bool:
-        return bool(self.nodes_to_include or self.op_types_to_include or self.trt_plugins_precision)
+        includes = self.nodes_to_include or self.op_types_to_include
+        return bool(includes or self.trt_plugins_precision or self.force_io_types)
+
+    @property
+    def has_own_criteria(self) -> bool:
+        return any(given is not None for given in (self.tolerance, self.atol, self.rtol, self.metric))
 
     def to_dict(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in DECLARATIONS}
         if self.custom_rule is not None:
             values["custom_rule"] = type(self.custom_rule).__name__
+        if callable(self.metric):
+            values["metric"] = getattr(self.metric, "__name__", type(self.metric).__name__)
         return values
 
     def _refuse_contradictions(self) -> None:
+        if self.force_io_types and self.keep_io_types:
+            raise UsageError("--force_io_types and --keep_io_types contradict each other. Give one of them.")
+        if self.metric is not None and isinstance(self.tolerance, Mapping):
+            raise UsageError(
+                "A metric gives one error for all outputs, so --tolerance cannot name an output beside it."
+            )
         for op, types in syntax.parse_plugin_types(self.trt_plugins_precision).items():
             for name in (*types.inputs, *types.outputs):
                 if name in FORMATS and name != self.low_precision_type:

@@ -13,7 +13,7 @@ from autocast.base.precision import FORMATS
 from autocast.base.reasons import Reason
 from autocast.options import InPlan, Options, option_names
 
-VERSION = 1
+VERSION = 2
 MAX_EXPONENT = 60
 
 _STORED_OPTIONS = option_names(InPlan.BINDING, InPlan.DEFAULT)
@@ -32,11 +32,14 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         """The plan as it is saved."""
+        options = {name: getattr(self.options, name) for name in _STORED_OPTIONS}
+        if self.options.metric is not None:
+            options["tolerance"] = None  # a plan cannot hold the metric, without which its limit means nothing
         document: dict[str, Any] = stored.strict(
             {
                 **stored.header("plan", VERSION),
                 "graph": self.graph,
-                "options": {name: getattr(self.options, name) for name in _STORED_OPTIONS},
+                "options": options,
                 "fp32": {name: str(reason) for name, reason in self.fp32.items()},
                 "rescaled": self.exponents,
                 "masks": self.masks,
@@ -76,14 +79,14 @@ class Plan:
                 "Drop the flag, or edit the plan."
             )
         inherited = {name: getattr(self.options, name) for name in _STORED_OPTIONS if name not in given}
+        if options.metric is not None or self.options.metric is not None:
+            inherited.pop("tolerance", None)
         return replace(options, **inherited)
 
 
 def _read_options(entry: stored.Entry) -> Options:
     entry.check_keys(_STORED_OPTIONS)
     given = dict(entry.value)
-    if given.get("tolerance") is not None:
-        given["tolerance"] = entry["tolerance"].number()
     try:
         return Options.of(**given)
     except UsageError as error:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from typing import Any
 
 from autocast import cluster
 from autocast.base.errors import UsageError
 from autocast.calibration.calibrate import calibrate
-from autocast.calibration.identity import model_fingerprint
+from autocast.calibration.identity import DataFingerprint, attributes_fingerprint, model_fingerprint
 from autocast.calibration.statistics import Statistics
 from autocast.data.objects import named_paths
 from autocast.evidence import open_feeds
@@ -25,7 +26,11 @@ def calibrate_here(graph: Graph, data: Any, options: Options, first: int, step: 
     backend = select(options.reference_providers, options.trt_plugins)
     feeds = open_feeds(graph, data, options)
     original = measurable(graph, feeds, backend, options.seed)
-    return calibrate(original, range(first, len(feeds), step), fingerprint=model_fingerprint(graph))
+    fingerprint = DataFingerprint()
+    statistics = calibrate(original, range(first, len(feeds), step), fingerprint=fingerprint)
+    return replace(
+        statistics, model=model_fingerprint(graph), attributes=attributes_fingerprint(graph), data=fingerprint.text
+    )
 
 
 def calibrate_on_workers(

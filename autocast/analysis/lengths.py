@@ -32,6 +32,17 @@ def sums_a_free_axis(graph: Graph, reduction: Node) -> bool:
     return not all(isinstance(size, int) for size in summed)
 
 
+def averages_a_free_axis(graph: Graph, mean: Node) -> bool:
+    if mean.op == "AveragePool":
+        return False
+    shape = graph.shape(mean.inputs[0])
+    if mean.op == "GlobalAveragePool":
+        return shape is None or not all(isinstance(size, int) for size in shape[2:])
+    if shape is None and reduced_axes(graph, mean) == [-1]:
+        return False  # inference has lost the shape, and this is what a norm over features looks like
+    return sums_a_free_axis(graph, mean)
+
+
 def _growing_values(graph: Graph) -> dict[str, Node]:
     def transfer(node: Node, growing: Mapping[str, Node]) -> dict[str, Node]:
         for position, value in enumerate(node.inputs):

@@ -12,6 +12,10 @@ from typing import Any
 from autocast.base import syntax
 from autocast.base.errors import UsageError
 from autocast.base.precision import FORMATS
+from autocast.base.scripts import script_of
+
+DEFAULT_KEY = ""  # among limits by output name, that of all other outputs
+Limits = float | Mapping[str, float]
 
 _UNLIMITED = 1 << 62
 _LARGEST_OPSET = 1000
@@ -66,6 +70,55 @@ def positive(value: Any, flag: str) -> float:
     if isinstance(value, int) and value > 1e308:  # float() would overflow
         return math.inf
     return float(value)
+
+
+def not_negative(value: Any, flag: str) -> float:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_number or not value >= 0:
+        raise wrong(flag, value, "a number from 0 up")
+    return positive(value, flag) if value else 0.0
+
+
+def _limits(value: Any, flag: str, check: Callable[[Any, str], float]) -> Limits | None:
+    """A number; a mapping from output names to numbers; or entries such as "0.01" and "scores:0.001"."""
+    if isinstance(value, Mapping):
+        pairs = list(value.items())
+    else:
+        entries = value if isinstance(value, list | tuple) else [value]
+        pairs = [_name_and_number(entry) for entry in entries]
+    found = {text(name, f"An output's name in {flag}"): check(_as_number(number), flag) for name, number in pairs}
+    return found.get(DEFAULT_KEY) if found.keys() <= {DEFAULT_KEY} else found
+
+
+def _name_and_number(entry: Any) -> tuple[str, Any]:
+    if not isinstance(entry, str):
+        return DEFAULT_KEY, entry
+    name, _, number = entry.rpartition(":")  # a name may hold colons too
+    return name, number
+
+
+def _as_number(value: Any) -> Any:
+    try:
+        return float(value) if isinstance(value, str) else value
+    except ValueError:
+        return value
+
+
+def tolerances(value: Any, flag: str) -> Limits | None:
+    return _limits(value, flag, positive)
+
+
+def element_limits(value: Any, flag: str) -> Limits | None:
+    return _limits(value, flag, not_negative)
+
+
+def metric(value: Any, flag: str) -> Any:
+    if isinstance(value, list) and len(value) == 1:  # as a job file gives paths
+        (value,) = value
+    given = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not callable(given) and not (isinstance(given, str) and script_of(given)):
+        raise wrong(flag, value, "a function, or script.py:function")
+    return given
 
 
 def texts(value: Any, flag: str) -> tuple[str, ...]:

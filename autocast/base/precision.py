@@ -16,10 +16,16 @@ class Format:
     largest: float
     smallest_normal: float
     default_tolerance: float
+    significant_bits: int
 
     @property
     def label(self) -> str:
         return self.name.upper()
+
+    @property
+    def exact_integers(self) -> int:
+        """Up to this, the format holds every whole number."""
+        return 1 << self.significant_bits
 
     @property
     def mask_limit(self) -> float:
@@ -27,7 +33,7 @@ class Format:
         return self.largest / 2
 
 
-FP16 = Format("fp16", FLOAT16, "tensor(float16)", 65504.0, 2.0**-14, 0.01)
-BF16 = Format("bf16", BFLOAT16, "tensor(bfloat16)", 255 * 2.0**120, 2.0**-126, 0.05)
+FP16 = Format("fp16", FLOAT16, "tensor(float16)", 65504.0, 2.0**-14, 0.01, 11)
+BF16 = Format("bf16", BFLOAT16, "tensor(bfloat16)", 255 * 2.0**120, 2.0**-126, 0.05, 8)
 FORMATS = {FP16.name: FP16, BF16.name: BF16}
 TYPE_NAMES = {FLOAT: "fp32", FLOAT16: FP16.name, BFLOAT16: BF16.name}

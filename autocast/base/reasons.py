@@ -24,6 +24,7 @@ class Heading(StrEnum):
     ANGLE = "angle"
     COORDINATES = "coordinates"
     POSITION = "position"
+    WHOLE_NUMBER = "whole number"
     QUANTIZATION_SCALE = "quantization scale"
     TOLERANCE = "tolerance"
     TIED = "tied"

@@ -13,6 +13,7 @@ from autocast.base import stored
 from autocast.base.errors import UsageError, brief
 from autocast.base.files import default_output
 from autocast.base.log import LEVELS
+from autocast.base.scripts import script_of
 from autocast.options import DECLARATIONS, Options
 from autocast.plan import Plan
 from autocast.report.report import check_suffix
@@ -44,7 +45,12 @@ class Job:
         for key in keys:
             value = self.arguments.get(key, [])
             paths += [value] if isinstance(value, str) else value
-        return paths
+        return [_without_function(path) for path in paths]
+
+
+def _without_function(path: str) -> str:
+    script = script_of(path)
+    return path if script is None else str(script.path)
 
 
 def read_jobs(path: Path) -> list[Job]:

@@ -8,11 +8,13 @@ from typing import Protocol
 import numpy as np
 
 from autocast.base.errors import ModelError
+from autocast.calibration.identity import DataFingerprint
 from autocast.calibration.original import Original
 from autocast.calibration.probes import SHAPE_END, Probes, add_probes
 from autocast.calibration.profile import InputTally
 from autocast.calibration.sessions import Outputs, on_runtime
 from autocast.calibration.statistics import Range, Shape, Statistics, larger
+from autocast.data.inputs import Feed
 from autocast.ir.editor import Editor
 from autocast.ir.weights import Array
 
@@ -28,16 +30,25 @@ class Observer(Protocol):
 
 
 def calibrate(
-    original: Original, indices: Sequence[int], observer: Observer | None = None, fingerprint: str = ""
+    original: Original,
+    indices: Sequence[int],
+    observer: Observer | None = None,
+    fingerprint: DataFingerprint | None = None,
 ) -> Statistics:
-    """The statistics of these feeds. ``fingerprint`` identifies the model, for statistics that are stored."""
+    """The statistics of these feeds, without fingerprints. Each feed is also added to ``fingerprint``."""
     graph, feeds = original.graph, original.feeds
     editor = Editor(graph)
     probes = add_probes(editor)
     if observer is not None:
         observer.expose(editor)
     inputs = InputTally(original.shape_inputs)
-    feeds.check(indices, inputs.add)
+
+    def inspect(feed: Feed) -> None:
+        inputs.add(feed)
+        if fingerprint is not None:
+            fingerprint.add(feed)
+
+    feeds.check(indices, inspect)
 
     extremes = _Extremes(probes)
     try:
@@ -50,7 +61,7 @@ def calibrate(
         with on_runtime(graph.proto, graph.weights, original.backend):
             raise
     return Statistics(
-        model=fingerprint,
+        model="",
         feeds=len(indices),
         samples=sum(map(feeds.samples_in, indices)),
         random=feeds.random,
@@ -58,6 +69,7 @@ def calibrate(
         shapes=extremes.shapes,
         inputs=inputs.shapes,
         shape_values=inputs.values,
+        flags=inputs.flags,
     )
 
 

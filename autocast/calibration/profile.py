@@ -17,11 +17,12 @@ Tallies = Mapping[str, Mapping[Shape, int]]
 
 
 class InputTally:
-    """Counts the shapes of inputs, and the values of those that are shape tensors."""
+    """Counts the shapes of inputs, and the values of those that are shape tensors or flags."""
 
     def __init__(self, shape_inputs: Collection[str]) -> None:
         self.shapes: dict[str, Counter[Shape]] = {}
         self.values: dict[str, Counter[Shape]] = {}
+        self.flags: dict[str, tuple[bool, ...]] = {}
         self._shape_inputs = shape_inputs
 
     def add(self, feed: Feed) -> None:
@@ -29,6 +30,8 @@ class InputTally:
             if not isinstance(array, np.ndarray):
                 continue
             self.shapes.setdefault(name, Counter())[array.shape] += 1
+            if array.dtype == bool and array.size == 1:
+                self.flags[name] = tuple(sorted({*self.flags.get(name, ()), bool(array.item())}))
             looks_like_a_shape = array.dtype.kind == "i" and array.ndim <= 1 and array.size <= _MAX_RANK
             if name in self._shape_inputs and looks_like_a_shape:
                 self.values.setdefault(name, Counter())[tuple(array.reshape(-1).tolist())] += 1

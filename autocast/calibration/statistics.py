@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -14,8 +15,9 @@ from autocast.base.errors import UsageError
 from autocast.base.files import AnyPath
 from autocast.base.log import warn
 from autocast.base.syntax import parse_shard
+from autocast.calibration.identity import add_data_fingerprints
 
-VERSION = 1
+VERSION = 2
 Shape = tuple[int, ...]
 T = TypeVar("T")
 
@@ -71,6 +73,9 @@ class Statistics:
     shapes: Mapping[str, Shape]  # the largest seen, for tensors whose shape is not static
     inputs: Mapping[str, Mapping[Shape, int]]  # how often each input had each shape
     shape_values: Mapping[str, Mapping[Shape, int]]  # the same for the values of inputs that set sizes
+    flags: Mapping[str, tuple[bool, ...]] = field(default_factory=dict)  # the values of each input that is one bool
+    attributes: str | None = None  # a fingerprint of the nodes' attributes; format version 1 has none
+    data: str | None = None  # and one of the feeds
     shards: tuple[tuple[int, int], ...] = ()  # I and N of the shards that do not yet add up to a whole run
     origin: str = field(default="the statistics", compare=False)
 
@@ -92,6 +97,8 @@ class Statistics:
             {
                 **stored.header("statistics", VERSION),
                 "model": self.model,
+                "attributes": self.attributes,
+                "data": self.data,
                 "feeds": self.feeds,
                 "samples": self.samples,
                 "random": self.random,
@@ -100,6 +107,7 @@ class Statistics:
                 "shapes": dict(sorted(self.shapes.items())),
                 "input_shapes": _stored_tallies(self.inputs),
                 "shape_values": _stored_tallies(self.shape_values),
+                "flags": dict(sorted(self.flags.items())),
             }
         )
         return document
@@ -112,7 +120,7 @@ class Statistics:
     def load(path: AnyPath) -> Statistics:
         """Read the statistics at ``path``, which this release or an earlier one wrote."""
         root = stored.read_json(path, "statistics", VERSION)
-        return Statistics(
+        statistics = Statistics(
             model=root["model"].of(str),
             feeds=root["feeds"].of(int),
             samples=root["samples"].of(int),
@@ -124,6 +132,24 @@ class Statistics:
             shards=tuple(map(_read_shard, root["shards"].elements())),
             origin=str(path),
         )
+        if root["version"].value == 1:
+            return statistics
+        return replace(
+            statistics,
+            flags={name: tuple(value.of(bool) for value in entry.elements()) for name, entry in root["flags"].items()},
+            attributes=_read_fingerprint(root["attributes"]),
+            data=_read_fingerprint(root["data"]),
+        )
+
+    def is_of(self, model: str, attributes: str | None) -> bool:
+        """Whether these are the statistics of the model with these fingerprints."""
+        return self.model == model and (None in (self.attributes, attributes) or self.attributes == attributes)
+
+
+def _read_fingerprint(entry: stored.Entry) -> str | None:
+    if entry.value is not None and not re.fullmatch("[0-9a-f]{16}", entry.of(str)):
+        entry.refuse("must be 16 hexadecimal digits, or null.")
+    return None if entry.value is None else entry.of(str)
 
 
 def _stored_range(seen: Range) -> dict[str, Any]:
@@ -188,7 +214,7 @@ def _read_tallies(table: stored.Entry) -> dict[str, dict[Shape, int]]:
 
 
 def _merge_two(first: Statistics, second: Statistics) -> Statistics:
-    if first.model != second.model:
+    if not first.is_of(second.model, second.attributes):
         raise UsageError(f"{first.origin} and {second.origin} are of different models, so they cannot be merged.")
     return Statistics(
         model=first.model,
@@ -199,6 +225,9 @@ def _merge_two(first: Statistics, second: Statistics) -> Statistics:
         shapes=_merge_tables(first.shapes, second.shapes, larger),
         inputs=_merge_tables(first.inputs, second.inputs, _add_tallies),
         shape_values=_merge_tables(first.shape_values, second.shape_values, _add_tallies),
+        flags=_merge_tables(first.flags, second.flags, lambda a, b: tuple(sorted({*a, *b}))),
+        attributes=first.attributes or second.attributes,
+        data=add_data_fingerprints(first.data, second.data) if first.data and second.data else None,
         shards=incomplete_shards(first.shards + second.shards),
         origin=first.origin,
     )

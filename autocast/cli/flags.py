@@ -30,7 +30,11 @@ _ARGUMENTS = {
         commands=(CONVERT, CALIBRATE),
     ),
     "report": Flag(
-        Group.FILES, "write a .json or .html report; may be given twice", "FILE", commands=(CONVERT, COMPARE, BATCH)
+        Group.FILES,
+        "write a .json or .html report; may be given twice",
+        "FILE",
+        repeats=True,
+        commands=(CONVERT, COMPARE, BATCH),
     ),
     "save_plan": Flag(Group.FILES, "write the plan here", "FILE"),
     "plan": Flag(Group.FILES, "replay this plan", "FILE"),
@@ -59,7 +63,6 @@ _FLAGS = _ARGUMENTS | {name: option.flag for name, option in DECLARATIONS.items(
 # Settings of argparse that a Flag does not express.
 _SETTINGS: dict[str, dict[str, Any]] = {
     "onnx_path": {"required": True},
-    "report": {"action": "append"},
     "log_level": {"default": "INFO"},
 }
 
@@ -159,4 +162,6 @@ def _argparse_settings(flag: Flag) -> dict[str, Any]:
     settings = {"help": flag.help, "metavar": flag.metavar, "type": flag.type}
     if flag.nargs is not None:
         settings |= {"nargs": flag.nargs, "action": "extend"}
+    elif flag.repeats:
+        settings["action"] = "append"
     return settings

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import os
-import runpy
-import sys
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import redirect_stdout
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from autocast.base.errors import AutocastError, CalibrationDataError, brief
+from autocast.base.scripts import Script, importing_beside, load_function, script_failure, script_of
 from autocast.data import paths
 from autocast.data.columns import Column, InMemory, Source, spooled
 from autocast.data.formats import Context
@@ -35,12 +32,12 @@ def read_sources(data: Any, context: Context) -> Iterator[Source]:
     if not texts:
         yield from _from_object(data, _LABEL, context)
         return
-    data_paths = [text for text in texts if not paths.script_of(text)]
+    data_paths = [text for text in texts if not script_of(text)]
     yield from paths.read_paths(data_paths, context)
     for text in texts:
-        script = paths.script_of(text)
+        script = script_of(text)
         if script is not None:
-            yield from _from_script(script.path, script.function, context)
+            yield from _from_script(script, context)
 
 
 def _is_array(value: Any) -> bool:
@@ -127,22 +124,13 @@ def _until_none(reader: Any) -> Iterator[Any]:
         yield feed
 
 
-def _from_script(path: Path, function: str, context: Context) -> list[Source]:
-    """Run a script, and return the sources in what its ``function`` gives."""
-    if not path.is_file():
-        raise CalibrationDataError(f"{path}: no such script. Check the path of the calibration data.")
-    folder = str(path.resolve().parent)
-    sys.path.insert(0, folder)
-    try:
-        with redirect_stdout(sys.stderr):  # stdout is for the summary
-            namespace = runpy.run_path(str(path), run_name=path.stem)
-            load = namespace.get(function)
-            if not callable(load):
-                raise CalibrationDataError(f"{path}: it has no function '{function}'. Name one as {path}:FUNCTION.")
-            return list(_from_object(load(), str(path), context))
-    except AutocastError:
-        raise
-    except Exception as error:
-        raise CalibrationDataError(f"{path}: the script raised {type(error).__name__}: {brief(error)}.") from error
-    finally:
-        sys.path.remove(folder)
+def _from_script(script: Script, context: Context) -> list[Source]:
+    """Run a script, and return the sources in what its function gives."""
+    with importing_beside(script):
+        load = load_function(script, CalibrationDataError, "the calibration data")
+        try:
+            return list(_from_object(load(), str(script.path), context))
+        except AutocastError:
+            raise
+        except Exception as error:
+            raise script_failure(script, error, CalibrationDataError) from error

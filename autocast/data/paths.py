@@ -7,29 +7,16 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from autocast.base import stored
 from autocast.base.errors import CalibrationDataError, brief, listing
 from autocast.base.log import logger, warn
+from autocast.base.scripts import script_of
 from autocast.data.columns import Column, Source
 from autocast.data.formats import READERS, TEST_DATA_INPUT, Context, NotDataError, read_file
 
 _PICKLES = (".pt", ".pth", ".pkl", ".pickle")
 _SORTED_DIGITS = 24  # numbers in names are padded to this width for sorting
-
-
-class Script(NamedTuple):
-    path: Path
-    function: str
-
-
-def script_of(text: str) -> Script | None:
-    """The script and the function, if the text is ``script.py[:function]``."""
-    match = re.fullmatch(r"(?P<path>.*\.py)(?::(?P<function>\w+))?", text, re.DOTALL)
-    if match is None or os.path.isdir(text):
-        return None
-    return Script(Path(match["path"]), match["function"] or "load_data")
 
 
 def _is_hidden(path: Path) -> bool:

@@ -111,7 +111,7 @@ class Editor:
         self._define(name, owner.scope, self._node_places[owner.name])
         return name
 
-    def add_scan_output(self, loop: Node, value: str, element_type: int, shape: Sequence[int] | None = None) -> str:
+    def add_scan_output(self, loop: Node, value: str, element_type: int, shape: Sequence[int | None]) -> str:
         """Make a Loop or a Scan stack a value of its body over the iterations, and return the result's name."""
         (body,) = loop.bodies
         proto = self.nodes[loop.name]
@@ -124,6 +124,27 @@ class Editor:
         self.add_output(value, element_type, shape)
         return self.add_result(loop, f"{value}_stacked")
 
+    def add_state_input(self, loop: Node, initial: str, element_type: int, shape: Sequence[int | None]) -> str:
+        """Give a loop a new first state, and return its name in the body. ``add_state_output`` must follow."""
+        (body,) = loop.bodies
+        first = 2 if loop.op == "Loop" else 0  # after a Loop's counter and condition
+        inputs = self.nodes[loop.name].input
+        inputs.extend([""] * (first - len(inputs)))
+        inputs.insert(first, initial)
+        name = self.name(f"{initial}_state")
+        self._declare(self.scopes[body].input, name, element_type, shape, first)
+        self.scope_of[name] = body
+        return name
+
+    def add_state_output(self, loop: Node, updated: str, element_type: int, shape: Sequence[int | None]) -> str:
+        """Make ``updated`` the next value of the loop's first state, and return the name of its last value."""
+        (body,) = loop.bodies
+        self._declare(self.scopes[body].output, updated, element_type, shape, 1 if loop.op == "Loop" else 0)
+        name = self.name(f"{updated}_last")
+        self.nodes[loop.name].output.insert(0, name)
+        self._define(name, loop.scope, self._node_places[loop.name])
+        return name
+
     def tensor(self, value: str) -> TensorProto:
         """The tensor of an initializer, a Constant or a ConstantOfShape, to be changed in place."""
         if value in self._initializers:
@@ -134,12 +155,13 @@ class Editor:
         return node.attribute[0].t
 
     def set_type(self, value: str, element_type: int, like: str | None = None) -> None:
-        """Declare a value's element type. A value that was not declared gets the shape of ``like``."""
+        """Declare a value's element type. A value that was not declared gets the fixed sizes of ``like``."""
         if value not in self._declarations and value not in self._initializers:
             declaration = self.scopes[self.scope_of[value]].value_info.add(name=value)
             self._declarations[value] = [declaration]
             if like in self._declarations:
                 declaration.type.CopyFrom(self._declarations[like][0].type)
+                protos.forget_symbols(declaration.type)
         for declaration in self._declarations.get(value, ()):
             declaration.type.tensor_type.elem_type = element_type
 
@@ -194,9 +216,12 @@ class Editor:
         self.scope_of[value] = scope
         self._value_places[value] = place
 
-    def _declare(self, values: Any, name: str, element_type: int, shape: Sequence[int | None] | None) -> None:
-        values.append(helper.make_tensor_value_info(name, element_type, shape))
-        self._declarations.setdefault(name, []).append(values[-1])
+    def _declare(
+        self, values: Any, name: str, element_type: int, shape: Sequence[int | None] | None, position: int | None = None
+    ) -> None:
+        position = len(values) if position is None else position
+        values.insert(position, helper.make_tensor_value_info(name, element_type, shape))
+        self._declarations.setdefault(name, []).append(values[position])
 
     def _replace_output(self, scope: int, position: int, value: str) -> None:
         """Let a subgraph give another value."""
@@ -205,6 +230,7 @@ class Editor:
             return
         # The declaration moves to the new value, so the old value needs one of its own.
         replacement = self.scopes[scope].value_info.add(name=output.name, type=output.type)
+        protos.forget_symbols(replacement.type)
         others = [declaration for declaration in self._declarations[output.name] if declaration is not output]
         self._declarations[output.name] = [*others, replacement]
 

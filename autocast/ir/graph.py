@@ -44,6 +44,7 @@ class Graph:
         self.constants: dict[str, TensorProto] = {}  # initializers and Constant nodes, less the overridable
         self.scope_of: dict[str, int] = {}  # the scope in which each value is defined
         self.writers: dict[str, str] = {}  # the name of the proto node that writes each value
+        self._owners: dict[int, Node] = {}
         self._shapes: dict[str, DeclaredShape | None] = {}
         self._names = Names(node.name for node in protos.all_nodes(proto))
 
@@ -73,6 +74,10 @@ class Graph:
         """Those of the values that are FP32 tensors."""
         return [value for value in values if self.types.get(value) == FLOAT]
 
+    def is_float(self, value: str) -> bool:
+        """Whether the value is a tensor of any float type."""
+        return self.types.get(value) in FLOAT_TYPES
+
     def is_weight(self, value: str) -> bool:
         """Whether the model stores the value: a constant, or the default of an input."""
         return value in self.constants or value in self.defaults
@@ -85,9 +90,18 @@ class Graph:
     def is_loop(self, node: Node) -> bool:
         return control_flow.is_loop(node, self.opset)
 
-    def is_low(self, node: Node) -> bool:
-        """Whether the node writes a 16-bit tensor; for an Output, whether it reads one."""
-        return any(self.types.get(value) in LOW_TYPES for value in node.outputs or node.inputs)
+    def owners_of(self, scope: int) -> list[Node]:
+        """The If, Loop and Scan nodes around a scope, innermost first."""
+        owners = []
+        while scope:
+            owners.append(self._owners[scope])
+            scope = owners[-1].scope
+        return owners
+
+    def float_type(self, node: Node) -> int | None:
+        """The narrowest float type that the node writes; for an Output, that it reads."""
+        types = {self.types.get(value) for value in node.outputs or node.inputs}
+        return next((element_type for element_type in (*LOW_TYPES, FLOAT) if element_type in types), None)
 
     def is_decision(self, node: Node) -> bool:
         """Whether the node turns floats into a choice, which the smallest error can change."""
@@ -234,6 +248,7 @@ class Graph:
         """Add, in this order: the node, the Carries into its subgraphs, the subgraphs' nodes, the Carries out."""
         start = len(self.nodes)
         node.bodies = tuple(self._add_scope(body) for body in bodies)
+        self._owners |= dict.fromkeys(node.bodies, node)
         try:
             carries = [
                 self._carry(node, crossing) for crossing in control_flow.crossings(node, self.scopes, self.opset)

@@ -90,6 +90,17 @@ def _dimension(dim: TensorShapeProto.Dimension) -> Dimension:
     return dim.dim_param or None
 
 
+def forget_symbols(declared: TypeProto) -> None:
+    """Drop the names of a shape's dimensions.
+
+    Exporters give one name to axes of different sizes. On an output that is harmless, but ONNX Runtime lets
+    inner tensors with the same named shape share a buffer.
+    """
+    for dimension in declared.tensor_type.shape.dim:
+        if dimension.dim_param:
+            dimension.ClearField("dim_param")
+
+
 def innermost(declared: TypeProto) -> TypeProto:
     """The tensor type inside any sequences and optionals."""
     kind = declared.WhichOneof("value")

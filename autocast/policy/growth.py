@@ -6,12 +6,15 @@ from collections.abc import Iterator
 
 from autocast.analysis import lengths
 from autocast.analysis.facts import Facts
+from autocast.analysis.magnitude import HEADROOM
 from autocast.base.reasons import Heading
 from autocast.ir.node import Node
 from autocast.ir.operators import Effect
 from autocast.policy.pins import Pin, pin
 
 LONG_SEQUENCE = 32_768
+_LARGE_IMAGE = 1 << 20  # pixels
+_USUAL_MEAN = 16  # where none was measured
 
 
 def positions(facts: Facts) -> Iterator[Pin]:
@@ -26,6 +29,23 @@ def long_sums(facts: Facts) -> Iterator[Pin]:
     nodes = {node: node for node in sums} | facts.divisors.paths_to_division(sums, as_numerator=True)
     for node, total in nodes.items():
         yield pin(node, Heading.RUNNING_SUM, f"'{total.name}' adds up a number of terms that depends on the input")
+
+
+def large_means(facts: Facts) -> Iterator[Pin]:
+    """Some 16-bit kernels hold a mean's sum and its count in 16 bits, so both must fit."""
+    precision = facts.options.precision
+    for node in facts.constraints:
+        if node.effect is not Effect.AVERAGE:
+            continue
+        is_free = lengths.averages_a_free_axis(facts.graph, node)
+        terms = _LARGE_IMAGE if is_free else facts.work.depth(node) or 1
+        mean = facts.ranges.get(node.outputs[0])
+        largest_term = _USUAL_MEAN if mean is None else mean.peak * HEADROOM
+        if terms * max(largest_term, 1) > precision.largest:
+            count = "a number of values that depends on the input" if is_free else f"{terms:,.0f} values"
+            yield pin(
+                node, Heading.RUNNING_SUM, f"it averages {count}, and their sum or count may not fit {precision.label}"
+            )
 
 
 def possible_overflows(facts: Facts) -> Iterator[Pin]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
 
 from autocast.analysis.facts import Facts
@@ -41,6 +41,7 @@ class Planner:
         self._unsupported = {node for node in self.nodes if constraints[node].unsupported}
         self.forced = self._forced_nodes()
         self._pins = self._run_rules(custom_exclusions)
+        self.overridden = {node: reason for node, reason in self._pins.items() if node in self.forced}
 
         groups = same_type_groups(self.facts)
         self._group_names = {node: group.name for group in groups for node in group.nodes}
@@ -70,6 +71,10 @@ class Planner:
         fp32 = {name: why for name, why in plan.fp32.items() if name in self.graph.by_name}
         return replace(plan, fp32=fp32, exponents={})
 
+    def pin(self, nodes: Iterable[Node], reason: Reason) -> None:
+        """Keep these nodes in FP32 in all later plans."""
+        self._pins |= dict.fromkeys(nodes, reason)
+
     def low_nodes(self, plan: Plan) -> list[Node]:
         return [node for node in self.nodes if node.name not in plan.fp32 and node not in self._unsupported]
 
@@ -79,6 +84,8 @@ class Planner:
         if refused:
             why = self.facts.constraints[refused[0]].unsupported
             warn(f"{listing(node.name for node in refused)} stays FP32 although included: {why}.")
+        if self.facts.options.force_io_types:
+            included |= {node for node in self.nodes if node.effect is Effect.INTERFACE}
         return {node for node in included if self.facts.constraints[node].is_convertible}
 
     def _run_rules(self, custom_exclusions: Container[str]) -> dict[Node, Reason]:

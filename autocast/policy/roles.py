@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from autocast.analysis import exactness, state
+from autocast.analysis import exactness, outputs, state
 from autocast.analysis.facts import Facts
 from autocast.base.reasons import Heading, Reason
 from autocast.ir.node import Node
@@ -32,6 +32,16 @@ def lengths(facts: Facts) -> Iterator[Pin]:
         facts.graph, decisions, facts.work, MOST_WORK_FOR_LENGTHS
     ).items():
         yield pin(node, Heading.LENGTH, f"it leads to '{decision.name}', which sets a length")
+
+
+def whole_numbers(facts: Facts) -> Iterator[Pin]:
+    """A class number or an index that leaves in a float output must not move to its neighbour."""
+    precision = facts.options.precision
+    for node, source in outputs.large_whole_numbers_leaving(
+        facts.graph, facts.ranges, precision.exact_integers
+    ).items():
+        detail = f"it takes the whole numbers of '{source}' to an output, and they may pass {precision.exact_integers}"
+        yield pin(node, Heading.WHOLE_NUMBER, detail)
 
 
 def log_probabilities(facts: Facts) -> Iterator[Pin]:

@@ -71,7 +71,12 @@ def _report(subject: Subject, kind: str, verdict: record.Section, converted: Gra
 
 
 def conversion(subject: Subject, verdict: record.Section, plan: Plan, applied: Applied, facts: Facts) -> Report:
-    totals = record.totals(subject.original, applied.converted, _work_of(applied.converted, facts.graph, facts.shapes))
+    totals = record.totals(
+        subject.original,
+        applied.converted,
+        _work_of(applied.converted, facts.graph, facts.shapes),
+        plan.options.precision,
+    )
     nodes = planned_nodes(applied, plan, _after_clamping(facts, plan), Work(applied.prepared, facts.shapes))
     _warn_of_surprises(subject, totals, nodes)
     return _report(
@@ -124,9 +129,9 @@ def comparison(subject: Subject, verdict: record.Section, converted: Graph) -> R
         "comparison",
         verdict,
         converted,
-        totals=record.totals(subject.original, converted, work),
-        calibration=None,
+        totals=record.totals(subject.original, converted, work, subject.options.precision),
+        calibration=record.calibration(subject.original, subject.statistics, ranges),
         rescaling=None,
         masks=[],
-        nodes=found_nodes(converted, subject.options.precision, ranges, work),
+        nodes=found_nodes(converted, ranges, work),
     )

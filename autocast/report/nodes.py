@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from autocast.analysis.ranges import Ranges
 from autocast.analysis.work import Work
-from autocast.base.precision import TYPE_NAMES, Format
+from autocast.base.precision import FLOAT, TYPE_NAMES
 from autocast.base.reasons import Heading, Reason
 from autocast.ir.constraints import Constraint, Constraints
 from autocast.ir.graph import Graph
@@ -28,12 +28,12 @@ def planned_nodes(applied: Applied, plan: Plan, ranges: Ranges, work: Work) -> l
     return entries
 
 
-def found_nodes(graph: Graph, low: Format, ranges: Ranges, work: Work) -> list[Section]:
+def found_nodes(graph: Graph, ranges: Ranges, work: Work) -> list[Section]:
     """The float nodes of another converter's model, which gives no reasons."""
     entries = []
     for node in graph.nodes:
         if any(graph.types.get(value) in TYPE_NAMES for value in node.outputs):
-            precision = low.name if graph.is_low(node) else "fp32"
+            precision = TYPE_NAMES[graph.float_type(node) or FLOAT]
             entries.append(_entry(node, precision, None, ranges, work))
     return entries
 

@@ -3,28 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import asdict
 from importlib import metadata
 from typing import Any
 
 import numpy as np
 import onnx
 
+from autocast.analysis.coverage import unexercised
 from autocast.analysis.ranges import Ranges
 from autocast.analysis.work import Work
-from autocast.base.precision import LOW_TYPES, TYPE_NAMES
+from autocast.base.precision import LOW_TYPES, TYPE_NAMES, Format
 from autocast.base.version import VERSION
 from autocast.calibration.statistics import Statistics
-from autocast.data.feeds import Feeds
 from autocast.ir import protos
 from autocast.ir.graph import Graph
 from autocast.ir.operators import Effect
 from autocast.plan import Plan
 from autocast.runtime.library import onnxruntime
-from autocast.verify.criteria import Criteria
-from autocast.verify.divergence import Divergence
-from autocast.verify.verdict import Difference, Verdict, root_mean_square
-from autocast.verify.verifier import Verifier
 
 Section = dict[str, Any]
 
@@ -39,54 +34,6 @@ def versions() -> Section:
     }
 
 
-def unverified(why: str, criteria: Criteria) -> Section:
-    tolerance = criteria.tolerance
-    return {"passed": None, "error": None, "tolerance": tolerance, "not_verified": why, "verification": None}
-
-
-def verified(verdict: Verdict, verifier: Verifier, divergence: Divergence | None = None) -> Section:
-    feeds = verifier.reference.feeds
-    return {
-        "passed": verifier.criteria.accept(verdict),
-        "error": verdict.error,
-        "tolerance": verifier.criteria.tolerance,
-        "not_verified": None,
-        "verification": {
-            "method": verifier.runner.name,
-            "reference": str(verifier.reference.backend),
-            "random_inputs": feeds.random,
-            "needed_tolerance": verdict.needed_tolerance,
-            "outputs": [_output(name, list(entries), verdict, feeds) for name, entries in verdict.outputs.items()],
-            "decisions": [
-                {"node": name, "flipped": flips.flipped, "total": flips.total, "input_error": flips.evidence_error}
-                for name, flips in verdict.decisions.items()
-            ],
-            "feeds": [
-                {"feed": feed, "source": feeds.label(feed), "error": error}
-                for feed, error in zip(verdict.feeds, verdict.feed_errors, strict=True)
-            ],
-            "divergence": None if divergence is None else asdict(divergence),
-        },
-    }
-
-
-def _output(name: str, entries: list[Difference], verdict: Verdict, feeds: Feeds) -> Section:
-    errors = [entry.error for entry in entries]
-    worst = errors.index(max(errors))
-    cosines = [entry.cosine for entry in entries if entry.cosine is not None]
-    tops = [entry.same_top for entry in entries if entry.same_top is not None]
-    return {
-        "name": name,
-        "error": root_mean_square(errors),
-        "worst_error": errors[worst],
-        "worst_feed": verdict.feeds[worst],
-        "worst_sample": feeds.label(verdict.feeds[worst]),
-        "fault": entries[worst].fault,
-        "cosine_similarity": sum(cosines) / len(cosines) if cosines else None,
-        "top1_agreement": sum(same for same, _ in tops) / sum(rows for _, rows in tops) if tops else None,
-    }
-
-
 def calibration(graph: Graph, statistics: Statistics | None, ranges: Ranges) -> Section | None:
     if statistics is None:
         return None
@@ -95,6 +42,7 @@ def calibration(graph: Graph, statistics: Statistics | None, ranges: Ranges) -> 
         "samples": statistics.samples,
         "random_inputs": statistics.random,
         "unobserved": [value for value in graph.floats(graph.producers) if value not in ranges],
+        "unexercised": unexercised(graph, statistics),
     }
 
 
@@ -103,9 +51,9 @@ def _weight_bytes(graph: Graph) -> int:
     return sum(map(graph.weights.length, tensors))
 
 
-def totals(original: Graph, converted: Graph, work: Work) -> Section:
+def totals(original: Graph, converted: Graph, work: Work, precision: Format) -> Section:
     """``work`` is that of the converted graph."""
-    low_nodes = [node for node in converted.nodes if converted.is_low(node)]
+    low_nodes = [node for node in converted.nodes if converted.float_type(node) == precision.onnx_type]
     low_values = {value for value, element_type in converted.types.items() if element_type in LOW_TYPES}
     casts = [node for node in converted.nodes if node.effect is Effect.CAST]
     return {

@@ -13,7 +13,7 @@ from autocast.base.files import AnyPath
 from autocast.report.page import render
 from autocast.report.summary import summary
 
-VERSION = 1
+VERSION = 2
 _PAGE_SUFFIXES = (".html", ".htm")
 
 
@@ -36,7 +36,7 @@ class Report:
 
     @property
     def error(self) -> float | None:
-        """The root mean square, over the feeds, of the worst output's relative error."""
+        """The root mean square, over the feeds, of the worst output's relative error; or the metric's mean."""
         return None if self._record["error"] is None else float(self._record["error"])
 
     def to_dict(self) -> dict[str, Any]:

@@ -1,123 +1,139 @@
-"""A report as a few lines for a terminal."""
+"""A report as a few lines for a terminal. Reports of earlier releases lack some keys."""
 
 from __future__ import annotations
 
-import math
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from autocast.base.errors import counted
-from autocast.verify.verdict import Flips
+from autocast.base.reasons import Reason
+from autocast.report.failure import Record, describe, failure
 
-Record = Mapping[str, Any]
+
+class _Row(NamedTuple):
+    label: str
+    text: str
 
 
 def summary(record: Record) -> str:
-    verb = "Converted {} to {}" if record["kind"] == "conversion" else "Compared {} with {}"
-    rows = [*_verdict(record), *_totals(record)]
-    lines = [verb.format(record["original"], record["converted"]), *(f"  {k:<10}{text}" for k, text in rows)]
-    if reasons := list(_reasons(record)):
+    if record["kind"] == "conversion":
+        lines = [f"Converted {record['original']} to {record['converted']}"]
+    else:
+        lines = [f"Compared {record['original']} with {record['converted']}"]
+    rows = [*_verdict(record), *_data(record), *_totals(record)]
+    lines += [f"  {row.label:<10}{row.text}" for row in rows]
+    reasons = list(_reasons(record))
+    if reasons:
         lines += ["FP32 nodes, by reason:", *reasons]
     if record["trtexec"]:
         lines += ["To build a TensorRT engine:", f"  {record['trtexec']}"]
     return "\n".join(re.sub(r"[\x00-\x1f\x7f]", "?", line) for line in lines)  # names come from the model
 
 
-def failure(record: Record) -> str:
-    """Why a verdict is negative, and which tolerance would pass."""
+def _verdict(record: Record) -> Iterator[_Row]:
     checked = record["verification"]
-    needed = float(checked["needed_tolerance"])
-    worst = max(checked["outputs"], key=lambda output: float(output["worst_error"]))
-    if worst["fault"]:
-        return f"in '{worst['name']}' {worst['fault']} ({worst['worst_sample']}), so no tolerance would pass"
-    if math.isinf(needed):
-        return "a finite value that goes into a decision becomes inf or NaN, so no tolerance would pass"
-    step = 10.0 ** (math.floor(math.log10(needed)) - 1)
-    decisive = (d for d in checked["decisions"] if Flips(d["flipped"], d["total"]).needed_tolerance >= needed)
-    if flips := next(decisive, None):
-        cause = f"'{flips['node']}' makes {flips['flipped']} of its {flips['total']} choices differently,"
-    else:
-        cause = (
-            f"the error is {float(record['error']):.3g} (worst {worst['worst_error']:.3g}, in '{worst['name']}' on "
-            f"{worst['worst_sample']})"
-        )
-    return (
-        f"{cause} against a tolerance of {float(record['tolerance']):g}; "
-        f"--tolerance {math.ceil(needed / step + 1e-9) * step:.2g} would pass"
-    )
-
-
-def _verdict(record: Record) -> Iterator[tuple[str, str]]:
-    if (checked := record["verification"]) is None:
-        yield "Verdict", f"NOT VERIFIED: {record['not_verified']}"
+    if checked is None:
+        yield _Row("Verdict", f"NOT VERIFIED: {record['not_verified']}")
         return
     if record["passed"]:
-        worst = max(float(feed["error"]) for feed in checked["feeds"])
-        tolerance = float(record["tolerance"])
-        yield (
-            "Verdict",
-            f"passed: error {float(record['error']):.2g} (worst feed {worst:.2g}), tolerance {tolerance:g}",
-        )
+        yield from _passed(record)
     else:
-        yield "Verdict", f"FAILED: {failure(record)}"
-    if found := checked["divergence"]:
-        what = (
-            f"overflows (it reaches {found['peak']:.3g} in FP32)"
-            if found["overflows"]
-            else f"is off by {float(found['error']):.2g}"
-        )
-        yield "Breaks at", f"'{found['tensor']}', from the {found['op_type']} '{found['node']}', which {what}"
-    feeds = counted(len(checked["feeds"]), "feed") + (" of RANDOM inputs" if checked["random_inputs"] else "")
+        yield _Row("Verdict", f"FAILED: {failure(record)}")
+    if checked["divergence"]:
+        yield _Row("Breaks at", _divergence(checked["divergence"]))
+    yield _Row("Verified", _method(checked))
+    if checked.get("not_loaded"):
+        yield _Row("Loading", f"not checked: {checked['not_loaded']}")
+    if checked.get("state"):
+        pairs = counted(len(checked["state"]), "output")
+        yield _Row("State", f"{pairs} fed back; only single steps were verified, so drift over many was not measured")
+    if checked["decisions"]:
+        flipped = sum(decision["flipped"] for decision in checked["decisions"])
+        total = sum(decision["total"] for decision in checked["decisions"])
+        text = f"{flipped:,} of {total:,} fall the other way; the error is that with the original's choices"
+        yield _Row("Decisions", text)
+
+
+def _passed(record: Record) -> Iterator[_Row]:
+    checked = record["verification"]
+    worst_feed = max(float(feed["error"]) for feed in checked["feeds"])
+    measure = f"metric {checked['metric']}" if checked.get("metric") else "error"
+    tolerance = f"tolerance {float(record['tolerance']):g}"
+    own = [
+        output for output in checked["outputs"] if output.get("tolerance", record["tolerance"]) != record["tolerance"]
+    ]
+    if own:
+        tolerance += " (" + ", ".join(f"'{output['name']}' {float(output['tolerance']):g}" for output in own[:4]) + ")"
+    yield _Row("Verdict", f"passed: {measure} {float(record['error']):.2g} (worst feed {worst_feed:.2g}), {tolerance}")
+    closest = (checked.get("findings") or [None])[0]
+    if closest is not None and closest["view"] not in ("overall", "metric") and float(closest["severity"]) > 0.5:
+        yield _Row("Closest", describe(closest))
+
+
+def _divergence(found: Record) -> str:
+    if found["overflows"]:
+        what = f"overflows (it reaches {found['peak']:.3g} in FP32)"
+    else:
+        what = f"is off by {float(found['error']):.2g}"
+    when = f" in iteration {found['iteration']}" if found.get("iteration") else ""
+    return f"'{found['tensor']}', from the {found['op_type']} '{found['node']}', which {what}{when}"
+
+
+def _method(checked: Record) -> str:
+    verified = len(checked["feeds"])
+    if "total_feeds" in checked:
+        feeds = f"{verified:,} of {counted(checked['total_feeds'], 'feed')}"
+    else:
+        feeds = counted(verified, "feed")
+    if checked["random_inputs"]:
+        feeds += " of RANDOM inputs"
     if checked["method"] == "emulation":
-        yield "Verified", f"on {feeds}, by emulation (which assumes FP32 accumulation inside each node)"
-    else:
-        yield "Verified", f"on {feeds}, on {checked['method']}"
-    if decisions := checked["decisions"]:
-        flipped, total = (sum(decision[key] for decision in decisions) for key in ("flipped", "total"))
-        yield (
-            "Decisions",
-            f"{flipped:,} of {total:,} fall the other way; the error is that with the original's choices",
-        )
+        return f"on {feeds}, by emulation (which assumes FP32 accumulation inside each node)"
+    return f"on {feeds}, on {checked['method']}"
+
+
+def _data(record: Record) -> Iterator[_Row]:
+    seen = record["calibration"]
+    if not seen:
+        return
+    samples = counted(seen["samples"], "random sample" if seen["random_inputs"] else "sample")
+    unseen = f"; {counted(len(seen['unobserved']), 'tensor')} never had values" if seen["unobserved"] else ""
+    yield _Row("Data", f"{samples} in {counted(seen['feeds'], 'feed')}{unseen}")
+    if seen.get("unexercised"):
+        yield _Row("Untested", "; ".join(seen["unexercised"][:4]))
+
+
+def _totals(record: Record) -> Iterator[_Row]:
+    totals = record["totals"]
+    precision = record["format_limits"]["name"]
+    lowered = sum(node["precision"] == precision for node in record["nodes"])
+    share = "" if totals["low_share"] is None else f"{totals['low_share']:.1%} of multiply-adds, "
+    nodes = f"{lowered:,} of {counted(len(record['nodes']), 'float node')}"
+    yield _Row(precision.upper(), f"{share}{nodes}, with {counted(totals['casts'], 'Cast')}")
+    yield _Row("Weights", f"{_size(totals['weight_bytes']['before'])} -> {_size(totals['weight_bytes']['after'])}")
+    if totals["opset"]["before"] != totals["opset"]["after"]:
+        yield _Row("Opset", f"{totals['opset']['before']} -> {totals['opset']['after']}")
+    scaled = record["rescaling"]
+    if scaled and scaled["tensors"]:
+        changes = f"{counted(len(scaled['tensors']), 'tensor')}, changing {counted(len(scaled['weights']), 'weight')}"
+        yield _Row("Rescaled", f"{changes} by powers of two. To refit or swap weights later, use --no_rescale")
 
 
 def _size(count: int) -> str:
-    unit, scale = next(((u, s) for u, s in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if count >= s), ("bytes", 1))
-    return f"{count / scale:.3g} {unit}"
-
-
-def _totals(record: Record) -> Iterator[tuple[str, str]]:
-    totals, low = record["totals"], record["format_limits"]["name"].upper()
-    if seen := record["calibration"]:
-        kind = "random sample" if seen["random_inputs"] else "sample"
-        unseen = f"; {counted(len(seen['unobserved']), 'tensor')} never had values" if seen["unobserved"] else ""
-        yield "Data", f"{counted(seen['samples'], kind)} in {counted(seen['feeds'], 'feed')}{unseen}"
-    lowered = sum(node["precision"] != "fp32" for node in record["nodes"])
-    share = "" if totals["low_share"] is None else f"{totals['low_share']:.1%} of multiply-adds, "
-    yield (
-        low,
-        f"{share}{lowered:,} of {counted(len(record['nodes']), 'float node')}, with {counted(totals['casts'], 'Cast')}",
-    )
-    yield "Weights", f"{_size(totals['weight_bytes']['before'])} -> {_size(totals['weight_bytes']['after'])}"
-    if totals["opset"]["before"] != totals["opset"]["after"]:
-        yield "Opset", f"{totals['opset']['before']} -> {totals['opset']['after']}"
-    if (scaled := record["rescaling"]) and scaled["tensors"]:
-        yield (
-            "Rescaled",
-            (
-                f"{counted(len(scaled['tensors']), 'tensor')}, changing {counted(len(scaled['weights']), 'weight')} by "
-                "powers of two. To refit or swap weights later, use --no_rescale"
-            ),
-        )
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= scale:
+            return f"{count / scale:.3g} {unit}"
+    return f"{count} bytes"
 
 
 def _reasons(record: Record) -> Iterator[str]:
-    groups: dict[str, list[Record]] = {}
+    by_heading: dict[str, list[Record]] = {}
     for node in record["nodes"]:
         if node["reason"]:
-            groups.setdefault(node["reason"].partition(": ")[0], []).append(node)
-    for heading, nodes in sorted(groups.items(), key=lambda group: -len(group[1])):
+            by_heading.setdefault(Reason.from_stored(node["reason"]).heading, []).append(node)
+    for heading, nodes in sorted(by_heading.items(), key=lambda group: -len(group[1])):
         example = max(nodes, key=lambda node: node["work"])
-        detail = example["reason"].partition(": ")[2]
-        line = f"  {len(nodes):>5}  {heading}{', such as' if len(nodes) > 1 else ', in'} '{example['name']}'"
+        line = f"  {len(nodes):>5}  {heading}, {'such as' if len(nodes) > 1 else 'in'} '{example['name']}'"
+        detail = Reason.from_stored(example["reason"]).detail
         yield f"{line}: {detail}" if detail else line

@@ -19,6 +19,7 @@ _NO_KERNEL = re.compile(r"NOT_IMPLEMENTED|not a registered function/op|No Op reg
 _CPP_LOCATION = re.compile(r"/onnxruntime_src/\S+:\d+ (?:.*?\)(?: const)? (?:\[with .*?\] )?)?")
 _STATUS_PREFIX = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : ")
 _MAX_THREADS = 32
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def _settings(folder: Path | None, tuning: Tuning) -> Any:
     settings.add_session_config_entry("session.disable_quant_qdq", "1")
     settings.add_session_config_entry("session.disable_prepacking", "0" if tuning.pack else "1")
     if folder is not None:
-        settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+        settings.add_session_config_entry(_WEIGHTS_FOLDER, str(folder))
     return settings
 
 
@@ -76,18 +77,48 @@ def _runtime_message(error: Exception) -> str:
     return brief(Exception(text))
 
 
-def _load(model: bytes, folder: Path | None, backend: Backend, tuning: Tuning) -> Any:
-    """An ``InferenceSession``. A model that fails to load with optimisation is tried again without."""
+def _create(model: bytes, settings: Any, backend: Backend) -> Any:
     try:
-        return create_session(model, _settings(folder, tuning), backend)
+        return create_session(model, settings, backend)
     except (AutocastError, MemoryError):
         raise
     except Exception as error:  # ONNX Runtime's errors share no base class
+        error_type = NoKernelError if _NO_KERNEL.search(str(error)) else ModelError
+        raise error_type(f"ONNX Runtime cannot load the model: {_runtime_message(error)}.") from error
+
+
+def _load(model: bytes, folder: Path | None, backend: Backend, tuning: Tuning) -> Any:
+    """An ``InferenceSession``. A model that fails to load with optimisation is tried again without."""
+    try:
+        return _create(model, _settings(folder, tuning), backend)
+    except ModelError as error:
         if not tuning.optimise:
-            error_type = NoKernelError if _NO_KERNEL.search(str(error)) else ModelError
-            raise error_type(f"ONNX Runtime cannot load the model: {_runtime_message(error)}.") from error
+            raise
         logger.debug("Loading again without optimisation: %s", error)
-    return _load(model, folder, backend, replace(tuning, optimise=False))
+    return _create(model, _settings(folder, replace(tuning, optimise=False)), backend)
+
+
+def run_with_defaults(model: bytes, folder: Path | None, feed: dict[str, Any], optimise: bool = True) -> None:
+    """Load a model on the CPU as an application would, with none of this module's tuning, and run one feed."""
+    ort = onnxruntime()
+    settings = ort.SessionOptions()
+    settings.log_severity_level = FATAL_ONLY
+    settings.intra_op_num_threads = min(_cores(), _MAX_THREADS)
+    if not optimise:
+        settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if folder is not None:
+        settings.add_session_config_entry(_WEIGHTS_FOLDER, str(folder))
+    runner = _Runner(_create(model, settings, Backend()))
+    with runner:
+        _infer(runner, feed)
+
+
+def _infer(runner: _Runner, feed: dict[str, Any]) -> dict[str, Any]:
+    try:
+        outputs: dict[str, Any] = runner.infer(feed, check_inputs=False)
+    except Exception as error:
+        raise RunError(_runtime_message(error)) from error
+    return outputs
 
 
 class Session:
@@ -98,11 +129,7 @@ class Session:
         self._runner.activate()
 
     def run(self, feed: dict[str, Any]) -> dict[str, Any]:
-        try:
-            outputs: dict[str, Any] = self._runner.infer(feed, check_inputs=False)
-        except Exception as error:
-            raise RunError(_runtime_message(error)) from error
-        return outputs
+        return _infer(self._runner, feed)
 
     def interrupt(self) -> None:
         """End the runs that other threads have under way, so that Ctrl-C need not wait for them."""

@@ -14,6 +14,7 @@ from autocast.transforms.clamp import clamp_masks
 from autocast.transforms.insert_casts import insert_casts
 from autocast.transforms.redundant_casts import without_redundant_casts
 from autocast.transforms.rescale import Rescaled, rescale
+from autocast.transforms.unfuse import block_broken_norms
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ def apply(graph: Graph, plan: Plan) -> Applied:
     constraints = solve(prepared, options, target_named(options.target))
     converted = insert_casts(prepared, constraints, plan.fp32, options)
     converted = without_redundant_casts(converted, options.precision.onnx_type)
-    return Applied(rescaled, prepared, constraints, converted)
+    return Applied(rescaled, prepared, constraints, block_broken_norms(converted))
 
 
 def _require_names(plan: Plan, key: str, names: Iterable[str], known: Collection[str], noun: str) -> None:

@@ -7,113 +7,142 @@ outputs that follow from it, and on how often it would have chosen otherwise.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from autocast.analysis.dependence import computed_values, size_setters
-from autocast.base.precision import FLOAT, FLOAT_TYPES
+from autocast.base.precision import DOUBLE, FLOAT, FLOAT_TYPES
 from autocast.ir.editor import Editor
 from autocast.ir.graph import Graph
 from autocast.ir.node import Node
 from autocast.ir.weights import Array
+from autocast.verify.tapes import Tapes, can_tape, entries
+
+_CHOICE_TAPE = DOUBLE  # it holds indices, flags and rounded floats exactly
 
 
 @dataclass(frozen=True)
 class Decision:
-    node: Node
-    choice: str  # the output that holds it
-    rank: int | None
+    node: Node  # of the original
+    rank: int | None  # of its choice
     evidence: tuple[int, ...]  # the positions of the inputs that the model computed
 
     @property
-    def values(self) -> list[str]:
-        return [self.choice, *self.node.inputs_at(self.evidence)]
+    def is_taped(self) -> bool:
+        """In a subgraph a decision may be made any number of times, so its values travel on tapes."""
+        return self.node.scope != 0
+
+    def choices(self, output: Array) -> list[Array]:
+        return list(entries(output)) if self.is_taped else [output]
+
+    def evidence_values(self, output: Array) -> Array:
+        if not self.is_taped:
+            return output
+        return np.concatenate([np.zeros(0, output.dtype), *(entry.reshape(-1) for entry in entries(output))])
 
 
-@dataclass(frozen=True)
-class Replay:
-    """A decision, and the names that it has in a replaying model."""
+class Taps(NamedTuple):
+    """The outputs of a model that show one decision."""
 
-    decision: Decision
-    given: str
-    own: str
+    choice: str
     evidence: tuple[str, ...]
 
 
+class Replay(NamedTuple):
+    decision: Decision
+    given: str  # the input that takes the original's choice
+    taps: Taps  # of the model's own choice
+
+
 def find_decisions(graph: Graph) -> list[Decision]:
-    """The decisions of the main graph that depend on heavy operators."""
-    candidates = [node for node in graph.nodes if node.scope == 0 and graph.is_decision(node)]
+    """The decisions that depend on heavy operators."""
+    candidates = [node for node in graph.nodes if _is_replayable(graph, node)]
     if not candidates:
         return []
-    computed, sizes = computed_values(graph), size_setters(graph)
+    computed = computed_values(graph)
+    sizes = size_setters(graph)
     found = []
     for node in candidates:
-        choice = node.outputs[-1]
-        evidence = tuple(i for i, v in enumerate(node.inputs) if v in computed and graph.types.get(v) in FLOAT_TYPES)
-        # A rounded length is never a near tie, and a choice between two floats shows in the result.
-        sets_a_length = choice in sizes and not node.operator.is_filter
-        only_selects = graph.uses(choice) and all(n.op == "Where" and i == 0 for n, i in graph.uses(choice))
-        if (
-            evidence
-            and graph.types.get(choice)
-            and not sets_a_length
-            and not (only_selects and _is_piecewise(graph, node))
-        ):
-            found.append(Decision(node, choice, _rank(graph, choice), evidence))
+        floats = [position for position, value in enumerate(node.inputs) if graph.types.get(value) in FLOAT_TYPES]
+        evidence = tuple(position for position in floats if node.inputs[position] in computed)
+        if evidence and _may_be_a_near_tie(graph, node, sizes):
+            found.append(Decision(node, _rank(graph, node), evidence))
     return found
 
 
-def _rank(graph: Graph, value: str) -> int | None:
-    return None if (shape := graph.shape(value)) is None else len(shape)
+def tap(editor: Editor, decision: Decision, node: Node, choice: str) -> Taps:
+    """Add outputs for a decision's choice and evidence. ``node`` makes the decision in the edited graph."""
+    evidence = node.inputs_at(decision.evidence)
+    if decision.is_taped:
+        evidence_tapes = tuple(Tapes(editor, FLOAT).record(value, node.scope) for value in evidence)
+        return Taps(Tapes(editor, _CHOICE_TAPE).record(choice, node.scope), evidence_tapes)
 
-
-def _is_piecewise(graph: Graph, node: Node) -> bool:
-    """Whether a comparison picks between a tensor and a function of it, as a spelled-out activation does."""
-    return all(
-        set(where.inputs[1:]) & set(node.inputs) and not any(value in graph.constants for value in where.inputs[1:])
-        for where in graph.consumers(node.outputs[-1])
-    )
+    choice_copy = editor.add("Identity", [choice], editor.name("choice"))
+    editor.add_output(choice_copy, editor.graph.types[node.outputs[-1]])
+    copies = tuple(editor.add("Cast", [value], editor.name("evidence"), to=FLOAT) for value in evidence)
+    for copy in copies:
+        editor.add_output(copy, FLOAT)
+    return Taps(choice_copy, copies)
 
 
 def add_replays(graph: Graph, decisions: Sequence[Decision]) -> tuple[Graph, list[Replay]]:
     """The model with each choice as an input, and with its own choice and the evidence as outputs."""
-    pairs = [(d, node) for d in decisions if (node := _counterpart(graph, d)) is not None]
-    if not pairs:
+    counterparts = {decision: counterpart(graph, decision) for decision in decisions}
+    if not any(counterparts.values()):
         return graph, []
-    editor, replays = Editor(graph), []
-    for decision, node in pairs:
+    editor = Editor(graph)
+    replays = []
+    for decision, node in counterparts.items():
+        if node is None:
+            continue
         choice = node.outputs[-1]
-        kind = graph.types[choice]
-        own, given = editor.detach(choice, "own"), editor.add_input(f"{choice}_given", kind)
-        editor.add("Identity", [given], choice)
-        editor.add_output(own, kind)
-        evidence = []
-        for position in decision.evidence:
-            evidence.append(editor.add("Cast", [node.inputs[position]], editor.name("evidence"), to=FLOAT))
-            editor.add_output(evidence[-1], FLOAT)
-        replays.append(Replay(decision, given, own, tuple(evidence)))
+        own = editor.detach(choice, "own")
+        if decision.is_taped:
+            given = Tapes(editor, _CHOICE_TAPE).play(own, choice, graph.types[choice])
+        else:
+            given = editor.add_input(f"{choice}_given", graph.types[choice])
+            editor.add("Identity", [given], choice)
+        replays.append(Replay(decision, given, tap(editor, decision, node, own)))
     return editor.to_graph(), replays
 
 
-def _counterpart(graph: Graph, decision: Decision) -> Node | None:
-    for node in (graph.producers.get(decision.choice), graph.by_name.get(decision.node.name)):
-        if node is not None and node.op == decision.node.op and node.scope == 0 and graph.is_decision(node):
-            # Raising the opset may flatten a node's operands.
-            ranks = {_rank(graph, node.outputs[-1]), decision.rank} - {None}
-            return node if graph.types.get(node.outputs[-1]) and len(ranks) <= 1 else None
+def counterpart(graph: Graph, decision: Decision) -> Node | None:
+    """The node that makes the decision in another form of the model. Converters rename nodes or tensors."""
+    original = decision.node
+    for node in (graph.by_name.get(original.name), graph.producers.get(original.outputs[-1])):
+        if node is None or node.op != original.op or not _is_replayable(graph, node):
+            continue
+        ranks = {_rank(graph, node), decision.rank} - {None}  # raising the opset may flatten a node's operands
+        if len(ranks) <= 1 and (node.scope != 0) == decision.is_taped:
+            return node
     return None
 
 
-def count_flips(decision: Decision, expected: Array, actual: Array) -> tuple[int, int]:
-    """How many choices differ, and of how many. The order of near-equal picks does not count."""
-    if decision.node.operator.is_filter:
-        picks = [set(map(tuple, (a.T if decision.node.op == "NonZero" else a).tolist())) for a in (expected, actual)]
-        return len(picks[0] ^ picks[1]), len(picks[0] | picks[1])
-    if expected.shape != actual.shape:
-        return expected.size, expected.size
-    if decision.node.op == "TopK" and expected.size:
-        both = np.sort(np.concatenate([expected, actual], axis := decision.node.attribute("axis", -1)), axis)
-        return expected.size - int(np.count_nonzero(np.diff(both, axis=axis) == 0)), expected.size
-    return int(np.count_nonzero(expected != actual)), expected.size
+def _is_replayable(graph: Graph, node: Node) -> bool:
+    if not graph.is_decision(node) or not graph.types.get(node.outputs[-1]):
+        return False
+    return node.scope == 0 or can_tape(graph, node)
+
+
+def _rank(graph: Graph, node: Node) -> int | None:
+    shape = graph.shape(node.outputs[-1])
+    return None if shape is None else len(shape)
+
+
+def _may_be_a_near_tie(graph: Graph, node: Node, sizes: Container[str]) -> bool:
+    """A rounded length is never a near tie, and the choice between two nearly equal floats shows in the result."""
+    if node.outputs[-1] in sizes and not node.operator.is_filter:
+        return False
+    uses = graph.uses(node.outputs[-1])
+    return not uses or not all(_picks_a_piece(graph, node, consumer, position) for consumer, position in uses)
+
+
+def _picks_a_piece(graph: Graph, comparison: Node, consumer: Node, position: int) -> bool:
+    """Whether a Where picks between the compared tensor and a function of it, as a spelled-out activation does."""
+    if consumer.op != "Where" or position != 0:
+        return False
+    pieces = consumer.data_inputs
+    return not set(pieces).isdisjoint(comparison.inputs) and not any(map(graph.is_foldable, pieces))

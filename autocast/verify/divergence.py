@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from autocast.analysis.work import Work
 from autocast.base.errors import ModelError, RunError
-from autocast.base.precision import FLOAT_TYPES
+from autocast.base.precision import FLOAT, FLOAT_TYPES
 from autocast.calibration.calibrate import calibrate
-from autocast.calibration.sessions import on_runtime
+from autocast.calibration.sessions import Outputs, on_runtime
 from autocast.ir.editor import Editor
 from autocast.ir.graph import Graph
 from autocast.ir.weights import Array
-from autocast.verify.verdict import Verdict, difference
+from autocast.verify.fills import fill_threshold, real_values
+from autocast.verify.tapes import Tapes, can_tape, entries
+from autocast.verify.verdict import Verdict
 from autocast.verify.verifier import Verifier
+from autocast.verify.views import relative_error
 
 _ELEMENTS_AT_ONCE = 1 << 25
-_MASKED = -1e8  # converters clamp values below this on purpose
 
 
 @dataclass(frozen=True)
@@ -31,77 +33,116 @@ class Divergence:
     overflows: bool
     error: float
     peak: float  # in the original
+    iteration: int = 0  # how often the tensor had been computed before, inside a loop
 
 
 def first_divergence(verifier: Verifier, converted: Graph, verdict: Verdict) -> Divergence | None:
-    """The first tensor of the main graph that overflows on the worst feed, or is as far off as the outputs."""
+    """The first tensor that overflows on the worst feed, or is as far off as the outputs are."""
     (index,) = verdict.worst_feeds(1)
-    threshold = max(verifier.criteria.tolerance, min(max(verdict.feed_errors), 1.0) / 4)
+    # Inner tensors are often a little off without harm.
+    threshold = max(verdict.tolerance, min(max(verdict.feed_errors), 1.0) / 4)
     reference = verifier.reference
-    original, (candidate, replays) = reference.original.graph, verifier.replaying(converted)
-    pairs = _pairs(reference.graph, candidate)
+    original = reference.original.graph
+    candidate, replays = verifier.replaying(converted)
+    counterparts = _counterparts(reference.graph, candidate)
     try:
         work = Work(original, calibrate(reference.original, [index]).shapes)
-        for batch in _batches(list(pairs), work):
-            with on_runtime(_exposing(original, batch).proto, original.weights, reference.backend) as runner:
-                expected = runner.run(reference.feeds[index])
-            with verifier.load(_exposing(candidate, [pairs[v] for v in batch]), replays) as runner:
-                actual = runner.run(verifier.feed(index, replays))
-            for value in batch:
-                error, peak = _error(expected[value], actual[pairs[value]])
-                if error > threshold:
-                    node = reference.graph.producers[value]
-                    overflows = not np.isfinite(actual[pairs[value]]).all() and math.isinf(error)
-                    return Divergence(value, node.name, node.op, overflows, error, peak)
+        for batch in _batches(list(counterparts), work):
+            exposed_original = _Exposed(original, batch)
+            with on_runtime(exposed_original.graph.proto, original.weights, reference.backend) as loaded:
+                expected = exposed_original.read(loaded.run(reference.feeds[index]))
+            exposed_candidate = _Exposed(candidate, [counterparts[value] for value in batch])
+            with verifier.load(exposed_candidate.graph, replays) as loaded:
+                actual = exposed_candidate.read(loaded.run(verifier.feed(index, replays)))
+            found = [_diverging(reference.graph, v, expected[v], actual[counterparts[v]], threshold) for v in batch]
+            if any(found):
+                return _earliest(reference.graph, [divergence for divergence in found if divergence])
     except (RunError, ModelError):
-        pass  # the verdict already says that the run fails
+        pass  # the verdict stands without a place
     return None
 
 
-def _pairs(original: Graph, candidate: Graph) -> dict[str, str]:
-    """Each computed float tensor, and its name in the candidate, found by its node or its own name."""
+class _Exposed:
+    """A graph with more outputs, which show these values each time that they are computed."""
+
+    def __init__(self, graph: Graph, values: Sequence[str]) -> None:
+        editor = Editor(graph)
+        self._plain = [value for value in dict.fromkeys(values) if graph.scope_of[value] == 0]
+        for value in self._plain:
+            if value not in graph.outputs:
+                editor.add_output(value, graph.types[value])
+        inner = [value for value in values if graph.scope_of[value] != 0]
+        self._tapes = {value: Tapes(editor, FLOAT).record(value, graph.scope_of[value]) for value in inner}
+        self.graph = editor.to_graph()
+
+    def read(self, outputs: Outputs) -> Mapping[str, list[Array]]:
+        found = {value: [outputs[value]] for value in self._plain}
+        return found | {value: list(entries(outputs[tape])) for value, tape in self._tapes.items()}
+
+
+def _counterparts(original: Graph, candidate: Graph) -> dict[str, str]:
+    """Each computed float tensor, and its name in the candidate, found by its node or by its own name."""
     pairs = {}
     for node in original.nodes:
-        counterpart = candidate.by_name.get(node.name)
-        same_node = (
-            counterpart is not None
-            and counterpart.op == node.op != "Cast"
-            and len(counterpart.outputs) == len(node.outputs)
-        )
-        for value, other in zip(
-            node.outputs, counterpart.outputs if counterpart and same_node else node.outputs, strict=True
-        ):
-            is_float = original.types.get(value) in FLOAT_TYPES and candidate.types.get(other) in FLOAT_TYPES
-            if is_float and value in original.writers and original.scope_of[value] == 0 == candidate.scope_of[other]:
-                pairs[value] = other
+        if node.is_boundary or node.bodies:
+            continue
+        other = candidate.by_name.get(node.name)
+        names = node.outputs
+        if other is not None and other.op == node.op != "Cast" and len(other.outputs) == len(node.outputs):
+            names = other.outputs
+        for value, name in zip(node.outputs, names, strict=True):
+            if _can_expose(original, value) and _can_expose(candidate, name):
+                pairs[value] = name
     return pairs
 
 
+def _can_expose(graph: Graph, value: str) -> bool:
+    if graph.types.get(value) not in FLOAT_TYPES or value not in graph.producers:
+        return False
+    return graph.scope_of[value] == 0 or can_tape(graph, graph.producers[value])
+
+
 def _batches(values: Sequence[str], work: Work) -> Iterator[list[str]]:
-    batch, size = [], 0.0
+    batch: list[str] = []
+    elements = 0.0
     for value in values:
         batch.append(value)
-        if (size := size + work.elements(value)) > _ELEMENTS_AT_ONCE or value == values[-1]:
+        elements += work.elements(value)
+        if elements > _ELEMENTS_AT_ONCE or value == values[-1]:
             yield batch
-            batch, size = [], 0.0
+            batch, elements = [], 0.0
 
 
-def _exposing(graph: Graph, values: Sequence[str]) -> Graph:
-    editor = Editor(graph)
-    for value in dict.fromkeys(values):
-        if value not in graph.outputs:
-            editor.add_output(value, graph.types[value])
-    return editor.to_graph()
+def _earliest(graph: Graph, found: Sequence[Divergence]) -> Divergence:
+    """In a loop, an error comes back to the first nodes in the next iteration, so there the iteration decides."""
+    scope = graph.scope_of[found[0].tensor]
+    return min((each for each in found if graph.scope_of[each.tensor] == scope), key=lambda each: each.iteration)
 
 
-def _error(expected: Array, actual: Array) -> tuple[float, float]:
-    """The relative error, apart from masks and a rescaling by a power of two; and the original's peak."""
-    if expected.size != actual.size:
-        return math.inf, 0.0
-    actual = actual.reshape(expected.shape)  # raising the opset flattens a Softmax
-    counts = np.isfinite(expected) & (expected > _MASKED)
-    expected, actual = expected[counts].astype(np.float64), actual[counts].astype(np.float64)
-    peak = float(np.abs(expected).max(initial=0))
-    if peak and 0 < (ratio := float(np.abs(actual).max()) / peak) < math.inf:
-        actual = actual / 2.0 ** round(math.log2(ratio))
-    return difference(expected, actual).error, peak
+def _diverging(
+    graph: Graph, value: str, expected: Sequence[Array], actual: Sequence[Array], threshold: float
+) -> Divergence | None:
+    for iteration, (wanted, found) in enumerate(zip(expected, actual, strict=False)):
+        if wanted.size != found.size:
+            error, peak, overflows = math.inf, 0.0, False
+        else:
+            # Converters clamp masks on purpose, and raising the opset flattens a Softmax.
+            real = real_values(wanted, fill_threshold(wanted))
+            is_compared = (wanted > -1e8) if real is None else real
+            wanted, found = wanted[is_compared], found.reshape(wanted.shape)[is_compared]
+            peak = float(np.abs(wanted).max(initial=0))
+            error = relative_error(wanted, _without_rescaling(found, peak))
+            overflows = not np.isfinite(found).all()
+        if error > threshold:
+            node = graph.producers[value]
+            return Divergence(value, node.name, node.op, overflows, error, peak, iteration)
+    return None
+
+
+def _without_rescaling(values: Array, original_peak: float) -> Array:
+    """The values, with any factor that is a power of two taken out."""
+    ratio = float(np.abs(values).max(initial=0)) / original_peak if original_peak else 0
+    if not 0 < ratio < math.inf:
+        return values
+    unscaled: Array = values.astype(np.float64) / 2.0 ** round(math.log2(ratio))
+    return unscaled

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from autocast.analysis.dependence import shape_inputs
 from autocast.base.files import Spool
 from autocast.calibration.original import Original
@@ -18,19 +16,11 @@ from autocast.ir.editor import Editor
 from autocast.ir.graph import Graph
 from autocast.ir.weights import Array
 from autocast.runtime.providers import Backend
-from autocast.verify.decisions import find_decisions
+from autocast.verify.decisions import Decision, Taps, counterpart, find_decisions, tap
 from autocast.verify.emulation import emulate
+from autocast.verify.members import members
 from autocast.verify.randomness import fix_noise
-from autocast.verify.verdict import difference
-
-
-def as_array(output: Any) -> Array:
-    """Any output as one array: a sequence's tensors end to end, a map's values, an empty optional."""
-    if isinstance(output, dict):
-        return np.array(list(output.values()))
-    if isinstance(output, list):
-        return np.concatenate([as_array(item).reshape(-1) for item in output]) if output else np.zeros(0)
-    return np.zeros(0) if output is None else np.asarray(output)
+from autocast.verify.views import relative_error
 
 
 def measurable(graph: Graph, feeds: Feeds, backend: Backend, seed: int) -> Original:
@@ -44,31 +34,55 @@ class Reference:
         self.feeds = feeds
         self.seed = seed
         self.original = measurable(graph, feeds, backend, seed)
-        self.decisions = find_decisions(graph)
-        self._inner_values = [value for decision in self.decisions for value in decision.values]
-        self._stored: dict[int, dict[str, Column]] = {}
+        self.decisions = [found for found in find_decisions(graph) if counterpart(self.original.graph, found)]
+        self._taps: dict[Decision, Taps] = {}
+        self._outputs: dict[int, dict[str, list[Column]]] = {}  # by feed and name, each output's members
+        self._choices: dict[int, dict[Decision, list[Column]]] = {}  # by feed: each choice, then its evidence
         self._spool = Spool()
 
     @property
     def backend(self) -> Backend:
         return self.original.backend
 
-    def value(self, index: int, name: str) -> Array:
-        return self._stored[index][name].read()
+    def member_count(self, index: int, output: str) -> int:
+        return len(self._outputs[index][output])
+
+    def member(self, index: int, output: str, member: int) -> Array:
+        return self._outputs[index][output][member].read()
+
+    def members(self, index: int, output: str) -> list[Array]:
+        return [column.read() for column in self._outputs[index][output]]
+
+    def output(self, index: int, name: str) -> Any:
+        """An output as the user's metric gets it: an array, or for a sequence a list of them."""
+        tensors = self.members(index, name)
+        return tensors[0] if self.graph.types.get(name) else tensors
+
+    def choice(self, index: int, decision: Decision) -> Array:
+        return self._choices[index][decision][0].read()
+
+    def evidence(self, index: int, decision: Decision, number: int) -> Array:
+        return decision.evidence_values(self._choices[index][decision][1 + number].read())
 
     def expose(self, editor: Editor) -> None:
-        """Make outputs of the inner values that verification needs."""
-        for value in dict.fromkeys(self._inner_values):
-            if value not in self.graph.outputs:
-                editor.add_output(value, editor.graph.types[value])
+        """Add outputs for the decisions."""
+        for decision in self.decisions:
+            node = counterpart(editor.graph, decision)
+            assert node is not None
+            self._taps[decision] = tap(editor, decision, node, node.outputs[-1])
 
     def store(self, index: int, outputs: Outputs) -> None:
-        names = dict.fromkeys((*self.graph.outputs, *self._inner_values))
-        self._stored[index] = {name: spooled(as_array(outputs[name]), self._spool) for name in names}
+        self._outputs[index] = {}
+        for name in self.graph.outputs:
+            self._outputs[index][name] = [spooled(tensor, self._spool) for tensor in members(outputs[name])]
+        self._choices[index] = {}
+        for decision, taps in self._taps.items():
+            names = (taps.choice, *taps.evidence)
+            self._choices[index][decision] = [spooled(outputs[name], self._spool) for name in names]
 
     def run_missing(self, indices: Sequence[int]) -> None:
         """Run the original on those of the feeds whose outputs are not yet stored."""
-        missing = [index for index in indices if index not in self._stored]
+        missing = [index for index in indices if index not in self._outputs]
         if not missing:
             return
         editor = Editor(self.original.graph)
@@ -80,14 +94,16 @@ class Reference:
         """How far the outputs for one feed move in FP32, through ONNX Runtime's optimisations alone."""
         # The stored outputs may come from calibration, whose probes prevent some fusions. So either run may differ.
         graph = self.original.graph
-        errors = []
+        errors = [0.0]
         for backend in (self.backend, replace(self.backend, unoptimised=True)):
             with on_runtime(graph.proto, graph.weights, backend, len(self.feeds)) as loaded:
                 outputs = loaded.run(self.feeds[index])
-            errors += [difference(self.value(index, name), as_array(outputs[name])).error for name in graph.outputs]
+            for name in graph.outputs:
+                errors += map(relative_error, self.members(index, name), members(outputs[name]))
         return max(errors)
 
     def disable_optimisations(self) -> None:
         """Run every node as it is written from here on, so that equal graphs give equal bits."""
         self.original = replace(self.original, backend=replace(self.backend, unoptimised=True))
-        self._stored.clear()
+        self._outputs.clear()
+        self._choices.clear()

@@ -1,120 +1,99 @@
-"""How far two models' outputs lie apart. Measuring is kept apart from judging against a tolerance."""
+"""The verdict on one converted model: what was measured, and how that compares with what is allowed."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 
-import numpy as np
 
-from autocast.data.inputs import show
-from autocast.ir.weights import Array
+class View(StrEnum):
+    """The ways of looking at an output's error, which ``docs/accuracy.md`` explains. Their texts are public."""
 
-WORST_FEED_FACTOR = 10  # one feed's error, or the share of flipped decisions, may be this many tolerances
-FORGIVEN_FLIPS = 2  # so that a near tie among a handful of samples proves nothing
-_CHUNK = 1 << 16  # sums of this many FP32 products keep their digits, and the arrays stay in cache
+    OVERALL = "overall"
+    WORST_FEED = "worst feed"
+    FILLS = "fill values"
+    SCALE = "scale"
+    SLICE = "slice"
+    VARIATION = "variation"
+    FLIPS = "flips"
+    ELEMENTS = "elements"
+    METRIC = "metric"
+    FAULT = "fault"
 
 
 @dataclass(frozen=True)
-class Difference:
-    """Of one tensor on one feed."""
+class Finding:
+    """One view of one output or decision."""
 
-    squared: float = 0.0  # of the difference; for integers, the number that differ
-    energy: float = 0.0  # of the original; for integers, their number
-    cosine: float | None = None
-    same_top: tuple[int, int] | None = None  # rows whose largest entry stays in place, and all rows
-    fault: str | None = None
-    is_float: bool = True
+    view: View
+    subject: str  # the name of the output or the decision
+    error: float
+    limit: float
+    detail: str = ""  # where in the subject, or what went wrong
 
     @property
-    def error(self) -> float:
-        if self.fault:
-            return math.inf
-        share = self.squared / max(self.energy, 1e-60)
-        return math.sqrt(share) if self.is_float else share
-
-
-def _sums(expected: Array, actual: Array) -> tuple[float, float, float]:
-    """The squared lengths of the difference, the original and the result."""
-    sums = [0.0, 0.0, 0.0]
-    with np.errstate(all="ignore"):
-        for start in range(0, expected.size, _CHUNK):
-            a, b = expected[start : start + _CHUNK], actual[start : start + _CHUNK]
-            for place, vector in enumerate((b - a, a, b)):
-                sums[place] += float(np.einsum("i,i", vector, vector))
-    return sums[0], sums[1], sums[2]
-
-
-def difference(expected: Array, actual: Array, *, rank: bool = False) -> Difference:
-    if expected.shape != actual.shape:
-        return Difference(fault=f"its shape changes from {show(expected.shape)} to {show(actual.shape)}")
-    if expected.dtype.kind != "f":
-        return Difference(int(np.count_nonzero(expected != actual)), expected.size, is_float=False)
-    a, b = expected.reshape(-1), actual.reshape(-1)
-    squared, energy, result = _sums(a, b)
-    if not math.isfinite(squared + energy + result) or energy < 1e-20:  # beyond what FP32 sums can tell
-        finite = np.isfinite(a)
-        a, b = a[finite].astype(np.float64), b[finite].astype(np.float64)
-        if not np.isfinite(b).all():
-            return Difference(fault="a finite value becomes inf or NaN")
-        squared, energy, result = _sums(a, b)
-    lengths = math.sqrt(energy) * math.sqrt(result)
-    cosine = min((energy + result - squared) / (2 * lengths), 1.0) if lengths else None
-    same_top = None
-    if rank and expected.ndim in (2, 3) and expected.shape[-1] > 1 and expected.size:
-        same = expected.argmax(-1) == actual.argmax(-1)
-        same_top = (int(same.sum()), same.size)
-    return Difference(squared, energy, cosine, same_top)
-
-
-def root_mean_square(errors: Sequence[float]) -> float:
-    return math.hypot(*errors) / math.sqrt(len(errors)) if errors else 0.0
+    def severity(self) -> float:
+        """The error as a multiple of its limit. Up to 1 passes."""
+        return math.inf if math.isinf(self.error) else self.error / self.limit
 
 
 @dataclass
-class Flips:
-    """Of one decision, over all feeds. Its evidence is pooled, because near a tie it may be near zero."""
+class OutputErrors:
+    tolerance: float
+    errors: list[float] = field(default_factory=list)  # for each feed
+    faults: dict[int, str] = field(default_factory=dict)  # by feed: what went wrong beyond any tolerance
+    cosines: list[float] = field(default_factory=list)
+    same_top: int = 0  # the rows whose largest entry stays in place
+    rows: int = 0
 
+
+@dataclass
+class DecisionErrors:
+    tolerance: float
+    errors: list[float] = field(default_factory=list)  # of the floats that go into it, for each feed
     flipped: int = 0
     total: int = 0
-    evidence: list[Difference] = field(default_factory=list)
-
-    @property
-    def evidence_error(self) -> float:
-        if any(part.fault for part in self.evidence):
-            return math.inf
-        return Difference(sum(d.squared for d in self.evidence), sum(d.energy for d in self.evidence)).error
-
-    @property
-    def needed_tolerance(self) -> float:
-        share = max(self.flipped - FORGIVEN_FLIPS, 0) / max(self.total, 1)
-        return max(self.evidence_error, share / WORST_FEED_FACTOR)
 
 
 @dataclass(frozen=True)
 class Verdict:
     feeds: Sequence[int]
-    outputs: Mapping[str, Sequence[Difference]]  # for each output, an entry for each feed
-    decisions: Mapping[str, Flips]
-    evidence_errors: Sequence[float]  # for each feed, the worst error going into a decision
+    tolerance: float  # the one for outputs that have none of their own
+    outputs: Mapping[str, OutputErrors]
+    decisions: Mapping[str, DecisionErrors]
+    feed_errors: Sequence[float]  # for each feed, its worst error, or the user's metric
+    feed_severities: Sequence[float]  # for each feed, its worst view on its own
+    error: float
+    findings: Sequence[Finding]
+    run_failure: str | None = None  # the runtime's own words, if the model does not load or run
+    why_not_loaded: str | None = None  # why the real model could not be tried
 
     @property
-    def feed_errors(self) -> list[float]:
-        """For each feed, the error of its worst output."""
-        return [max(entry.error for entry in entries) for entries in zip(*self.outputs.values(), strict=True)]
-
-    @property
-    def error(self) -> float:
-        evidence = (flips.evidence_error for flips in self.decisions.values())
-        return max([root_mean_square(self.feed_errors), *evidence])
+    def worst(self) -> Finding:
+        return max(self.findings, key=lambda finding: finding.severity)
 
     @property
     def needed_tolerance(self) -> float:
-        """The least tolerance that passes."""
-        decisions = (flips.needed_tolerance for flips in self.decisions.values())
-        return max([self.error, max(self.feed_errors) / WORST_FEED_FACTOR, *decisions])
+        """The least tolerance that passes, if all the other limits grow with it."""
+        return math.inf if self.run_failure else self.worst.severity * self.tolerance
+
+    @property
+    def passed(self) -> bool:
+        return self.run_failure is None and self.worst.severity <= 1 + 1e-9
 
     def worst_feeds(self, count: int) -> list[int]:
-        errors = dict(zip(self.feeds, map(max, self.feed_errors, self.evidence_errors), strict=True))
-        return sorted(self.feeds, key=lambda feed: -errors[feed])[:count]
+        severities = dict(zip(self.feeds, self.feed_severities, strict=True))
+        return sorted(self.feeds, key=lambda feed: -severities[feed])[:count]
+
+
+def failed_run(feeds: Sequence[int], tolerance: float, message: str, failing_feed: int | None = None) -> Verdict:
+    errors = [math.inf] * len(feeds)
+    severities = [math.inf if failing_feed in (None, feed) else 0.0 for feed in feeds]
+    finding = Finding(View.FAULT, "", math.inf, tolerance, message)
+    return Verdict(feeds, tolerance, {}, {}, errors, severities, math.inf, [finding], message)
+
+
+def root_mean_square(errors: Sequence[float]) -> float:
+    return math.hypot(*errors) / math.sqrt(len(errors)) if errors else 0.0

@@ -8,6 +8,7 @@ from autocast.policy.planner import Planner
 from autocast.search.trials import plan_with_only, trials
 from autocast.transforms.apply import apply
 from autocast.transforms.normalize import load_graph
+from autocast.verify.criteria import Criteria
 from tests.cases import flow, numeric, structure  # noqa: F401  (importing a theme registers its cases)
 from tests.cases.kit import CASES
 from tests.support.models import dense, rows
@@ -26,7 +27,7 @@ def example(name):
 def test_a_trial_has_the_error_of_the_conversion_that_it_stands_for(name, low, choices):
     model, data = example(name)
     graph, options = load_graph(model), Options.of(low_precision_type=low)
-    evidence = run_original(Request(graph, options, "original", "converted", data))
+    evidence = run_original(Request(graph, options, "original", "converted", data), Criteria.of(options, graph))
     planner, verifier = Planner(graph, graph.fingerprint, options, evidence.statistics), evidence.verifier
     plan = planner.plan()
     groups = [group for group in planner.groups if choices.random() < 0.7]

@@ -4,7 +4,7 @@ import pytest
 import autocast
 from autocast.transforms.normalize import load_graph
 from autocast.verify.emulation import emulate
-from autocast.verify.verdict import difference
+from autocast.verify.views import relative_error
 from tests.cases.kit import Draw
 from tests.support.models import dense, low_nodes, measure, parse, rows, run, split
 
@@ -105,8 +105,8 @@ def test_a_failure_by_flips_names_the_decision():
     ],
 )
 def test_the_error_of_a_float_tensor(expected, actual, error):
-    assert difference(np.float32(expected), np.float32(actual)).error == pytest.approx(error, rel=1e-5)
+    assert relative_error(np.float32(expected), np.float32(actual)) == pytest.approx(error, rel=1e-5)
 
 
 def test_the_error_of_integers_is_the_share_that_differs():
-    assert difference(np.array([1, 2, 3, 4]), np.array([1, 2, 3, 9])).error == 0.25
+    assert relative_error(np.array([1, 2, 3, 4]), np.array([1, 2, 3, 9])) == 0.25

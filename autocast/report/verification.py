@@ -1,0 +1,85 @@
+"""The report's verdict, and the measurements behind it."""
+
+from __future__ import annotations
+
+import statistics
+from dataclasses import asdict
+
+from autocast.analysis.state import state_pairs
+from autocast.data.feeds import Feeds
+from autocast.report.record import Section
+from autocast.verify.divergence import Divergence
+from autocast.verify.verdict import Finding, OutputErrors, Verdict, View, root_mean_square
+from autocast.verify.verifier import Verifier
+
+_MOST_FINDINGS = 50
+
+
+def unverified(why: str, tolerance: float) -> Section:
+    return {"passed": None, "error": None, "tolerance": tolerance, "not_verified": why, "verification": None}
+
+
+def verified(
+    verdict: Verdict,
+    verifier: Verifier,
+    reachable_tolerance: float | None = None,
+    divergence: Divergence | None = None,
+) -> Section:
+    """``reachable_tolerance`` is that of the most accurate plan that was tried, if that is another."""
+    feeds = verifier.reference.feeds
+    metric = verifier.criteria.metric
+    details = {
+        "method": verifier.runner.name,
+        "reference": str(verifier.reference.backend),
+        "random_inputs": feeds.random,
+        "total_feeds": len(feeds),
+        "metric": None if metric is None else metric.name,
+        "needed_tolerance": verdict.needed_tolerance,
+        "reachable_tolerance": min(reachable_tolerance or verdict.needed_tolerance, verdict.needed_tolerance),
+        "run_failure": verdict.run_failure,
+        "not_loaded": verdict.why_not_loaded,
+        "findings": _findings(verdict),
+        "outputs": [_output(name, errors, verdict, feeds) for name, errors in verdict.outputs.items()],
+        "decisions": [
+            {"node": name, "flipped": each.flipped, "total": each.total, "input_error": root_mean_square(each.errors)}
+            for name, each in verdict.decisions.items()
+        ],
+        "feeds": [
+            {"feed": feed, "source": feeds.label(feed), "error": error}
+            for feed, error in zip(verdict.feeds, verdict.feed_errors, strict=True)
+        ],
+        "state": [pair._asdict() for pair in state_pairs(verifier.reference.graph)],
+        "divergence": None if divergence is None else asdict(divergence),
+    }
+    return {
+        "passed": verdict.passed,
+        "error": verdict.error,
+        "tolerance": verdict.tolerance,
+        "not_verified": None,
+        "verification": details,
+    }
+
+
+def _findings(verdict: Verdict) -> list[Section]:
+    """The worst finding of each view of each subject, worst first."""
+    worst: dict[tuple[View, str], Finding] = {}
+    for finding in sorted(verdict.findings, key=lambda finding: -finding.severity):
+        worst.setdefault((finding.view, finding.subject), finding)
+    listed = list(worst.values())[:_MOST_FINDINGS]
+    return [{**asdict(finding), "view": str(finding.view), "severity": finding.severity} for finding in listed]
+
+
+def _output(name: str, output: OutputErrors, verdict: Verdict, feeds: Feeds) -> Section:
+    worst_error = max(output.errors)
+    worst_feed = verdict.feeds[output.errors.index(worst_error)]
+    return {
+        "name": name,
+        "error": root_mean_square(output.errors),
+        "tolerance": output.tolerance,
+        "worst_error": worst_error,
+        "worst_feed": worst_feed,
+        "worst_sample": feeds.label(worst_feed),
+        "fault": output.faults.get(worst_feed),
+        "cosine_similarity": statistics.fmean(output.cosines) if output.cosines else None,
+        "top1_agreement": output.same_top / output.rows if output.rows else None,
+    }

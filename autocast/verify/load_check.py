@@ -1,0 +1,57 @@
+"""Loads the real converted model as an application would, and runs one feed.
+
+Emulation runs another graph, so it cannot see what ONNX Runtime's optimiser and memory planner make of this one.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from autocast.base.errors import ModelError, NoKernelError, RunError
+from autocast.base.precision import BFLOAT16, FLOAT16
+from autocast.data.inputs import Feed
+from autocast.ir import protos, save
+from autocast.ir.graph import Graph
+from autocast.runtime.session import run_with_defaults
+from autocast.transforms.interface import with_fp32_interface
+
+
+@dataclass(frozen=True)
+class LoadCheck:
+    failure: str | None = None  # in ONNX Runtime's own words
+    why_skipped: str | None = None
+
+
+def load_check(converted: Graph, original: Graph, feed: Feed) -> LoadCheck:
+    try:
+        _run(converted, feed)
+    except (ModelError, RunError) as error:
+        if isinstance(error, NoKernelError) and not _runs(converted, feed, optimise=False):
+            return LoadCheck(why_skipped="the CPU provider has no kernels for its types")
+        if not _runs(original, feed, optimise=True):
+            return LoadCheck(why_skipped="the original does not run with default options either")
+        return LoadCheck(failure=str(error).rstrip("."))
+    return LoadCheck()
+
+
+def _runs(graph: Graph, feed: Feed, optimise: bool) -> bool:
+    try:
+        _run(graph, feed, optimise)
+    except (ModelError, RunError):
+        return False
+    return True
+
+
+def _run(graph: Graph, feed: Feed, optimise: bool = True) -> None:
+    if any(graph.types.get(value) == BFLOAT16 for value in (*graph.inputs, *graph.outputs)):
+        graph = with_fp32_interface(graph)
+    narrowed = dict(feed)
+    for name, value in feed.items():
+        if protos.innermost(graph.declared[name]).tensor_type.elem_type == FLOAT16:
+            with np.errstate(over="ignore"):
+                narrowed[name] = (
+                    [item.astype(np.float16) for item in value] if isinstance(value, list) else value.astype(np.float16)
+                )
+    run_with_defaults(*save.for_runtime(graph.proto, graph.weights), narrowed, optimise)
