@@ -13,6 +13,12 @@ from benchmarks.process import Cost, measure
 from benchmarks.workspace import HERE, Workspace, data
 
 OURS, MODELOPT, ONNXRUNTIME = "autocast", "ModelOpt", "ORT float16"
+_TASKS = {
+    **dict.fromkeys(("resnet50", "vit", "distilgpt2", "smollm2", "gpt2_with_cache", "whisper_decoder"), "top1"),
+    **dict.fromkeys(("minilm", "minilm_unpadded", "flan_t5_encoder", "whisper_encoder"), "cosine"),
+    "detr": "iou",
+    "piper": "log_mel",
+}
 # The converter leaves its Casts out of order, and ONNX Runtime's own way to save sorts them.
 _FLOAT16_SCRIPT = """
 import sys, onnx
@@ -31,13 +37,14 @@ class Run:
     cost: Cost
     quality: dict[str, float]
     fault: str | None
+    task: str = ""
 
     def cells(self) -> list[str]:
-        """Error, multiply-adds, traffic and size, for a table."""
+        """Error, task-level figure, multiply-adds, traffic and size, for a table."""
         error, figures = self.fault or f"{self.quality['error']:.2g}", self.quality
         if not figures:
-            return [error, "", "", ""]
-        return [error, f"{figures['low_macs']:.1%}", f"{figures['traffic']:.2f}", f"{figures['size']:.2f}"]
+            return [error, "", "", "", ""]
+        return [error, self.task, f"{figures['low_macs']:.1%}", f"{figures['traffic']:.2f}", f"{figures['size']:.2f}"]
 
 
 def flags(home: Path, output: Path, samples: Path | None = None) -> list[str | Path]:
@@ -62,17 +69,20 @@ def convert(space: Workspace, converter: str, model: str, *more: str) -> Run:
     print(f"Running {converter} on {model}", *more, file=sys.stderr)
     output.unlink(missing_ok=True)
     cost = measure(command, space.scratch(f"{model}.{converter}.log"))
-    quality, fault = ({}, cost.failure) if cost.failure else _judge(home, output)
-    return Run(converter, model, cost, quality, fault)
+    if cost.failure:
+        return Run(converter, model, cost, {}, cost.failure)
+    return Run(converter, model, cost, *_judge(home, output))
 
 
-def _judge(home: Path, converted: Path) -> tuple[dict[str, float], str | None]:
+def _judge(home: Path, converted: Path) -> tuple[dict[str, float], str | None, str]:
     command = [sys.executable, "-m", "benchmarks.judge", home / "model.onnx", converted, data(home, "eval")]
-    judged = subprocess.run(command, capture_output=True, text=True, cwd=HERE.parent)
+    judged = subprocess.run([*command, _TASKS[home.name]], capture_output=True, text=True, cwd=HERE.parent)
     if judged.returncode:
-        return {}, "invalid model"
+        return {}, "invalid model", ""
     verdict = json.loads(judged.stdout)
     quality = {key: verdict[key] for key in ("error", "low_macs", "traffic", "size")}
     if verdict["mismatched"]:
-        return quality, "wrong length"
-    return quality, "not finite" if verdict["error"] == float("inf") else None
+        return quality, "wrong length", ""
+    if verdict["error"] == float("inf"):
+        return quality, "not finite", ""
+    return quality, None, verdict["task"]

@@ -5,9 +5,10 @@ them, so an overflow that ruins a model on a GPU is invisible there. The judge r
 in FP32 and rounds each tensor that the model declares as FP16 or BF16: 16-bit storage with
 FP32 arithmetic inside a node. It is a yardstick, apart from the product on purpose.
 
-low_macs and traffic count the main graph only.
+low_macs and traffic count the main graph only. TASK names a figure of tasks.py, which sees what one
+relative error is blind to.
 
-    python -m benchmarks.judge ORIGINAL CONVERTED SAMPLES
+    python -m benchmarks.judge ORIGINAL CONVERTED SAMPLES [TASK]
 """
 
 from __future__ import annotations
@@ -24,6 +25,8 @@ import onnx
 import onnx.inliner
 import onnxruntime as ort
 from onnx import TensorProto, helper, numpy_helper
+
+from benchmarks.tasks import TASKS
 
 Feed = dict[str, np.ndarray]
 LOW = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
@@ -44,6 +47,7 @@ class Verdict:
     casts: int  # Cast nodes to or from 16 bits
     size: float  # bytes of weights over the original's
     low_nodes: list[str]  # nodes with a 16-bit output
+    task: str | None  # how well the model still does its job
 
 
 def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
@@ -218,7 +222,7 @@ def relative_error(expected: np.ndarray, actual: np.ndarray) -> float:
     return float(np.linalg.norm(actual - expected) / max(np.linalg.norm(expected), 1e-30))
 
 
-def judge(original: Path, converted: Path, feeds: list[Feed]) -> Verdict:
+def judge(original: Path, converted: Path, feeds: list[Feed], task: str | None = None) -> Verdict:
     onnx.checker.check_model(converted, full_check=True)
     expected, before = run(original, feeds)
     actual, after = run(converted, feeds)
@@ -245,6 +249,7 @@ def judge(original: Path, converted: Path, feeds: list[Feed]) -> Verdict:
         after["casts"],
         after["size"] / max(before["size"], 1),
         after["low_nodes"],
+        TASKS[task](expected, actual) if task else None,
     )
 
 
@@ -256,5 +261,5 @@ def samples(path: Path) -> list[Feed]:
 
 
 if __name__ == "__main__":
-    original, converted, evaluation = map(Path, sys.argv[1:])
-    print(json.dumps(asdict(judge(original, converted, samples(evaluation)))))
+    original, converted, evaluation = map(Path, sys.argv[1:4])
+    print(json.dumps(asdict(judge(original, converted, samples(evaluation), *sys.argv[4:]))))

@@ -20,7 +20,7 @@ def run(space: Workspace, models: Sequence[str]) -> str:
 
 
 def _quality(runs: dict[str, list[Run]]) -> str:
-    head = [text for name in (OURS, MODELOPT) for text in (f"{name}: error", "MACs", "traffic", "size")]
+    head = [text for name in (OURS, MODELOPT) for text in (f"{name}: error", "task", "MACs", "traffic", "size")]
     rows = ([model, *own.cells(), *peer.cells(), plain.cells()[0]] for model, (own, peer, plain) in runs.items())
     return table(["Model", *head, f"{ONNXRUNTIME}: error"], rows)
 

@@ -27,4 +27,4 @@ def run(space: Workspace, models: Sequence[str]) -> str:
     if points:
         (figures := space.scratch("tolerances.json")).write_text(json.dumps(points))
         subprocess.run([space.python("models"), HERE / "plot.py", figures, space.folder / "tolerances.png"], check=True)
-    return table(["Model", "Tolerance", "Error", "MACs", "Traffic", "Size", "Seconds"], rows)
+    return table(["Model", "Tolerance", "Error", "Task", "MACs", "Traffic", "Size", "Seconds"], rows)

@@ -79,7 +79,7 @@ def test_retrained_weights_that_leave_the_format_are_refused_without_data(plan):
         (lambda d: d["options"].update(keep_io_types="no"), "true or false"),
         (lambda d: d["rescaled"].update(h=1.5), "'rescaled.h' must be a whole number"),
         (lambda d: d["masks"].append("h"), "'masks' lists 'h'"),
-        (lambda d: d.update(version=2), "Upgrade autocast"),
+        (lambda d: d.update(version=99), "Upgrade autocast"),
         (lambda d: d.update(graph="0" * 16), "another graph"),
         (lambda d: d.update(format="autocast-report"), "not a plan file"),
     ],

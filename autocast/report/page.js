@@ -47,7 +47,11 @@ function explanation() {
     : `on ${verification.method}`;
   const inputs = verification.random_inputs ? " of random inputs" : "";
   const count = verification.feeds.length;
-  const sentences = [`Measured on ${count} feed${count === 1 ? "" : "s"}${inputs}, ${where}.`];
+  const total = verification.total_feeds ?? count;
+  const sentences = [`Measured on ${count} of ${total} feed${total === 1 ? "" : "s"}${inputs}, ${where}.`];
+  if (verification.metric) sentences.push(`The error is the mean of the metric ${verification.metric}.`);
+  if (verification.run_failure) sentences.push(`The runtime cannot run it: ${verification.run_failure}.`);
+  if (verification.state?.length) sentences.push("Outputs are fed back, and only single steps were verified.");
   const { divergence, needed_tolerance: needed } = verification;
   if (!report.passed && Number.isFinite(Number(needed))) sentences.push(`It needs a tolerance above ${figure(needed)}.`);
   if (divergence) {
@@ -166,6 +170,10 @@ function showAccuracy() {
       [output.name, "name"], figure(output.error), figure(output.worst_error),
       [output.worst_sample + (output.fault ? `: ${output.fault}` : ""), "text"],
       figure(output.cosine_similarity, 7), percent(output.top1_agreement),
+    ]));
+  fillTable("findings", ["View", "Of", "Where", "Error", "Limit"],
+    (verification.findings ?? []).slice(0, 8).map((f) => [
+      f.view, [f.subject, "name"], [f.detail, "text"], [figure(f.error), Number(f.severity) > 1 ? "fp32" : ""], figure(f.limit),
     ]));
   fillTable("decisions", ["Decision", "Falls the other way", "Error of its input"],
     verification.decisions.map((d) => [[d.node, "name"], `${d.flipped} of ${d.total}`, figure(d.input_error)]));

@@ -174,10 +174,10 @@ def test_a_generator_is_verified_in_bounded_memory():
     model = parse("g (float[1,65536] x) => (float[1,65536] y) { y = Tanh (x) }")
     autocast.convert(model, rows(1, 65536))  # so that imports do not count
     tracemalloc.start()
-    report = autocast.convert(model, (rows(1, 65536, seed=seed) for seed in range(120))).report
+    report = autocast.convert(model, (rows(1, 65536, seed=seed) for seed in range(240))).report
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert report.passed and peak < 120 * 65536 * 4 / 5
+    assert report.passed and peak < 240 * 65536 * 4 / 5
 
 
 def test_a_sample_that_the_model_cannot_run_is_named():

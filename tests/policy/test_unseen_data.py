@@ -165,3 +165,16 @@ def test_a_scatter_with_a_reduction_still_runs_on_the_cpu(reduction):
     result = autocast.convert(source, feed)
     np.testing.assert_allclose(run(result.to_proto(), feed)[0], run(source, feed)[0], atol=0.02)
     assert "dense" in low_nodes(result)
+
+
+@pytest.mark.parametrize("mean", ["ReduceMean <axes = [2, 3]> (a)", "GlobalAveragePool (a)"])
+@pytest.mark.parametrize(
+    ("declared", "side", "level", "is_low"),
+    [(256, 256, 0, False), (80, 80, 20, False), ("S", 8, 0, False), (8, 8, 20, True)],
+)
+def test_a_mean_whose_sum_or_count_may_not_fit_stays_fp32(mean, declared, side, level, is_low):
+    text = f"""g (float[1,2,{declared},{declared}] x) => (float[1,2,1,1] y) {{
+        [dense] a = Conv (x, k, b)  [mean] m = {mean}  y = Conv (m, k) }}"""
+    source = parse(text, {"k": Draw().kernel(2, 2, 1, 1), "b": np.float32([level, 1])}, opset=17)
+    lowered = low_nodes(autocast.convert(source, {"x": Draw().normal(2, 2, side, side)}))
+    assert "dense" in lowered and ("mean" in lowered) == is_low

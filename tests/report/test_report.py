@@ -19,7 +19,7 @@ def test_a_report_records_the_verdict_and_each_node():
     assert (nodes["norm_square"]["precision"], nodes["norm_square"]["outputs"]) == ("fp32", {"squares": [0, 4080**2]})
     assert nodes["dense_0"]["reason"] is None and nodes["dense_0"]["work"] == pytest.approx(64 * 64 / 6464)
     assert (record["totals"]["low_share"], record["totals"]["casts"]) == (1, 2)
-    assert record["options"]["verify_samples"] == 64 and record["versions"]["autocast"] == autocast.__version__
+    assert record["options"]["seed"] == 0 and record["versions"]["autocast"] == autocast.__version__
 
 
 def test_a_report_is_strict_json_even_with_infinite_values(tmp_path):

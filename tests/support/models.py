@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from benchmarks.judge import judge
+from benchmarks import judge as yardstick
 from tests.cases.kit import Draw, build, graphs
 
 ROOT = Path(__file__).parents[2]
@@ -82,8 +82,37 @@ def measure(original, converted, feeds):
         paths = [Path(folder) / name for name in ("original.onnx", "converted.onnx")]
         for model, path in zip((original, converted), paths, strict=True):
             onnx.save(model, path)
-        return judge(*paths, feeds)
+        return yardstick.judge(*paths, feeds)
 
 
 def split(data):
     return [{name: array[i : i + 1] for name, array in data.items()} for i in range(len(next(iter(data.values()))))]
+
+
+def outputs(model, feeds):
+    """For each feed, the model's outputs with true 16-bit rounding, by the yardstick."""
+    model = model if isinstance(model, onnx.ModelProto) else model.to_proto()
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(model, Path(folder) / "model.onnx")
+        return yardstick.run(Path(folder) / "model.onnx", feeds)[0]
+
+
+def halved(model, **replaced):
+    """Another converter's all-FP16 model, with some weights replaced."""
+    result = onnx.ModelProto.FromString(model.SerializeToString())
+    for graph in graphs(result.graph):
+        for tensor in graph.initializer:
+            if tensor.data_type == onnx.TensorProto.FLOAT:
+                values = np.asarray(replaced.get(tensor.name, onnx.numpy_helper.to_array(tensor)), np.float16)
+                tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
+        for value in (*graph.input, *graph.output):
+            tensor_type = (
+                value.type.sequence_type.elem_type if value.type.HasField("sequence_type") else value.type
+            ).tensor_type
+            if tensor_type.elem_type == onnx.TensorProto.FLOAT:
+                tensor_type.elem_type = onnx.TensorProto.FLOAT16
+    return result
+
+
+def worst_finding(report):
+    return report.to_dict()["verification"]["findings"][0]
