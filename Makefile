@@ -6,13 +6,13 @@ MESA := $(CURDIR)/.venv-mesa
 SOFTWARE_DRIVER := $(MESA)/share/vulkan/icd.d/lvp_icd.$(shell uname -m).json
 VK_DRIVER_FILES ?= $(SOFTWARE_DRIVER)
 
-.PHONY: demo test lint test-webgpu benchmark
+.PHONY: demo test lint test-webgpu test-tensorrt benchmark
 
 demo: $(VENV)/installed
 	$(BIN)/python -m autocast --onnx_path calib_samples/digits.onnx --calibration_data calib_samples/digits.npz
 
 test: lint
-	$(BIN)/pytest -q -n auto --maxprocesses 4 -m "not webgpu"
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m "not webgpu and not tensorrt"
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -22,6 +22,9 @@ lint: $(VENV)/installed-dev
 
 test-webgpu: $(VENV)/installed-webgpu $(VK_DRIVER_FILES)
 	VK_DRIVER_FILES=$(VK_DRIVER_FILES) ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 $(BIN)/pytest -q -m webgpu
+
+test-tensorrt: $(VENV)/installed-tensorrt
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m tensorrt
 
 benchmark: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks
@@ -37,6 +40,10 @@ $(VENV)/installed-dev: $(VENV)/installed
 
 $(VENV)/installed-webgpu: $(VENV)/installed-dev
 	$(BIN)/python -m pip install --quiet --editable ".[webgpu]"
+	touch $@
+
+$(VENV)/installed-tensorrt: $(VENV)/installed-dev
+	$(BIN)/python -m pip install --quiet --editable ".[tensorrt]"
 	touch $@
 
 $(SOFTWARE_DRIVER):

@@ -60,6 +60,8 @@ def convert(
     providers: Texts | None = None,
     trt_plugins: Paths | None = None,
     trt_plugins_precision: Texts | None = None,
+    check_build: bool = False,
+    profile_shapes: Shapes | None = None,
     input_shapes: Shapes | None = None,
     val_range: ValueRanges | None = None,
     seed: int | None = None,
@@ -88,7 +90,7 @@ def convert(
         rtol: The relative limit of that check.
         metric: Your own error, in place of the built-in one: a function of ``(expected, actual, feed)``, each a dict
             of arrays, or "script.py:function". Its mean over the feeds must be within the tolerance.
-        target: Whose kernels must exist: "any" (the default), "cuda" or "tensorrt".
+        target: Whose kernels and arithmetic count: "any" (the default), "cuda", "tensorrt" or "webgpu".
         opset: Raise the opset to at least this.
         nodes_to_exclude: Keep in FP32 the nodes whose names start with a match of these regular expressions.
         nodes_to_include: Force such nodes to 16 bits. Include beats exclude.
@@ -106,6 +108,8 @@ def convert(
         providers: Where the FP32 model runs: "cpu" (the default), "cuda[:N]", "trt", "dml[:N]" or "webgpu".
         trt_plugins: TensorRT plugin libraries.
         trt_plugins_precision: The types of plugins, such as "Op:fp16" or "Op:[fp16,fp32]:[fp16]".
+        check_build: Build the result with TensorRT, and keep in FP32 the nodes that it refuses.
+        profile_shapes: Shapes that the TensorRT profile must also cover, such as ``{"ids": [1, 512]}``.
         input_shapes: Shapes of random inputs, such as ``{"image": [1, 3, 224, 224]}``.
         val_range: Ranges of random inputs: one pair for all, or a dict of pairs.
         seed: The seed of random inputs and random operators.
@@ -209,6 +213,7 @@ def compare(
     atol: Limits | None = None,
     rtol: Limits | None = None,
     metric: MetricFunction | AnyPath | None = None,
+    target: str | None = None,
     verify_samples: int | None = None,
     verify_on: str | None = None,
     providers: Texts | None = None,
@@ -231,6 +236,7 @@ def compare(
         rtol: The relative limit of that check.
         metric: Your own error, in place of the built-in one: a function of ``(expected, actual, feed)``, each a dict
             of arrays, or "script.py:function". Its mean over the feeds must be within the tolerance.
+        target: Whose arithmetic is emulated: "any" (the default), "cuda", "tensorrt" or "webgpu".
         verify_samples: The most feeds to verify on. By default a budget of work decides.
         verify_on: A real device to verify on, in place of emulation: "cuda[:N]", "trt", "dml[:N]" or "webgpu".
         providers: Where the FP32 model runs: "cpu" (the default), "cuda[:N]", "trt", "dml[:N]" or "webgpu".

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
-import shutil
-import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +11,7 @@ from importlib.util import find_spec
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from autocast.base.errors import AutocastError, ProviderError, UsageError, brief
+from autocast.runtime.gpus import visible_gpus
 
 T = TypeVar("T")
 
@@ -22,17 +20,6 @@ _WORKER_POLL_SECONDS = 0.2
 _TASK_POLL_SECONDS = 2
 _LOOPBACK = "127.0.0.1"
 _ONE_GPU = {"GPU": 1}  # as a Dask resource
-
-
-def visible_gpus() -> list[str]:
-    """The GPUs that this process may use, as ``CUDA_VISIBLE_DEVICES`` would name them."""
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if listed is not None:
-        return [device for device in listed.split(",") if device.strip() not in ("", "-1")]
-    if shutil.which("nvidia-smi") is None:
-        return []
-    query = subprocess.run(["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"], capture_output=True, text=True)
-    return query.stdout.split() if query.returncode == 0 else []
 
 
 class Finished(NamedTuple, Generic[T]):

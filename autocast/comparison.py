@@ -35,7 +35,9 @@ def compare(request: Request, converted: Graph) -> Report:
     divergence = None
     if not verdict.passed and not verdict.run_failure:
         divergence = first_divergence(verifier, converted, verdict)
-    return assemble.comparison(subject, verification.verified(verdict, verifier, divergence=divergence), converted)
+    return assemble.comparison(
+        subject, verification.verified(verdict, verifier, converted, divergence=divergence), converted
+    )
 
 
 def _main_format(converted: Graph, name: str) -> Format:

@@ -102,7 +102,12 @@ class Options:
     target: str = _option(
         "any",
         checks.text,
-        Flag(Group.RESULT, "whose kernels must exist: any (the default), cuda or tensorrt", "NAME"),
+        Flag(
+            Group.RESULT,
+            "whose kernels and arithmetic count: any (the default: cuda and tensorrt), cuda, tensorrt or webgpu",
+            "NAME",
+            commands=_JUDGING,
+        ),
         InPlan.BINDING,
     )
     opset: int | None = _option(
@@ -260,6 +265,15 @@ class Options:
         checks.texts,
         Flag(Group.DEVICES, "TensorRT plugin libraries", "LIBRARY", nargs="*", commands=_RUNNING),
         holds_paths=True,
+    )
+
+    check_build: bool = _option(
+        False, checks.switch, Flag(Group.DEVICES, "build the result with TensorRT; this needs no GPU")
+    )
+    profile_shapes: tuple[str, ...] = _option(
+        (),
+        checks.shapes,
+        Flag(Group.DEVICES, "shapes that the TensorRT profile must also cover: name:[1,512]", "SHAPE", nargs="+"),
     )
 
     input_shapes: tuple[str, ...] = _option(

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from autocast import refusals
 from autocast.analysis.facts import Facts
 from autocast.base.errors import UsageError
+from autocast.calibration.inputs import InputStatistics
+from autocast.calibration.profile import profile, wanted_shapes
+from autocast.checked_search import checked_plan, checked_search
 from autocast.evidence import Evidence, Request, gather_evidence
 from autocast.ir import constraints
 from autocast.ir.check import check
@@ -15,16 +18,16 @@ from autocast.ir.graph import Graph
 from autocast.plan import Plan
 from autocast.policy import overrides
 from autocast.policy.planner import Planner
-from autocast.report import assemble, record, verification
+from autocast.report import assemble, engine, verification
 from autocast.report.report import Report
-from autocast.search.repair import Gate, repair
-from autocast.search.search import search
+from autocast.runtime.builder import Build, Builder
+from autocast.runtime.providers import plugin_paths
 from autocast.targets.target import target_named
 from autocast.transforms import opset
 from autocast.transforms.apply import Applied, apply
+from autocast.verify.build_check import BuildCheck
 from autocast.verify.criteria import Criteria
-
-_MOST_REPAIRS = 32
+from autocast.verify.verdict import Verdict
 
 
 class Conversion(NamedTuple):
@@ -33,38 +36,48 @@ class Conversion(NamedTuple):
     report: Report
 
 
-@dataclass(frozen=True)
-class _Outcome:
+class _Outcome(NamedTuple):
     plan: Plan
     applied: Applied
     facts: Facts
-    verdict: record.Section
+    build: Build | None
+    verdict: Verdict | None = None
+    reachable_tolerance: float | None = None
 
 
 def convert(request: Request) -> Conversion:
     source, options = request.source, request.options
-    target = target_named(options.target)
     criteria = Criteria.of(options, source)
-    overrides.warn_of_unmatched(source, options)
+    builder = Builder.find(plugin_paths(options.trt_plugins)) if options.check_build else None
     graph = _at_final_opset(request)
-    if options.trt_plugins_precision:
-        constraints.solve(graph, options, target)  # refuses a wrong number of types before anything slow
+    _check_options(graph, request)
 
     evidence = gather_evidence(request, criteria)
-    not_verified = verification.unverified(evidence.why_unverified, criteria.tolerance)
+    seen = InputStatistics() if evidence.statistics is None else evidence.statistics.inputs
+    shapes = profile(source, seen, options.profile_shapes)
+    build_check = None if builder is None else BuildCheck(builder, source, shapes)
     if request.plan is None:
-        outcome = _make_plan(request, graph, evidence, not_verified)
+        outcome = _make_plan(request, graph, evidence, build_check)
     else:
-        outcome = _replay_plan(replace(request.plan, options=options), graph, evidence, not_verified)
-    check(outcome.applied.converted.proto, source.proto)
+        outcome = _replay_plan(replace(request.plan, options=options), graph, evidence, build_check)
+
+    converted = outcome.applied.converted
+    check(converted.proto, source.proto)
     if options.force_io_types:
-        refusals.require_low_interface(outcome.applied.converted, options)
-    if outcome.verdict["passed"] is False:
-        refusals.refuse_or_warn(request, outcome.verdict)
+        refusals.require_low_interface(converted, options)
+    if evidence.verifier is None or outcome.verdict is None:
+        verdict = verification.unverified(evidence.why_unverified, criteria.tolerance)
+    else:
+        verdict = verification.verified(outcome.verdict, evidence.verifier, converted, outcome.reachable_tolerance)
+    if verdict["passed"] is False:
+        refusals.refuse_or_warn(request, verdict)
 
     subject = assemble.Subject(source, request.source_name, request.output_name, options, evidence.statistics)
-    report = assemble.conversion(subject, outcome.verdict, outcome.plan, outcome.applied, outcome.facts)
-    return Conversion(outcome.applied.converted, outcome.plan, report)
+    sections = verdict | engine.build_section(outcome.build, build_check)
+    if verdict["passed"] is not False:
+        sections |= engine.command_section(request.output_name, converted, outcome.plan, shapes, outcome.build)
+    report = assemble.conversion(subject, sections, outcome.plan, outcome.applied, outcome.facts)
+    return Conversion(converted, outcome.plan, report)
 
 
 def _at_final_opset(request: Request) -> Graph:
@@ -78,36 +91,37 @@ def _at_final_opset(request: Request) -> Graph:
     return opset.at_least(request.source, request.options.opset)
 
 
-def _make_plan(request: Request, graph: Graph, evidence: Evidence, not_verified: record.Section) -> _Outcome:
+def _check_options(graph: Graph, request: Request) -> None:
+    """Refuse options that do not fit the model, before anything slow."""
+    options = request.options
+    target = target_named(options.target)
+    overrides.warn_of_unmatched(request.source, options)
+    wanted_shapes(graph, options.profile_shapes)
+    if options.trt_plugins_precision:
+        constraints.solve(graph, options, target)
+
+
+def _make_plan(request: Request, graph: Graph, evidence: Evidence, build_check: BuildCheck | None) -> _Outcome:
     options = request.options
     if graph is not request.source:
         options = replace(options, opset=graph.opset)  # so that a replay raises the opset too
     planner = Planner(graph, request.source.fingerprint, options, evidence.statistics)
     if options.force_io_types:
         refusals.check_forced_interface(planner.overridden, is_verified=evidence.verifier is not None)
-    verifier = evidence.verifier
-    if verifier is None:
-        plan = planner.plan()
-        return _Outcome(plan, apply(graph, plan), planner.facts, not_verified)
-
-    for _ in range(_MOST_REPAIRS):
-        best = search(planner, verifier)
-        verdict = verifier.with_load_check(best.applied.converted, best.verdict)
-        if verdict.run_failure is None:
-            break
-        gate = Gate("the runtime", verifier.run_failure)
-        if not repair(planner, best.plan, gate, verdict.run_failure):
-            break
-    section = verification.verified(verdict, verifier, best.reachable_tolerance)
-    return _Outcome(best.plan, best.applied, planner.facts, section)
+    if evidence.verifier is None:
+        plan, build = checked_plan(planner, build_check)
+        return _Outcome(plan, apply(graph, plan), planner.facts, build)
+    best, build = checked_search(planner, evidence.verifier, build_check)
+    return _Outcome(best.plan, best.applied, planner.facts, build, best.verdict, best.reachable_tolerance)
 
 
-def _replay_plan(plan: Plan, graph: Graph, evidence: Evidence, not_verified: record.Section) -> _Outcome:
+def _replay_plan(plan: Plan, graph: Graph, evidence: Evidence, build_check: BuildCheck | None) -> _Outcome:
     applied = apply(graph, plan)
     facts = Facts.gather(graph, plan.options, evidence.statistics).after_rescaling(applied.rescaled)
-    verifier = evidence.verifier
+    verifier, verdict = evidence.verifier, None
     if verifier is None:
         refusals.refuse_overflowing_weights(plan, facts)
-        return _Outcome(plan, applied, facts, not_verified)
-    verdict = verifier.with_load_check(applied.converted, verifier.verify(applied.converted))
-    return _Outcome(plan, applied, facts, verification.verified(verdict, verifier))
+    else:
+        verdict = verifier.with_load_check(applied.converted, verifier.verify(applied.converted))
+    build = None if build_check is None else build_check.build(applied.converted)
+    return _Outcome(plan, applied, facts, build, verdict)

@@ -28,6 +28,7 @@ class Plan:
     fp32: Mapping[str, Reason]  # by node name; every other node that can be 16-bit is
     exponents: Mapping[str, int] = field(default_factory=dict)  # tensor -> k, held as its value / 2^k
     masks: tuple[str, ...] = ()  # constants and inputs that are clamped
+    fp32_arithmetic: Mapping[str, Reason] = field(default_factory=dict)  # 16-bit nodes that compute in FP32
     origin: str = field(default="the plan", compare=False)  # what messages call it
 
     def to_dict(self) -> dict[str, Any]:
@@ -41,6 +42,7 @@ class Plan:
                 "graph": self.graph,
                 "options": options,
                 "fp32": {name: str(reason) for name, reason in self.fp32.items()},
+                "fp32_arithmetic": {name: str(reason) for name, reason in self.fp32_arithmetic.items()},
                 "rescaled": self.exponents,
                 "masks": self.masks,
             }
@@ -55,13 +57,15 @@ class Plan:
     def load(path: AnyPath) -> Plan:
         """Read the plan at ``path``, which this release or an earlier one wrote."""
         root = stored.read_json(path, "plan", VERSION)
-        root.check_keys(("format", "version", "graph", "options", "fp32", "rescaled", "masks"))
+        root.check_keys(("format", "version", "graph", "options", "fp32", "fp32_arithmetic", "rescaled", "masks"))
+        arithmetic = root["fp32_arithmetic"].items() if "fp32_arithmetic" in root.value else []  # since version 2
         return Plan(
             graph=root["graph"].of(str),
             options=_read_options(root["options"]),
             fp32={name: _read_reason(entry) for name, entry in root["fp32"].items()},
             exponents={name: _read_exponent(entry) for name, entry in root["rescaled"].items()},
             masks=tuple(entry.of(str) for entry in root["masks"].elements()),
+            fp32_arithmetic={name: _read_reason(entry) for name, entry in arithmetic},
             origin=str(path),
         )
 

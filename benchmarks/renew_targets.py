@@ -1,11 +1,14 @@
 """Renews the tables of kernels in autocast/targets.
 
-    python benchmarks/renew_targets.py cuda
-    python benchmarks/renew_targets.py cpu
-    python benchmarks/renew_targets.py tensorrt path/to/onnx-tensorrt/docs/operators.md
+    python -m benchmarks.renew_targets cuda
+    python -m benchmarks.renew_targets cpu
+    python -m benchmarks.renew_targets tensorrt path/to/onnx-tensorrt/docs/operators.md
+    python -m benchmarks.renew_targets tensorrt-builder
+    python -m benchmarks.renew_targets webgpu
 
 The first two list ONNX Runtime's kernels. With the GPU wheel, that crashes unless NVIDIA's libraries load,
-so run them on a GPU machine. Only "version" and "kernels" are replaced: check the other keys against the diff.
+so run them on a GPU machine. The last two try ONNX's own operator tests on the real thing, and need no GPU.
+Only what is measured is replaced: check the other keys against the diff.
 """
 
 from __future__ import annotations
@@ -19,6 +22,8 @@ from pathlib import Path
 from typing import Any
 
 import onnx.defs
+
+from benchmarks import probe_kernels
 
 Kernels = dict[str, dict[str, str]]
 
@@ -76,30 +81,41 @@ def from_tensorrt_page(text: str) -> tuple[str, Kernels]:
     return version[1], {op: {name: "1-" for name in _TYPES if name.upper() in listed} for op, listed in rows}
 
 
-def renew(path: Path, version: str, kernels: Kernels) -> None:
+def renew(path: Path, **keys: Any) -> None:
+    """Replace these keys of a target's file, which has a line for each operator."""
+
     def layout(value: Any) -> str:
-        if not isinstance(value, dict):
+        if not isinstance(value, dict) or not value:
             return json.dumps(value)
         return "{\n" + ",\n".join(f"    {json.dumps(k)}: {json.dumps(v)}" for k, v in value.items()) + "\n  }"
 
-    table = json.loads(path.read_text()) | {"version": version, "kernels": {k: v for k, v in kernels.items() if v}}
+    table = json.loads(path.read_text()) | keys
+    table["kernels"] = {op: types for op, types in table["kernels"].items() if types}
     path.write_text("{\n" + ",\n".join(f"  {json.dumps(k)}: {layout(v)}" for k, v in table.items()) + "\n}\n")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("target", choices=("cpu", "cuda", "tensorrt"))
+    parser.add_argument("target", choices=("cpu", "cuda", "tensorrt", "tensorrt-builder", "webgpu"))
     parser.add_argument("page", nargs="?", type=Path)
     arguments = parser.parse_args()
+    if arguments.target == "tensorrt-builder":
+        version, refused = probe_kernels.refused_by_tensorrt()
+        renew(FOLDER / "tensorrt.json", builder_version=version, refused=refused)
+        return
     if arguments.target == "cpu":
-        found = from_onnxruntime("CPUExecutionProvider", ["fp32"])
+        version, kernels = from_onnxruntime("CPUExecutionProvider", ["fp32"])
     elif arguments.target == "cuda":
-        found = from_onnxruntime("CUDAExecutionProvider", list(_TYPES))
+        version, kernels = from_onnxruntime("CUDAExecutionProvider", list(_TYPES))
+    elif arguments.target == "webgpu":
+        version, opsets = probe_kernels.webgpu_opsets(_FIRST_OPSET)
+        newest = onnx.defs.onnx_opset_version()
+        kernels = {op: {t: spans(found, newest) for t, found in types.items() if found} for op, types in opsets.items()}
     elif arguments.page is None:
         parser.error("tensorrt needs the path of operators.md")
     else:
-        found = from_tensorrt_page(arguments.page.read_text(encoding="utf-8"))
-    renew(FOLDER / f"{arguments.target}.json", *found)
+        version, kernels = from_tensorrt_page(arguments.page.read_text(encoding="utf-8"))
+    renew(FOLDER / f"{arguments.target}.json", version=version, kernels=kernels)
 
 
 if __name__ == "__main__":

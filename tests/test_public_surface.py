@@ -13,10 +13,10 @@ from tests.support.models import dense, rows
 RANDOM = "input_shapes val_range seed"
 SHARED = f"""output_path low_precision_type keep_io_types force_io_types tolerance atol rtol metric target opset nodes_to_exclude nodes_to_include
     op_types_to_exclude op_types_to_include data_max init_max init_conversion_max_bytes max_depth_of_reduction no_rescale
-    external_data verify_samples verify_on providers trt_plugins trt_plugins_precision {RANDOM} statistics plan save_plan
+    external_data verify_samples verify_on providers trt_plugins trt_plugins_precision check_build profile_shapes {RANDOM} statistics plan save_plan
     report calibrate_per_node use_standalone_type_inference"""
 CALIBRATE = f"output_path providers trt_plugins {RANDOM} shard workers scheduler"
-COMPARE = f"tolerance atol rtol metric verify_samples verify_on providers trt_plugins {RANDOM} report"
+COMPARE = f"target tolerance atol rtol metric verify_samples verify_on providers trt_plugins {RANDOM} report"
 
 
 def test_the_public_names():

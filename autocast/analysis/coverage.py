@@ -20,13 +20,13 @@ def unexercised(graph: Graph, statistics: Statistics) -> list[str]:
 
 
 def _fixed_flags(statistics: Statistics) -> Iterator[str]:
-    for name, values in statistics.flags.items():
+    for name, values in statistics.inputs.flags.items():
         if len(values) == 1:
             yield f"'{name}' was never {'false' if True in values else 'true'}"
 
 
 def _empty_inputs(statistics: Statistics) -> Iterator[str]:
-    empty = [name for name, shapes in statistics.inputs.items() if not any(map(math.prod, shapes))]
+    empty = [name for name, shapes in statistics.inputs.shapes.items() if not any(map(math.prod, shapes))]
     if empty:
         yield f"{listing(empty, 2)} {'was' if len(empty) == 1 else 'were'} always empty"
 

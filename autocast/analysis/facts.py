@@ -13,7 +13,8 @@ from autocast.analysis.masks import Mask, Sign, find_masks
 from autocast.analysis.ranges import Ranges, complete, weight_ranges
 from autocast.analysis.state import StatePair, state_pairs
 from autocast.analysis.work import Work
-from autocast.calibration.statistics import Shape, Statistics
+from autocast.calibration.inputs import Shape
+from autocast.calibration.statistics import Statistics
 from autocast.ir.constraints import Constraint, Solution, solve
 from autocast.ir.graph import Graph
 from autocast.ir.node import Node

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
-from autocast.calibration.statistics import Shape
+from autocast.calibration.inputs import Shape
 from autocast.ir.graph import Graph
 from autocast.ir.node import Node
 from autocast.ir.operators import HEAVY, WEIGHT, Effect

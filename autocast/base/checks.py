@@ -158,7 +158,7 @@ def _entries(value: Any, flag: str, parse: Callable[[Iterable[str]], object]) ->
 
 
 def shapes(value: Any, flag: str) -> tuple[str, ...]:
-    return _entries(value, flag, syntax.parse_shapes)
+    return _entries(value, flag, lambda entries: syntax.parse_shapes(entries, flag))
 
 
 def plugin_types(value: Any, flag: str) -> tuple[str, ...]:

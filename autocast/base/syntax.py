@@ -72,7 +72,7 @@ def _named_list(text: str) -> _NamedList:
     return _NamedList(match["name"] or "", items)
 
 
-def parse_shapes(entries: Iterable[str]) -> dict[str, tuple[int, ...]]:
+def parse_shapes(entries: Iterable[str], flag: str = "--input_shapes") -> dict[str, tuple[int, ...]]:
     """``name:[1,3,224,224]``, where the name may hold wildcards."""
     shapes = {}
     for entry in entries:
@@ -82,7 +82,7 @@ def parse_shapes(entries: Iterable[str]) -> dict[str, tuple[int, ...]]:
             if not name or not all(0 <= size < _DIMENSION_LIMIT for size in shape):
                 raise ValueError(entry)
         except ValueError:
-            raise UsageError(f"--input_shapes: cannot read '{entry}'. Write 'name:[1,3,224,224]'.") from None
+            raise UsageError(f"{flag}: cannot read '{entry}'. Write 'name:[1,3,224,224]'.") from None
         shapes[name] = shape
     return shapes
 

@@ -9,11 +9,12 @@ import numpy as np
 
 from autocast.base.errors import ModelError
 from autocast.calibration.identity import DataFingerprint
+from autocast.calibration.inputs import Shape
 from autocast.calibration.original import Original
 from autocast.calibration.probes import SHAPE_END, Probes, add_probes
 from autocast.calibration.profile import InputTally
 from autocast.calibration.sessions import Outputs, on_runtime
-from autocast.calibration.statistics import Range, Shape, Statistics, larger
+from autocast.calibration.statistics import Range, Statistics, larger
 from autocast.data.inputs import Feed
 from autocast.ir.editor import Editor
 from autocast.ir.weights import Array
@@ -49,6 +50,8 @@ def calibrate(
             fingerprint.add(feed)
 
     feeds.check(indices, inspect)
+    for shapes in feeds.batch_shapes():
+        inputs.add_batches(shapes)
 
     extremes = _Extremes(probes)
     try:
@@ -67,9 +70,7 @@ def calibrate(
         random=feeds.random,
         ranges=extremes.ranges(),
         shapes=extremes.shapes,
-        inputs=inputs.shapes,
-        shape_values=inputs.values,
-        flags=inputs.flags,
+        inputs=inputs.result(),
     )
 
 

@@ -27,10 +27,10 @@ class _Quantity(NamedTuple):
 # The least value, the largest, the sum of magnitudes and the number of elements.
 # The sum also reveals NaN, which the first two lose.
 _QUANTITIES = (
-    _Quantity("ReduceMin", np.inf),
-    _Quantity("ReduceMax", -np.inf),
-    _Quantity("ReduceSum", 0.0),
-    _Quantity("ReduceSum", 0.0),
+    _Quantity("Min", np.inf),
+    _Quantity("Max", -np.inf),
+    _Quantity("Add", 0.0),
+    _Quantity("Add", 0.0),
 )
 
 
@@ -74,7 +74,6 @@ class _Prober:
         self._editor = editor
         self._graph = editor.graph
         self._flat_shape = editor.add_constant("probe_flat", np.array([-1], np.int64))
-        self._first_axis = editor.add_constant("probe_axis", np.array([0], np.int64))
         self._count_constants: dict[int, str] = {}
         self._tensors_in: dict[int, list[str]] = defaultdict(list)
         self._control_flow_in: dict[int, list[Node]] = defaultdict(list)
@@ -154,19 +153,16 @@ class _Prober:
         return vectors
 
     def _out_of_loop(self, owner: Node) -> Iterator[Readings]:
-        """The body's readings become scan outputs, which are then reduced over the iterations."""
+        """The readings so far are a state of the loop. That takes no memory for each trip, and allows zero trips."""
         (body,) = owner.bodies
         inner = self.probe_scope(body)
-        if not inner.tensors:
+        length = len(inner.tensors)
+        if not length:
             return
         vectors = []
         for vector, quantity in zip(inner.vectors, _QUANTITIES, strict=True):
-            stacked = self._editor.add_scan_output(owner, vector, FLOAT, [len(inner.tensors)])
-            vectors.append(self._reduce_first_axis(quantity.over_iterations, owner.scope, stacked))
+            blank = self._editor.add_constant("probe", np.full(length, quantity.blank, np.float32))
+            so_far = self._editor.add_state_input(owner, blank, FLOAT, [length])
+            combined = self._add(quantity.over_iterations, body, so_far, vector)
+            vectors.append(self._editor.add_state_output(owner, combined, FLOAT, [length]))
         yield Readings(inner.tensors, vectors)
-
-    def _reduce_first_axis(self, op: str, scope: int, value: str) -> str:
-        takes_axes_as_input = self._graph.opset >= (13 if op == "ReduceSum" else 18)
-        if takes_axes_as_input:
-            return self._add(op, scope, value, self._first_axis, keepdims=0)
-        return self._add(op, scope, value, axes=[0], keepdims=0)

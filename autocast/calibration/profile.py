@@ -2,56 +2,138 @@
 
 from __future__ import annotations
 
+import fnmatch
+import math
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from autocast.calibration.statistics import Shape
-from autocast.data.inputs import Feed
+from autocast.base import syntax
+from autocast.base.errors import UsageError, listing, suggestion
+from autocast.calibration.inputs import InputStatistics, Shape, TypicalFeed
+from autocast.data.inputs import Feed, show
 from autocast.ir.graph import Graph
 from autocast.runtime.tensorrt import ShapeRange
 
 _MAX_RANK = 8
-Tallies = Mapping[str, Mapping[Shape, int]]
+_SIZE_CLASSES_PER_OCTAVE = 8
 
 
 class InputTally:
     """Counts the shapes of inputs, and the values of those that are shape tensors or flags."""
 
     def __init__(self, shape_inputs: Collection[str]) -> None:
-        self.shapes: dict[str, Counter[Shape]] = {}
-        self.values: dict[str, Counter[Shape]] = {}
-        self.flags: dict[str, tuple[bool, ...]] = {}
         self._shape_inputs = shape_inputs
+        self._shapes: dict[str, Counter[Shape]] = {}
+        self._values: dict[str, Counter[Shape]] = {}
+        self._flags: dict[str, set[bool]] = {}
+        self._batches: dict[str, Shape] = {}
+        self._typical: dict[int, TypicalFeed] = {}
 
     def add(self, feed: Feed) -> None:
-        for name, array in feed.items():
-            if not isinstance(array, np.ndarray):
-                continue
-            self.shapes.setdefault(name, Counter())[array.shape] += 1
+        arrays = {name: array for name, array in feed.items() if isinstance(array, np.ndarray)}
+        dimensions = {}
+        for name, array in arrays.items():
+            self._shapes.setdefault(name, Counter())[array.shape] += 1
+            dimensions[name] = array.shape
             if array.dtype == bool and array.size == 1:
-                self.flags[name] = tuple(sorted({*self.flags.get(name, ()), bool(array.item())}))
-            looks_like_a_shape = array.dtype.kind == "i" and array.ndim <= 1 and array.size <= _MAX_RANK
-            if name in self._shape_inputs and looks_like_a_shape:
-                self.values.setdefault(name, Counter())[tuple(array.reshape(-1).tolist())] += 1
+                self._flags.setdefault(name, set()).add(bool(array.item()))
+            if name in self._shape_inputs and array.dtype.kind == "i" and array.ndim <= 1 and array.size <= _MAX_RANK:
+                dimensions[name] = tuple(array.reshape(-1).tolist())
+                self._values.setdefault(name, Counter())[dimensions[name]] += 1
+
+        elements = sum(array.size for array in arrays.values())
+        size_class = round(math.log2(elements + 1) * _SIZE_CLASSES_PER_OCTAVE)
+        example = TypicalFeed(1, dimensions)
+        self._typical[size_class] = self._typical.get(size_class, example._replace(feeds=0)).merged(example)
+
+    def add_batches(self, shapes: Mapping[str, Shape]) -> None:
+        """Note the shapes of the user's batches, before they were split into feeds."""
+        for name, shape in shapes.items():
+            self._batches[name] = tuple(map(max, shape, self._batches.get(name, shape)))
+
+    def result(self) -> InputStatistics:
+        flags = {name: tuple(sorted(values)) for name, values in self._flags.items()}
+        return InputStatistics(self._shapes, self._values, flags, self._batches, self._typical)
 
 
-def profile(graph: Graph, shapes: Tallies, values: Tallies) -> dict[str, ShapeRange]:
-    """The least, the usual and the most, for each input that is not static."""
+def profile(graph: Graph, seen: InputStatistics, wanted: Sequence[str] = ()) -> dict[str, ShapeRange]:
+    """A range for each input that is not static. It covers what was ``seen``, and the ``--profile_shapes``."""
+    usual = seen.usual_feed()
+    extra = wanted_shapes(graph, wanted)
     found = {}
     for name in graph.inputs:
-        seen = values.get(name)
-        if not seen and graph.static_shape(name) is None:
-            seen = shapes.get(name)
-        if seen and len(set(map(len, seen))) == 1:
-            axes = list(zip(*seen, strict=True))
-            found[name] = (tuple(map(min, axes)), _median(seen), tuple(map(max, axes)))
+        is_static = graph.static_shape(name) is not None
+        is_shape_tensor = is_static and name in seen.shape_values
+        counts = seen.shape_values[name] if is_shape_tensor else seen.shapes.get(name, {})
+        shapes = [*counts, *(shape for other, shape in extra if other == name)]
+        if name in seen.batches:
+            shapes.append(seen.batches[name])
+        if (is_static and not is_shape_tensor) or len(set(map(len, shapes))) != 1:
+            continue
+        axes = list(zip(*shapes, strict=True))
+        optimal = usual[name] if usual.get(name) in counts else _median(counts or Counter(shapes))
+        found[name] = ShapeRange(tuple(map(min, axes)), optimal, tuple(map(max, axes)))
+    return _with_shared_dimensions(graph, found, extra)
+
+
+def wanted_shapes(graph: Graph, entries: Iterable[str]) -> list[tuple[str, Shape]]:
+    """Each input that ``--profile_shapes`` names, with a shape that fits it."""
+    found = []
+    for entry in entries:
+        for pattern, shape in syntax.parse_shapes([entry], "--profile_shapes").items():
+            names = [pattern] if pattern in graph.inputs else fnmatch.filter(graph.inputs, pattern)
+            if not names:
+                raise UsageError(
+                    f"--profile_shapes: '{pattern}' matches no input. The model takes {listing(graph.inputs, 20)}."
+                    + suggestion(pattern, graph.inputs)
+                )
+            for name in names:
+                _require_fit(graph, name, shape)
+                found.append((name, shape))
     return found
 
 
+def _require_fit(graph: Graph, name: str, shape: Shape) -> None:
+    declared = graph.shape(name)
+    are_values = declared == (len(shape),) and not graph.is_float(name)  # those of a shape tensor
+    if declared is None or are_values:
+        return
+    pairs = zip(declared, shape, strict=False)
+    if len(declared) != len(shape) or any(isinstance(fixed, int) and fixed != size for fixed, size in pairs):
+        raise UsageError(
+            f"--profile_shapes gives '{name}' the shape {show(shape)}, but the model takes {show(declared)}."
+        )
+
+
+def _with_shared_dimensions(
+    graph: Graph, ranges: dict[str, ShapeRange], extra: Sequence[tuple[str, Shape]]
+) -> dict[str, ShapeRange]:
+    """Widen every axis that has the name of a widened one, as a mask's length has that of the tokens."""
+    sizes: dict[str, list[int]] = {}
+    for name, shape in extra:
+        for symbol, size in _named_sizes(graph, name, shape):
+            sizes.setdefault(symbol, []).append(size)
+    widened = {}
+    for name, own in ranges.items():
+        least, most = list(own.min), list(own.max)
+        for axis, dimension in enumerate(graph.shape(name) or ()):
+            if isinstance(dimension, str) and dimension in sizes:
+                least[axis] = min(least[axis], *sizes[dimension])
+                most[axis] = max(most[axis], *sizes[dimension])
+        widened[name] = ShapeRange(tuple(least), own.opt, tuple(most))
+    return widened
+
+
+def _named_sizes(graph: Graph, name: str, shape: Shape) -> Iterator[tuple[str, int]]:
+    for symbol, size in zip(graph.shape(name) or (), shape, strict=False):
+        if isinstance(symbol, str):
+            yield symbol, size
+
+
 def _median(counts: Mapping[Shape, int]) -> Shape:
-    """The median by size. Inputs that share a length then get theirs from the same feeds."""
-    ordered = sorted(counts, key=lambda shape: (np.prod(shape), shape))
+    """The median by size, for statistics that hold no whole feed."""
+    ordered = sorted(counts, key=lambda shape: (math.prod(shape), shape))
     cumulative = np.cumsum([counts[shape] for shape in ordered])
     return ordered[int(np.searchsorted(cumulative, cumulative[-1] / 2))]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -18,10 +18,13 @@ from autocast.ir import protos, save
 from autocast.ir.operators import operator
 from autocast.ir.weights import Weights
 from autocast.runtime.providers import CPU, Backend
+from autocast.runtime.schemas import signature
 from autocast.runtime.session import Session, Tuning
-from autocast.runtime.tensorrt import Engine, ShapeRange
+from autocast.runtime.tensorrt import Engine, Profile
 
 Outputs = dict[str, Any]
+
+_PLUGIN_DOMAIN = "trt.plugins"
 
 # Probes and Casts use one core each, so two feeds at a time keep a CPU busier than one does.
 _CONCURRENT_RUNS = 2
@@ -58,9 +61,23 @@ class LoadedModel:
             return error
 
 
+def with_plugin_domain(model: ModelProto) -> ModelProto:
+    """A copy with every unknown operator in the one domain where ONNX Runtime looks for TensorRT plugins."""
+    model = protos.copy_of(model)
+    opsets = protos.opsets(model)
+    for node in protos.all_nodes(model):
+        if signature(node.domain, node.op_type, opsets.get(node.domain, 1)) is None:
+            node.domain = _PLUGIN_DOMAIN
+    if _PLUGIN_DOMAIN not in opsets:
+        model.opset_import.add(domain=_PLUGIN_DOMAIN, version=1)
+    return model
+
+
 @contextmanager
 def on_runtime(model: ModelProto, weights: Weights, backend: Backend, feeds: int = 1) -> Iterator[LoadedModel]:
     """Load a model in ONNX Runtime. ``feeds`` is how many are going to be run in a row."""
+    if any(provider.kind == "trt" for provider in backend.providers):
+        model = with_plugin_domain(model)
     ops = [node.op_type for node in protos.all_nodes(model)]
     feeds = 1 if backend.unoptimised else feeds
     # A seeded generator moves on with each run, so the runs must keep their order.
@@ -82,7 +99,7 @@ def on_runtime(model: ModelProto, weights: Weights, backend: Backend, feeds: int
 
 @contextmanager
 def on_tensorrt(
-    model: ModelProto, weights: Weights, profile: Mapping[str, ShapeRange], plugins: tuple[str, ...]
+    model: ModelProto, weights: Weights, profile: Profile, plugins: tuple[str, ...]
 ) -> Iterator[LoadedModel]:
     with tempfile.TemporaryDirectory(prefix="autocast-") as folder:
         path = Path(folder) / "model.onnx"

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import reduce
-from typing import Any, TypeVar
+from typing import Any
 
 from autocast.base import stored
 from autocast.base.errors import UsageError
@@ -16,10 +16,9 @@ from autocast.base.files import AnyPath
 from autocast.base.log import warn
 from autocast.base.syntax import parse_shard
 from autocast.calibration.identity import add_data_fingerprints
+from autocast.calibration.inputs import InputStatistics, Shape, merge_tables, read_shapes
 
 VERSION = 2
-Shape = tuple[int, ...]
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,9 +70,7 @@ class Statistics:
     random: bool
     ranges: Mapping[str, Range]  # a tensor that was never seen with values has none
     shapes: Mapping[str, Shape]  # the largest seen, for tensors whose shape is not static
-    inputs: Mapping[str, Mapping[Shape, int]]  # how often each input had each shape
-    shape_values: Mapping[str, Mapping[Shape, int]]  # the same for the values of inputs that set sizes
-    flags: Mapping[str, tuple[bool, ...]] = field(default_factory=dict)  # the values of each input that is one bool
+    inputs: InputStatistics
     attributes: str | None = None  # a fingerprint of the nodes' attributes; format version 1 has none
     data: str | None = None  # and one of the feeds
     shards: tuple[tuple[int, int], ...] = ()  # I and N of the shards that do not yet add up to a whole run
@@ -105,9 +102,7 @@ class Statistics:
                 "shards": [f"{first}/{step}" for first, step in self.shards],
                 "ranges": {name: _stored_range(seen) for name, seen in sorted(self.ranges.items())},
                 "shapes": dict(sorted(self.shapes.items())),
-                "input_shapes": _stored_tallies(self.inputs),
-                "shape_values": _stored_tallies(self.shape_values),
-                "flags": dict(sorted(self.flags.items())),
+                **self.inputs.to_dict(),
             }
         )
         return document
@@ -126,19 +121,15 @@ class Statistics:
             samples=root["samples"].of(int),
             random=root["random"].of(bool),
             ranges={name: _read_range(entry) for name, entry in root["ranges"].items()},
-            shapes={name: entry.integers() for name, entry in root["shapes"].items()},
-            inputs=_read_tallies(root["input_shapes"]),
-            shape_values=_read_tallies(root["shape_values"]),
+            shapes=read_shapes(root["shapes"]),
+            inputs=InputStatistics.from_stored(root),
             shards=tuple(map(_read_shard, root["shards"].elements())),
             origin=str(path),
         )
         if root["version"].value == 1:
             return statistics
         return replace(
-            statistics,
-            flags={name: tuple(value.of(bool) for value in entry.elements()) for name, entry in root["flags"].items()},
-            attributes=_read_fingerprint(root["attributes"]),
-            data=_read_fingerprint(root["data"]),
+            statistics, attributes=_read_fingerprint(root["attributes"]), data=_read_fingerprint(root["data"])
         )
 
     def is_of(self, model: str, attributes: str | None) -> bool:
@@ -161,10 +152,6 @@ def _stored_range(seen: Range) -> dict[str, Any]:
         "loudest_feed": seen.peak_feed,
         "quietest_feed": seen.smallest_feed,
     }
-
-
-def _stored_tallies(table: Mapping[str, Mapping[Shape, int]]) -> dict[str, Any]:
-    return {name: sorted(table[name].items()) for name in sorted(table)}
 
 
 def _read_range(entry: stored.Entry) -> Range:
@@ -201,18 +188,6 @@ def incomplete_shards(shards: Iterable[tuple[int, int]]) -> tuple[tuple[int, int
     return tuple(sorted(counts.elements()))
 
 
-def _read_tallies(table: stored.Entry) -> dict[str, dict[Shape, int]]:
-    tallies: dict[str, dict[Shape, int]] = {}
-    for name, entries in table.items():
-        tallies[name] = {}
-        for entry in entries.elements():
-            if len(entry.elements()) != 2:
-                entry.refuse("must be a shape and a count.")
-            shape, count = entry.elements()
-            tallies[name][shape.integers()] = count.of(int)
-    return tallies
-
-
 def _merge_two(first: Statistics, second: Statistics) -> Statistics:
     if not first.is_of(second.model, second.attributes):
         raise UsageError(f"{first.origin} and {second.origin} are of different models, so they cannot be merged.")
@@ -221,22 +196,11 @@ def _merge_two(first: Statistics, second: Statistics) -> Statistics:
         feeds=first.feeds + second.feeds,
         samples=first.samples + second.samples,
         random=first.random or second.random,
-        ranges=_merge_tables(first.ranges, second.ranges, Range.union),
-        shapes=_merge_tables(first.shapes, second.shapes, larger),
-        inputs=_merge_tables(first.inputs, second.inputs, _add_tallies),
-        shape_values=_merge_tables(first.shape_values, second.shape_values, _add_tallies),
-        flags=_merge_tables(first.flags, second.flags, lambda a, b: tuple(sorted({*a, *b}))),
+        ranges=merge_tables(first.ranges, second.ranges, Range.union),
+        shapes=merge_tables(first.shapes, second.shapes, larger),
+        inputs=first.inputs.merged(second.inputs),
         attributes=first.attributes or second.attributes,
         data=add_data_fingerprints(first.data, second.data) if first.data and second.data else None,
         shards=incomplete_shards(first.shards + second.shards),
         origin=first.origin,
     )
-
-
-def _merge_tables(first: Mapping[str, T], second: Mapping[str, T], join: Callable[[T, T], T]) -> dict[str, T]:
-    in_both = {name: join(first[name], second[name]) for name in first if name in second}
-    return {**first, **second, **in_both}
-
-
-def _add_tallies(first: Mapping[Shape, int], second: Mapping[Shape, int]) -> Mapping[Shape, int]:
-    return dict(Counter(first) + Counter(second))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,6 +20,8 @@ from autocast.data.objects import named_paths, read_sources
 from autocast.ir.graph import Graph
 from autocast.ir.weights import Array
 
+# More rows than this are a data set, and no batch. A lone source is usually one.
+_LARGEST_BATCH, _LARGEST_LONE_BATCH = 1024, 32
 MAX_FEED_BYTES = 2 << 30
 _MAX_NAMES_LISTED = 20
 _MAX_PATHS_LISTED = 3
@@ -83,6 +85,20 @@ class Feeds:
         per_feed = part.layout.samples_per_feed
         remaining = part.layout.samples - feed * per_feed
         return min(per_feed, remaining)
+
+    def batch_shapes(self) -> Iterator[dict[str, tuple[int, ...]]]:
+        """For each source that looks like a real batch, the shapes of the arrays that were split."""
+        most_rows = _LARGEST_BATCH if len(self._parts) > 1 else _LARGEST_LONE_BATCH
+        for part in self._parts:
+            shapes = {}
+            for name, reading in part.layout.readings.items():
+                column = part.columns[name]
+                is_split = reading.mode is Mode.ROWS and not reading.lacks_batch_axis and reading.count <= most_rows
+                if is_split and isinstance(column, Column):
+                    declared = self._inputs[name].shape or ()
+                    if not isinstance(declared[reading.axis], int):
+                        shapes[name] = column.shape
+            yield shapes
 
     def label(self, index: int) -> str:
         """Where a feed comes from, in the user's terms."""

@@ -46,7 +46,7 @@ class Constraints:
 class Kernels(Protocol):
     """What the constraints need to know of a target."""
 
-    def missing_kernel(self, op: str, is_standard: bool, precision: Format, opset: int) -> str | None:
+    def missing_kernel(self, node: Node, op: str, is_standard: bool, precision: Format, opset: int) -> str | None:
         """The title of a runtime that has no 16-bit kernel for the operator."""
 
 
@@ -107,7 +107,7 @@ def unsupported_reason(graph: Graph, node: Node, options: Options, target: Kerne
         return "its only FP32 inputs are parameters"
     if precision.schema_type not in schema.types(main_variable):
         return f"{op} has no {precision.label} form at opset {opset}"
-    runtime = target.missing_kernel(op if node.op == CARRY else node.op, schema.standard, precision, opset)
+    runtime = target.missing_kernel(node, op if node.op == CARRY else node.op, schema.standard, precision, opset)
     if runtime is not None:
         return f"{runtime} has no {precision.label} kernel for {op} at opset {opset}"
     return None

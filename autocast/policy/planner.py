@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Collection, Container, Mapping
 from dataclasses import replace
 
 from autocast.analysis.facts import Facts
@@ -71,8 +71,9 @@ class Planner:
         fp32 = {name: why for name, why in plan.fp32.items() if name in self.graph.by_name}
         return replace(plan, fp32=fp32, exponents={})
 
-    def pin(self, nodes: Iterable[Node], reason: Reason) -> None:
-        """Keep these nodes in FP32 in all later plans."""
+    def pin(self, nodes: Collection[Node], reason: Reason) -> None:
+        """Keep these nodes in FP32 in all later plans, even if the user forced them."""
+        self.forced.difference_update(nodes)
         self._pins |= dict.fromkeys(nodes, reason)
 
     def low_nodes(self, plan: Plan) -> list[Node]:

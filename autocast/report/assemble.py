@@ -11,12 +11,12 @@ from autocast.analysis.ranges import Ranges, complete
 from autocast.analysis.work import Work
 from autocast.base.errors import listing
 from autocast.base.log import warn, warnings_so_far
-from autocast.calibration.profile import profile
-from autocast.calibration.statistics import Shape, Statistics
+from autocast.calibration.inputs import Shape
+from autocast.calibration.statistics import Statistics
 from autocast.ir.graph import Graph
 from autocast.options import Options
 from autocast.plan import Plan
-from autocast.report import record, trtexec
+from autocast.report import record
 from autocast.report.nodes import found_nodes, planned_nodes
 from autocast.report.report import Report
 from autocast.transforms.apply import Applied
@@ -50,19 +50,20 @@ def _work_of(converted: Graph, graph: Graph, shapes: Mapping[str, Shape]) -> Wor
     return Work(converted, renamed)
 
 
-def _report(subject: Subject, kind: str, verdict: record.Section, converted: Graph, **sections: Any) -> Report:
-    seen, low = subject.statistics, subject.options.precision
-    shapes = profile(converted, seen.inputs, seen.shape_values) if seen else {}
-    build = trtexec.command(subject.converted_name, shapes, subject.options.trt_plugins)
+def _report(subject: Subject, kind: str, verdict: record.Section, **sections: Any) -> Report:
+    precision = subject.options.precision
+    limits = {"name": precision.name, "largest": precision.largest, "smallest_normal": precision.smallest_normal}
     return Report(
         {
             "kind": kind,
             "original": subject.original_name,
             "converted": subject.converted_name,
+            "build": None,
+            "trtexec": None,
+            "trtexec_note": None,
             **verdict,
             "warnings": warnings_so_far(),
-            "trtexec": build if verdict["passed"] is not False and subject.options.target != "cuda" else None,
-            "format_limits": {"name": low.name, "largest": low.largest, "smallest_normal": low.smallest_normal},
+            "format_limits": limits,
             "options": subject.options.to_dict(),
             "versions": record.versions(),
             **sections,
@@ -78,12 +79,12 @@ def conversion(subject: Subject, verdict: record.Section, plan: Plan, applied: A
         plan.options.precision,
     )
     nodes = planned_nodes(applied, plan, _after_clamping(facts, plan), Work(applied.prepared, facts.shapes))
+    totals["fp32_arithmetic_share"] = sum(node["work"] for node in nodes if node["fp32_arithmetic"])
     _warn_of_surprises(subject, totals, nodes)
     return _report(
         subject,
         "conversion",
         verdict,
-        applied.converted,
         totals=totals,
         calibration=record.calibration(subject.original, subject.statistics, facts.ranges_with_masks),
         rescaling=record.rescaling(plan, applied.rescaled.weights),
@@ -116,8 +117,9 @@ def _warn_of_surprises(subject: Subject, totals: record.Section, nodes: list[rec
         warn(f"The weights {listing(defaults, 3)} are also inputs, so --keep_io_types stores them in FP32.")
     if not any(node["precision"] != "fp32" for node in nodes) and not totals["low_share"]:
         warn(f"No node went to {low.label}: the result computes what the original does.")
-    elif totals["low_share"] is not None and totals["low_share"] < _LITTLE:
-        warn(f"Only {totals['low_share']:.0%} of the multiply-adds went to {low.label}, so expect little gain.")
+    elif totals["low_share"] is not None and totals["low_share"] + totals["fp32_arithmetic_share"] < _LITTLE:
+        share = totals["low_share"] + totals["fp32_arithmetic_share"]
+        warn(f"Only {share:.0%} of the multiply-adds went to {low.label}, so expect little gain.")
 
 
 def comparison(subject: Subject, verdict: record.Section, converted: Graph) -> Report:
@@ -128,7 +130,6 @@ def comparison(subject: Subject, verdict: record.Section, converted: Graph) -> R
         subject,
         "comparison",
         verdict,
-        converted,
         totals=record.totals(subject.original, converted, work, subject.options.precision),
         calibration=record.calibration(subject.original, subject.statistics, ranges),
         rescaling=None,

@@ -24,7 +24,10 @@ def planned_nodes(applied: Applied, plan: Plan, ranges: Ranges, work: Work) -> l
         if constraints.unsupported or constraints.is_convertible or Constraint.LOW in constraints.operands:
             reason = _why_fp32(node, constraints, plan)
             precision = plan.options.precision.name if reason is None else "fp32"
-            entries.append(_entry(node, precision, reason, ranges, work))
+            entry = _entry(node, precision, reason, ranges, work)
+            if reason is None and node.name in plan.fp32_arithmetic:
+                entry["fp32_arithmetic"] = str(plan.fp32_arithmetic[node.name]) or str(Heading.BY_PLAN)
+            entries.append(entry)
     return entries
 
 
@@ -56,6 +59,7 @@ def _entry(node: Node, precision: str, reason: Reason | None, ranges: Ranges, wo
         "op_type": node.op,
         "precision": precision,
         "reason": None if reason is None else str(reason),
+        "fp32_arithmetic": None,
         "work": work.share([node]),
         "inputs": _bounds(node.inputs, ranges),
         "outputs": _bounds(node.outputs, ranges),

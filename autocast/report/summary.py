@@ -10,6 +10,8 @@ from autocast.base.errors import counted
 from autocast.base.reasons import Reason
 from autocast.report.failure import Record, describe, failure
 
+_LONGEST_COMMAND = 600
+
 
 class _Row(NamedTuple):
     label: str
@@ -21,13 +23,12 @@ def summary(record: Record) -> str:
         lines = [f"Converted {record['original']} to {record['converted']}"]
     else:
         lines = [f"Compared {record['original']} with {record['converted']}"]
-    rows = [*_verdict(record), *_data(record), *_totals(record)]
+    rows = [*_verdict(record), *_data(record), *_totals(record), *_build(record)]
     lines += [f"  {row.label:<10}{row.text}" for row in rows]
     reasons = list(_reasons(record))
     if reasons:
         lines += ["FP32 nodes, by reason:", *reasons]
-    if record["trtexec"]:
-        lines += ["To build a TensorRT engine:", f"  {record['trtexec']}"]
+    lines += _trtexec(record)
     return "\n".join(re.sub(r"[\x00-\x1f\x7f]", "?", line) for line in lines)  # names come from the model
 
 
@@ -43,6 +44,10 @@ def _verdict(record: Record) -> Iterator[_Row]:
     if checked["divergence"]:
         yield _Row("Breaks at", _divergence(checked["divergence"]))
     yield _Row("Verified", _method(checked))
+    narrow = checked.get("with_fp16_accumulators")
+    if narrow is not None and float(narrow) > float(record["tolerance"]):
+        estimate = f"kernels that accumulate in FP16 would need a tolerance of about {float(narrow):.2g}"
+        yield _Row("Caution", f"{estimate}. WebGPU's do, and TensorRT's may: --target webgpu allows for that")
     if checked.get("not_loaded"):
         yield _Row("Loading", f"not checked: {checked['not_loaded']}")
     if checked.get("state"):
@@ -88,6 +93,8 @@ def _method(checked: Record) -> str:
         feeds = counted(verified, "feed")
     if checked["random_inputs"]:
         feeds += " of RANDOM inputs"
+    if checked.get("accumulation") == "fp16":
+        return f"on {feeds}, by emulation (with a model of FP16 accumulation inside MatMul and Conv)"
     if checked["method"] == "emulation":
         return f"on {feeds}, by emulation (which assumes FP32 accumulation inside each node)"
     return f"on {feeds}, on {checked['method']}"
@@ -111,6 +118,10 @@ def _totals(record: Record) -> Iterator[_Row]:
     share = "" if totals["low_share"] is None else f"{totals['low_share']:.1%} of multiply-adds, "
     nodes = f"{lowered:,} of {counted(len(record['nodes']), 'float node')}"
     yield _Row(precision.upper(), f"{share}{nodes}, with {counted(totals['casts'], 'Cast')}")
+    widened = sum(bool(node.get("fp32_arithmetic")) for node in record["nodes"])
+    if widened:
+        work = f"{totals['fp32_arithmetic_share']:.1%} of multiply-adds"
+        yield _Row("", f"{widened:,} of those nodes ({work}) compute in FP32 on 16-bit tensors and weights")
     yield _Row("Weights", f"{_size(totals['weight_bytes']['before'])} -> {_size(totals['weight_bytes']['after'])}")
     if totals["opset"]["before"] != totals["opset"]["after"]:
         yield _Row("Opset", f"{totals['opset']['before']} -> {totals['opset']['after']}")
@@ -118,6 +129,32 @@ def _totals(record: Record) -> Iterator[_Row]:
     if scaled and scaled["tensors"]:
         changes = f"{counted(len(scaled['tensors']), 'tensor')}, changing {counted(len(scaled['weights']), 'weight')}"
         yield _Row("Rescaled", f"{changes} by powers of two. To refit or swap weights later, use --no_rescale")
+
+
+def _build(record: Record) -> Iterator[_Row]:
+    build = record.get("build")
+    if not build:
+        return
+    if build["builds"] and build["kernels"]:
+        found = f"{counted(build['kernels'], 'kernel')}, {counted(build['fused_attention'], 'fused attention block')}"
+        yield _Row("Build", f"{build['builder']} builds it: {found}")
+    elif build["builds"]:
+        yield _Row("Build", f"{build['builder']} builds it")
+    elif build["original_builds"]:
+        yield _Row("Build", f"FAILED: {build['builder']} builds the original, but not this: {build['refusal']}")
+    else:
+        yield _Row("Build", f"not checked: {build['builder']} does not build the original either: {build['refusal']}")
+
+
+def _trtexec(record: Record) -> Iterator[str]:
+    command, note = record["trtexec"], record.get("trtexec_note")
+    if command:
+        yield "To build a TensorRT engine:"
+        if len(command) > _LONGEST_COMMAND:
+            command = f"The command has {len(command):,} characters. A --report has it, under 'trtexec'."
+        yield f"  {command}"
+    if note:
+        yield f"  {note}." if command else f"{note}."
 
 
 def _size(count: int) -> str:

@@ -7,8 +7,10 @@ from dataclasses import asdict
 
 from autocast.analysis.state import state_pairs
 from autocast.data.feeds import Feeds
+from autocast.ir.graph import Graph
 from autocast.report.record import Section
 from autocast.verify.divergence import Divergence
+from autocast.verify.runners import Emulator, Runner
 from autocast.verify.verdict import Finding, OutputErrors, Verdict, View, root_mean_square
 from autocast.verify.verifier import Verifier
 
@@ -22,6 +24,7 @@ def unverified(why: str, tolerance: float) -> Section:
 def verified(
     verdict: Verdict,
     verifier: Verifier,
+    converted: Graph,
     reachable_tolerance: float | None = None,
     divergence: Divergence | None = None,
 ) -> Section:
@@ -30,6 +33,8 @@ def verified(
     metric = verifier.criteria.metric
     details = {
         "method": verifier.runner.name,
+        "accumulation": _accumulation(verifier.runner),
+        "with_fp16_accumulators": verifier.error_with_fp16_accumulators(converted) if verdict.passed else None,
         "reference": str(verifier.reference.backend),
         "random_inputs": feeds.random,
         "total_feeds": len(feeds),
@@ -58,6 +63,12 @@ def verified(
         "not_verified": None,
         "verification": details,
     }
+
+
+def _accumulation(runner: Runner) -> str | None:
+    if not isinstance(runner, Emulator):
+        return None
+    return "fp16" if runner.arithmetic.terms_per_rounding else "fp32"
 
 
 def _findings(verdict: Verdict) -> list[Section]:

@@ -7,15 +7,25 @@ from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from autocast.base.errors import ProviderError, RunError, brief
+from autocast.base.errors import ModelError, ProviderError, RunError, brief
 from autocast.runtime.providers import load_plugins
 
 Shape = tuple[int, ...]
-ShapeRange = tuple[Shape, Shape, Shape]  # TensorRT's min, opt and max
+
+
+class ShapeRange(NamedTuple):
+    """One input of an optimization profile. For a shape tensor these are its values."""
+
+    min: Shape
+    opt: Shape
+    max: Shape
+
+
+Profile = Mapping[str, ShapeRange]
 
 
 def require_tensorrt() -> None:
@@ -23,24 +33,32 @@ def require_tensorrt() -> None:
         raise ProviderError("--verify_on trt needs an NVIDIA GPU and TensorRT's Python package, 'tensorrt'.")
 
 
-class Engine:
-    """An engine that takes the shapes in ``profile``; for a shape tensor these are its values."""
+def build_engine(path: Path, profile: Profile, plugins: Sequence[str], **settings: Any) -> Any:
+    """A serialised engine. ``settings`` go to Polygraphy's ``CreateConfig``."""
+    from polygraphy.backend import trt
 
-    def __init__(self, path: Path, profile: Mapping[str, ShapeRange], plugins: Sequence[str]) -> None:
+    load_plugins(plugins)
+    shapes = trt.Profile()
+    for name, shape_range in profile.items():
+        shapes.add(name, *shape_range)
+    network = trt.NetworkFromOnnxPath(str(path), strongly_typed=True)
+    return trt.engine_bytes_from_network(network, config=trt.CreateConfig(tf32=False, profiles=[shapes], **settings))
+
+
+class Engine:
+    """An engine that takes the shapes in ``profile``."""
+
+    def __init__(self, path: Path, profile: Profile, plugins: Sequence[str]) -> None:
         from polygraphy.backend import trt
 
-        load_plugins(plugins)
-        shapes = trt.Profile()
-        for name, (smallest, usual, largest) in profile.items():
-            shapes.add(name, min=smallest, opt=usual, max=largest)
         try:
             with redirect_stdout(sys.stderr):  # Polygraphy logs to stdout
-                network = trt.NetworkFromOnnxPath(str(path), strongly_typed=True)
-                config = trt.CreateConfig(tf32=False, profiles=[shapes])
-                self._runner = trt.TrtRunner(trt.EngineFromNetwork(network, config=config))
+                self._runner = trt.TrtRunner(trt.EngineFromBytes(build_engine(path, profile, plugins)))
                 self._runner.activate()
+        except ProviderError:
+            raise
         except Exception as error:
-            raise ProviderError(f"TensorRT cannot build an engine for the model: {brief(error)}.") from error
+            raise ModelError(f"TensorRT cannot build an engine for the model: {brief(error)}.") from error
 
     def run(self, feed: dict[str, Any]) -> dict[str, Any]:
         try:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from autocast.base.errors import listing
 from autocast.base.log import warn
@@ -17,31 +18,46 @@ from autocast.search.trials import plan_with_only
 from autocast.transforms.apply import apply
 
 
+class Refusal(NamedTuple):
+    words: str  # the runtime's own
+    node: str | None = None  # if it names one
+
+
 @dataclass(frozen=True)
 class Gate:
     """Something that a result must get through."""
 
     runtime: str
-    refusal: Callable[[Graph], str | None]  # the runtime's own words, if it refuses a model
+    refusal: Callable[[Graph], Refusal | None]
 
 
-def repair(planner: Planner, plan: Plan, gate: Gate, refusal: str) -> bool:
-    """Pin to FP32 the first group of nodes that the gate refuses in 16 bits, and return whether there is one."""
-    free = set(planner.low_nodes(plan)) - planner.forced
-    groups = [[node for node in group if node in free] for group in planner.groups]
-    groups = sorted(filter(None, groups), key=lambda group: group[0].index)
-
-    def is_refused_with(count: int) -> bool:
-        low_nodes = planner.forced.union(*groups[:count])
-        return gate.refusal(apply(planner.graph, plan_with_only(planner, plan, low_nodes)).converted) is not None
-
-    count = bisect.bisect_left(range(len(groups)), True, key=is_refused_with)
-    if count == 0:
-        return False  # it fails with all of them in FP32
-    _pin(planner, groups[count - 1], gate, refusal)
+def repair(planner: Planner, plan: Plan, gate: Gate, refusal: Refusal | None) -> bool:
+    """Pin nodes to FP32 until the gate takes the plan's model, and return whether it then does."""
+    while refusal is not None:
+        nodes = _refused_nodes(planner, plan, gate, refusal)
+        if not nodes:
+            return False
+        names = listing(node.name for node in nodes)
+        warn(f"{names} stays FP32, because {gate.runtime} fails otherwise: {refusal.words}.")
+        reason = Reason(Heading.UNSUPPORTED, f"{gate.runtime} fails with it in 16 bits: {refusal.words}")
+        planner.pin(nodes, reason)
+        plan = replace(plan, fp32={**plan.fp32, **{node.name: reason for node in nodes}})
+        refusal = gate.refusal(apply(planner.graph, plan).converted)
     return True
 
 
-def _pin(planner: Planner, nodes: Sequence[Node], gate: Gate, refusal: str) -> None:
-    warn(f"{listing(node.name for node in nodes)} stays FP32, because {gate.runtime} fails otherwise: {refusal}.")
-    planner.pin(nodes, Reason(Heading.UNSUPPORTED, f"{gate.runtime} fails with it in 16 bits: {refusal}"))
+def _refused_nodes(planner: Planner, plan: Plan, gate: Gate, refusal: Refusal) -> Sequence[Node]:
+    """The group of the node that the runtime names, or else the first group whose 16 bits make it fail."""
+    low_nodes = set(planner.low_nodes(plan))
+    groups = [[node for node in group if node in low_nodes] for group in planner.groups]
+    groups = sorted(filter(None, groups), key=lambda group: group[0].index)
+    for group in groups:
+        if any(node.name == refusal.node for node in group):
+            return group
+
+    def is_refused_with(count: int) -> bool:
+        fewer = plan_with_only(planner, plan, {node for group in groups[:count] for node in group})
+        return gate.refusal(apply(planner.graph, fewer).converted) is not None
+
+    count = bisect.bisect_left(range(len(groups)), True, key=is_refused_with)
+    return groups[count - 1] if count else []

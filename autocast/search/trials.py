@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import cache
 
@@ -20,17 +20,15 @@ from autocast.policy.planner import Planner
 from autocast.search.switched import Edge, SwitchedModel
 from autocast.transforms.apply import apply
 from autocast.verify.emulation import emulate
-from autocast.verify.runners import Emulator
 from autocast.verify.verifier import Verifier
 
 Trial = Callable[[Collection[Node]], float]
 
 
 @contextmanager
-def trials(planner: Planner, plan: Plan, verifier: Verifier, feeds: Sequence[int]) -> Iterator[Trial]:
-    """Yields a function that runs a trial, on any of the nodes that are 16-bit in ``plan``."""
-    start = _switched_trials if isinstance(verifier.runner, Emulator) else _converted_trials
-    with start(planner, plan, verifier, feeds) as run, progress("Searching", None, "trial") as step:
+def cached(trials: AbstractContextManager[Trial]) -> Iterator[Trial]:
+    """The same trials, each run only once, and counted as progress."""
+    with trials as run, progress("Searching", None, "trial") as step:
 
         @cache
         def run_once(low_nodes: frozenset[Node]) -> float:
@@ -41,7 +39,8 @@ def trials(planner: Planner, plan: Plan, verifier: Verifier, feeds: Sequence[int
 
 
 @contextmanager
-def _switched_trials(planner: Planner, plan: Plan, verifier: Verifier, feeds: Sequence[int]) -> Iterator[Trial]:
+def switched_trials(planner: Planner, plan: Plan, verifier: Verifier, feeds: Sequence[int]) -> Iterator[Trial]:
+    """A trial may take any of the nodes that are 16-bit in ``plan``."""
     facts = planner.facts
     edges_of = {node: _rounded_edges(facts, node, Constraint.FOLLOWS) for node in planner.low_nodes(plan)}
     always_rounded = [edge for node in facts.constraints for edge in _rounded_edges(facts, node, Constraint.LOW)]
@@ -74,11 +73,13 @@ def _rounded_edges(facts: Facts, node: Node, kind: Constraint) -> list[Edge]:
 
 
 @contextmanager
-def _converted_trials(planner: Planner, plan: Plan, verifier: Verifier, feeds: Sequence[int]) -> Iterator[Trial]:
+def converted_trials(
+    planner: Planner, plan_for: Callable[[Collection[Node]], Plan], verifier: Verifier, feeds: Sequence[int]
+) -> Iterator[Trial]:
     """A device's error arises inside its kernels too, so each trial is a real conversion."""
 
-    def trial(low_nodes: Collection[Node]) -> float:
-        converted = apply(planner.graph, plan_with_only(planner, plan, set(low_nodes))).converted
+    def trial(nodes: Collection[Node]) -> float:
+        converted = apply(planner.graph, plan_for(nodes)).converted
         graph, replays = verifier.replaying(converted)
         with verifier.load(graph, replays) as loaded:
             return verifier.measure(loaded, replays, feeds).needed_tolerance

@@ -3,26 +3,36 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib import resources
 
 from autocast.base.errors import UsageError, suggestion
 from autocast.base.precision import FP16, Format
+from autocast.ir.node import Node
 
 ANY = "any"
+_IN_ANY = ("cuda", "tensorrt")
 _FOLDER = resources.files("autocast.targets")
 _CPU = "cpu"  # not a target to choose: it says what `any` must also load on, and what can be measured
 
 
 @dataclass(frozen=True)
+class Arithmetic:
+    """What 16-bit kernels round inside a node."""
+
+    terms_per_rounding: int | None = None  # of the running sum of a MatMul or a Conv; None if that is FP32
+    narrow_means: frozenset[str] = frozenset()  # the operators that hold their sum and their count in 16 bits
+
+
+@dataclass(frozen=True)
 class Runtime:
-    name: str
     title: str
     runs_contrib: bool  # whether it runs ONNX Runtime's own operators at all
     kernels: Mapping[str, Mapping[str, str]]  # operator -> type -> opsets, such as "7-21,23-"
-    fails_in_fp16: tuple[str, ...]
+    refused: Mapping[str, Mapping[str, Sequence[int]]]  # operator -> type -> the optional inputs that it fails with
+    arithmetic: Arithmetic
 
     def has_kernel(self, op: str, type_name: str, opset: int) -> bool:
         spans = self.kernels.get(op, {}).get(type_name, "")
@@ -32,6 +42,11 @@ class Runtime:
                 return True
         return False
 
+    def refuses(self, op: str, type_name: str, node: Node) -> bool:
+        """Whether it fails on the node in spite of a kernel. With no inputs listed, it does so on every form."""
+        inputs = self.refused.get(op, {}).get(type_name)
+        return inputs is not None and (not inputs or any(map(node.input, inputs)))
+
 
 @dataclass(frozen=True)
 class Target:
@@ -40,18 +55,29 @@ class Target:
     name: str
     runtimes: tuple[Runtime, ...]
 
-    def missing_kernel(self, op: str, is_standard: bool, precision: Format, opset: int) -> str | None:
-        """The title of a runtime that has no 16-bit kernel for the operator."""
+    @property
+    def arithmetic(self) -> Arithmetic:
+        """The least accurate of its runtimes'."""
+        kinds = [runtime.arithmetic for runtime in self.runtimes]
+        steps = [kind.terms_per_rounding for kind in kinds if kind.terms_per_rounding]
+        return Arithmetic(min(steps, default=None), frozenset().union(*(kind.narrow_means for kind in kinds)))
+
+    @property
+    def includes_tensorrt(self) -> bool:
+        return self.name in (ANY, "tensorrt")
+
+    def missing_kernel(self, node: Node, op: str, is_standard: bool, precision: Format, opset: int) -> str | None:
+        """The title of a runtime that has no 16-bit kernel for the node, whose operator is ``op``."""
         runtimes = self.runtimes
         if not is_standard:
             op = f"com.microsoft.{op}"  # some contrib operators share a standard one's name
-        if self.name == ANY and precision == FP16 and op in _runtime(_CPU).fails_in_fp16:
-            return _runtime(_CPU).title
+        if self.name == ANY and precision == FP16 and runtime_named(_CPU).refuses(op, FP16.name, node):
+            return runtime_named(_CPU).title
         if self.name == ANY and not is_standard:
             # A model with a contrib operator runs on ONNX Runtime alone, so only that has a say.
             runtimes = tuple(runtime for runtime in runtimes if runtime.runs_contrib)
         for runtime in runtimes:
-            if not runtime.has_kernel(op, precision.name, opset):
+            if not runtime.has_kernel(op, precision.name, opset) or runtime.refuses(op, precision.name, node):
                 return runtime.title
         return None
 
@@ -59,24 +85,30 @@ class Target:
         """Whether raising the opset leaves the operator without an FP32 kernel that it had."""
         return any(
             runtime.has_kernel(op, "fp32", old_opset) and not runtime.has_kernel(op, "fp32", new_opset)
-            for runtime in (*self.runtimes, _runtime(_CPU))
+            for runtime in (*self.runtimes, runtime_named(_CPU))
         )
 
 
 @cache
 def target_named(name: str) -> Target:
+    if name == ANY:
+        return Target(name, tuple(map(runtime_named, _IN_ANY)))
     files = sorted(file.name for file in _FOLDER.iterdir() if file.name.endswith(".json"))
     known = [file.removesuffix(".json") for file in files]
     known.remove(_CPU)
-    if name == ANY:
-        return Target(name, tuple(map(_runtime, known)))
     if name not in known:
-        raise UsageError(f"--target must be any, {' or '.join(known)}, not '{name}'.{suggestion(name, known)}")
-    return Target(name, (_runtime(name),))
+        raise UsageError(f"--target must be one of any, {', '.join(known)}, not '{name}'.{suggestion(name, known)}")
+    return Target(name, (runtime_named(name),))
 
 
 @cache
-def _runtime(name: str) -> Runtime:
+def runtime_named(name: str) -> Runtime:
     table = json.loads((_FOLDER / f"{name}.json").read_text(encoding="utf-8"))
-    kernels = table["kernels"] | table.get("added", {})
-    return Runtime(name, table["title"], table["contrib"], kernels, tuple(table.get("no_fp16", ())))
+    inside = table.get("arithmetic", {})
+    return Runtime(
+        title=table["title"],
+        runs_contrib=table["contrib"],
+        kernels=table["kernels"] | table.get("added", {}),
+        refused=table.get("refused", {}),
+        arithmetic=Arithmetic(inside.get("terms_per_rounding"), frozenset(inside.get("narrow_means", ()))),
+    )

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from autocast.base.errors import UsageError, suggestion
 from autocast.ir.constraints import Solution, solve
 from autocast.ir.graph import Graph
+from autocast.ir.operators import HEAVY, TOTALLING
 from autocast.plan import Plan
 from autocast.targets.target import target_named
 from autocast.transforms.clamp import clamp_masks
+from autocast.transforms.fp32_arithmetic import with_fp32_arithmetic
 from autocast.transforms.insert_casts import insert_casts
 from autocast.transforms.redundant_casts import without_redundant_casts
 from autocast.transforms.rescale import Rescaled, rescale
@@ -38,11 +40,14 @@ def apply(graph: Graph, plan: Plan) -> Applied:
         plan, "masks", plan.masks, {*graph.literals(), *graph.floats(graph.inputs)}, "FP32 constant or input"
     )
     _require_names(plan, "fp32", plan.fp32, graph.by_name, "node")
+    heavy = [node.name for node in graph.nodes if node.effect in HEAVY or node.effect in TOTALLING]
+    _require_names(plan, "fp32_arithmetic", plan.fp32_arithmetic, heavy, "product or sum")
     prepared = clamp_masks(graph, plan.masks, options.precision.mask_limit)
 
     constraints = solve(prepared, options, target_named(options.target))
     converted = insert_casts(prepared, constraints, plan.fp32, options)
     converted = without_redundant_casts(converted, options.precision.onnx_type)
+    converted = with_fp32_arithmetic(converted, plan.fp32_arithmetic, options.precision)
     return Applied(rescaled, prepared, constraints, block_broken_norms(converted))
 
 

@@ -21,7 +21,7 @@ _MILESTONES = (13, 19, 22)
 _WORTH_RAISING_FOR = HEAVY | QUANTIZING | {Effect.INTERFACE}
 _SET_ASIDE = "autocast.set_aside"
 # ONNX's converter does not carry these operators into these opsets with their meaning intact.
-_BROKEN_AT = {"GroupNormalization": 21}
+_BROKEN_AT = {"GroupNormalization": 21, "Scan": 9}
 if tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24):
     _BROKEN_AT |= {"Resize": 11, "Upsample": 11, "Hardmax": 13}
 

@@ -15,6 +15,7 @@ from autocast.ir.graph import Graph
 from autocast.options import Options
 from autocast.runtime.providers import Backend, plugin_paths, select
 from autocast.runtime.tensorrt import require_tensorrt
+from autocast.targets.target import Arithmetic, target_named
 from autocast.transforms.interface import with_fp32_interface
 from autocast.verify.emulation import emulate
 
@@ -41,10 +42,13 @@ class Runner(Protocol):
 class Emulator:
     """Runs the emulated model where the original ran."""
 
+    arithmetic: Arithmetic
+    seed: int
     name: str = "emulation"
 
     def load(self, graph: Graph, workload: Workload) -> AbstractContextManager[LoadedModel]:
-        return on_runtime(emulate(graph).proto, graph.weights, workload.reference_backend, workload.count)
+        emulated = emulate(graph, self.arithmetic, self.seed)
+        return on_runtime(emulated.proto, graph.weights, workload.reference_backend, workload.count)
 
 
 @dataclass(frozen=True)
@@ -72,7 +76,7 @@ class TensorRT:
         tally = InputTally(shape_inputs(graph))
         for feed in workload.feeds:
             tally.add(feed)
-        shapes = profile(graph, tally.shapes, tally.values)
+        shapes = profile(graph, tally.result())
         return on_tensorrt(with_fp32_interface(graph).proto, graph.weights, shapes, self.plugins)
 
 
@@ -80,7 +84,7 @@ def choose_runner(options: Options) -> Runner:
     """The runner that ``--verify_on`` asks for. A device that does not load is an error."""
     device = options.device
     if device is None:
-        return Emulator()
+        return Emulator(target_named(options.target).arithmetic, options.seed)
     if device.kind != "trt":
         return Device(select([device]))
     require_tensorrt()

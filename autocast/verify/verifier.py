@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from autocast.base.errors import ModelError, RunError
 from autocast.base.log import progress, warn
+from autocast.base.precision import FLOAT16
 from autocast.calibration.sessions import LoadedModel
 from autocast.data.inputs import Feed
 from autocast.ir.graph import Graph
+from autocast.ir.operators import Effect
 from autocast.verify.baseline import Baseline
 from autocast.verify.criteria import Criteria
 from autocast.verify.decisions import Replay, add_replays
@@ -19,8 +22,10 @@ from autocast.verify.judge import Judge
 from autocast.verify.load_check import load_check
 from autocast.verify.randomness import fix_noise
 from autocast.verify.reference import Reference
-from autocast.verify.runners import Runner, Workload
+from autocast.verify.runners import Emulator, Runner, Workload
 from autocast.verify.verdict import Verdict, failed_run
+
+_FEEDS_FOR_AN_ESTIMATE = 3
 
 
 class Verifier:
@@ -66,6 +71,19 @@ class Verifier:
     def run_failure(self, converted: Graph) -> str | None:
         """The runtime's own words, if the model fails to load or to run."""
         return self.with_load_check(converted, self._run_all_feeds(converted)).run_failure
+
+    def error_with_fp16_accumulators(self, converted: Graph) -> float | None:
+        """The tolerance that a few feeds would need on such kernels, if the emulation assumes FP32 ones."""
+        runner = self.runner
+        if not isinstance(runner, Emulator) or runner.arithmetic.terms_per_rounding:
+            return None
+        if not any(node.effect is Effect.LINEAR and converted.float_type(node) == FLOAT16 for node in converted.nodes):
+            return None
+        narrow = copy.copy(self)
+        narrow.runner = replace(runner, arithmetic=replace(runner.arithmetic, terms_per_rounding=1))
+        narrow.indices = self.indices[:: math.ceil(len(self.indices) / _FEEDS_FOR_AN_ESTIMATE)]
+        verdict = narrow._run_all_feeds(converted)
+        return None if verdict.run_failure else verdict.needed_tolerance
 
     def replaying(self, graph: Graph) -> tuple[Graph, list[Replay]]:
         """The graph on the reference's noise and decisions. A user's metric sees the model's own decisions."""

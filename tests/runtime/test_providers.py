@@ -5,9 +5,9 @@ import pytest
 
 import autocast
 from autocast.base.syntax import Provider
-from autocast.cluster import visible_gpus
 from autocast.ir.weights import Retype
 from autocast.runtime import library
+from autocast.runtime.gpus import visible_gpus
 from autocast.runtime.providers import provider_options
 from tests.cases import flow, numeric
 from tests.policy.test_rescaling import IDS, block

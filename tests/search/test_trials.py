@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from autocast.evidence import Request, run_original
 from autocast.options import Options
 from autocast.policy.planner import Planner
-from autocast.search.trials import plan_with_only, trials
+from autocast.search.trials import plan_with_only, switched_trials
 from autocast.transforms.apply import apply
 from autocast.transforms.normalize import load_graph
 from autocast.verify.criteria import Criteria
@@ -26,7 +26,7 @@ def example(name):
 @given(choices=st.randoms(use_true_random=False))
 def test_a_trial_has_the_error_of_the_conversion_that_it_stands_for(name, low, choices):
     model, data = example(name)
-    graph, options = load_graph(model), Options.of(low_precision_type=low)
+    graph, options = load_graph(model), Options.of(low_precision_type=low, target="tensorrt")
     evidence = run_original(Request(graph, options, "original", "converted", data), Criteria.of(options, graph))
     planner, verifier = Planner(graph, graph.fingerprint, options, evidence.statistics), evidence.verifier
     plan = planner.plan()
@@ -34,5 +34,5 @@ def test_a_trial_has_the_error_of_the_conversion_that_it_stands_for(name, low, c
     low_nodes = {node for group in groups for node in group} & set(planner.low_nodes(plan))
 
     verified = verifier.verify(apply(graph, plan_with_only(planner, plan, low_nodes)).converted)
-    with trials(planner, plan, verifier, verifier.indices) as trial:
+    with switched_trials(planner, plan, verifier, verifier.indices) as trial:
         assert trial(low_nodes) == pytest.approx(verified.needed_tolerance, rel=0.02, abs=1e-6)

@@ -28,7 +28,8 @@ def test_opsets_are_written_as_spans_that_are_open_at_both_ends():
 def test_renewing_changes_only_the_version_and_the_kernels(tmp_path):
     path = shutil.copy(renew_targets.FOLDER / "tensorrt.json", tmp_path / "t.json")
     before = set(path.read_text().splitlines())
-    renew_targets.renew(path, *renew_targets.from_tensorrt_page(PAGE))
+    version, kernels = renew_targets.from_tensorrt_page(PAGE)
+    renew_targets.renew(path, version=version, kernels=kernels)
     after = path.read_text().splitlines()
     assert [line.split('"')[1] for line in after if line not in before] == ["version", "NonZero"]
     assert any("DequantizeLinear" in line for line in after) and not any("MatMul" in line for line in after)

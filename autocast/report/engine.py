@@ -1,0 +1,52 @@
+"""The report's sections about TensorRT: whether the result builds, and the command that builds it."""
+
+from __future__ import annotations
+
+from autocast.base.errors import listing
+from autocast.base.log import warn
+from autocast.ir.graph import Graph
+from autocast.plan import Plan
+from autocast.report import trtexec
+from autocast.report.record import Section
+from autocast.runtime.builder import Build
+from autocast.runtime.tensorrt import Profile
+from autocast.targets.target import target_named
+from autocast.verify.build_check import BuildCheck
+
+
+def build_section(build: Build | None, check: BuildCheck | None) -> Section:
+    if build is None or check is None:
+        return {}
+    original_builds = None if build.refusal is None else check.original_builds
+    if original_builds:
+        warn(f"{check.title} builds the original, but not the result: {build.refusal}.")
+    details = {
+        "builder": check.title,
+        "builds": build.refusal is None,
+        "refusal": build.refusal,
+        "original_builds": original_builds,
+        "kernels": build.kernels,
+        "fused_attention": build.fused_attention,
+    }
+    return {"build": details}
+
+
+def command_section(name: str, converted: Graph, plan: Plan, profile: Profile, build: Build | None) -> Section:
+    options = plan.options
+    if not target_named(options.target).includes_tensorrt:
+        return {}
+    is_known_to_build = build is not None and build.refusal is None
+    missing = [] if is_known_to_build else trtexec.missing_operators(converted)
+    if missing:
+        return {"trtexec_note": f"TensorRT lacks {listing(missing)}, so there is no trtexec command"}
+
+    no_tf32 = trtexec.has_fp32_products(converted, list(plan.fp32_arithmetic))
+    command = trtexec.command(name, profile, options.trt_plugins, no_tf32=no_tf32)
+    unknown = [value for value in converted.inputs if converted.static_shape(value) is None and value not in profile]
+    note = None
+    if unknown:
+        note = f"No shapes of {listing(unknown, 3)} were seen, so trtexec will guess them. Give --profile_shapes"
+    elif profile:
+        given = " or given" if options.profile_shapes else ""
+        note = f"The profile covers only the shapes that were seen{given}. --profile_shapes widens it"
+    return {"trtexec": command, "trtexec_note": note}

@@ -1,0 +1,33 @@
+"""Builds converted models with TensorRT, for ``--check_build``."""
+
+from __future__ import annotations
+
+import tempfile
+from functools import cached_property
+from pathlib import Path
+
+from autocast.base.log import logger
+from autocast.ir import save
+from autocast.ir.graph import Graph
+from autocast.runtime.builder import Build, Builder
+from autocast.runtime.tensorrt import Profile
+
+
+class BuildCheck:
+    def __init__(self, builder: Builder, original: Graph, profile: Profile) -> None:
+        self.title = builder.title
+        self._builder = builder
+        self._original = original
+        self._profile = profile
+
+    def build(self, graph: Graph) -> Build:
+        logger.info("Building with %s.", self.title)
+        with tempfile.TemporaryDirectory(prefix="autocast-") as folder:
+            path = Path(folder) / "model.onnx"
+            save.save(graph.proto, graph.weights, path, external_data=False)
+            return self._builder.build(path, self._profile)
+
+    @cached_property
+    def original_builds(self) -> bool:
+        """If it does not, a refusal says nothing about the conversion."""
+        return self.build(self._original).refusal is None

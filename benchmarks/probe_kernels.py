@@ -1,0 +1,166 @@
+"""Finds out what a runtime takes in 16 bits, by giving it the one-node models of ONNX's own operator tests."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import tempfile
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+_TYPES = {"fp32": TensorProto.FLOAT, "fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
+_IR_VERSION = 11
+
+
+class Form(NamedTuple):
+    """One way of using an operator."""
+
+    node: onnx.NodeProto
+    opset: int
+    arrays: dict[str, np.ndarray]
+
+    @property
+    def given(self) -> frozenset[int]:
+        return frozenset(position for position, name in enumerate(self.node.input) if name)
+
+
+def forms() -> Iterator[Form]:
+    """A test for each combination of inputs and attributes that has an FP32 input."""
+    from onnx.backend.test.case.node import collect_testcases
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        tests = collect_testcases(None)
+    seen = set()
+    for test in tests:
+        graph, inputs = test.model.graph, test.data_sets[0][0]
+        if (
+            len(graph.node) != 1
+            or graph.node[0].domain
+            or not all(isinstance(a, np.ndarray | np.generic) for a in inputs)
+        ):
+            continue
+        arrays = {value.name: np.asarray(array) for value, array in zip(graph.input, inputs, strict=True)}
+        form = Form(graph.node[0], test.model.opset_import[0].version, arrays)
+        key = (form.node.op_type, form.given, frozenset(attribute.name for attribute in form.node.attribute))
+        has_floats = any(array.dtype == np.float32 and array.size for array in arrays.values())
+        if has_floats and key not in seen and not any(a.HasField("g") for a in form.node.attribute):
+            seen.add(key)
+            yield form
+
+
+def model_of(form: Form, type_name: str, opset: int) -> onnx.ModelProto | None:
+    """The form in this float type, with constants for all inputs but the first; None if ONNX has no such thing."""
+    dtype = helper.tensor_dtype_to_np_dtype(_TYPES[type_name])
+    if not onnx.defs.has(form.node.op_type, opset):
+        return None
+    parameters = onnx.defs.get_schema(form.node.op_type, opset).inputs
+    fixed = {name for name, parameter in zip(form.node.input, parameters, strict=False) if "(" in parameter.type_str}
+    arrays = {k: a.astype(dtype) if a.dtype == np.float32 and k not in fixed else a for k, a in form.arrays.items()}
+    (first, array), *constants = arrays.items()
+    graph = helper.make_graph(
+        [form.node],
+        "probe",
+        [helper.make_tensor_value_info(first, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)],
+        [onnx.ValueInfoProto(name=name) for name in form.node.output if name],
+        [numpy_helper.from_array(array, name) for name, array in constants],
+    )
+    model = helper.make_model(graph, ir_version=_IR_VERSION, opset_imports=[helper.make_opsetid("", opset)])
+    with suppress(onnx.shape_inference.InferenceError):
+        return onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
+    return None
+
+
+def refused_by_tensorrt() -> tuple[str, dict[str, dict[str, list[int]]]]:
+    """For each operator and type that builds in FP32 only: the optional inputs that are to blame, if any are."""
+    os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = "1"
+    import polygraphy.backend.trt  # noqa: F401  (once, and not in each child)
+
+    outcomes: dict[tuple[str, str], dict[bool, list[frozenset[int]]]] = defaultdict(lambda: {True: [], False: []})
+    for form in forms():
+        original = model_of(form, "fp32", form.opset)
+        if original is None or not _builds(original):
+            continue
+        for type_name in ("fp16", "bf16"):
+            model = model_of(form, type_name, form.opset)
+            if model is not None:
+                outcomes[form.node.op_type, type_name][_builds(model)].append(form.given)
+
+    refused: dict[str, dict[str, list[int]]] = defaultdict(dict)
+    for (op, type_name), given in sorted(outcomes.items()):
+        if given[False]:
+            refused[op][type_name] = inputs_to_blame(given[True], given[False])
+    return f"TensorRT-RTX {metadata.version('tensorrt-rtx')}", refused
+
+
+def inputs_to_blame(building: list[frozenset[int]], failing: list[frozenset[int]]) -> list[int]:
+    """The inputs that only failing forms have. None, if that does not explain every failure."""
+    harmless = frozenset().union(*building)
+    if not building or any(given <= harmless for given in failing):
+        return []
+    return sorted(frozenset().union(*failing) - harmless)
+
+
+def _builds(model: onnx.ModelProto) -> bool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool, suppress(BrokenProcessPool):
+        return pool.submit(_builds_here, model.SerializeToString()).result()
+    return False
+
+
+def _builds_here(model: bytes) -> bool:
+    from autocast.runtime.tensorrt import build_engine
+
+    for descriptor in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    with tempfile.TemporaryDirectory() as folder, suppress(Exception):
+        path = Path(folder) / "model.onnx"
+        path.write_bytes(model)
+        return build_engine(path, {}, []) is not None
+    return False
+
+
+def webgpu_opsets(first_opset: int) -> tuple[str, dict[str, dict[str, list[int]]]]:
+    """For each operator and type, the opsets at which some form of it loads with the CPU ruled out."""
+    by_op = defaultdict(list)
+    for form in forms():
+        # Older versions of an operator may lack the test's other inputs and its attributes.
+        first = form.node.input[0]
+        bare = Form(helper.make_node(form.node.op_type, [first], form.node.output[:1]), 0, {first: form.arrays[first]})
+        by_op[form.node.op_type] += [form, bare] if form.node.op_type.startswith("Reduce") else [form]
+    found: dict[str, dict[str, list[int]]] = {}
+    for op, own_forms in sorted(by_op.items()):
+        opsets = [n for n in range(first_opset, onnx.defs.onnx_opset_version() + 1) if onnx.defs.has(op, n)]
+        versions = {opset: onnx.defs.get_schema(op, opset).since_version for opset in opsets}
+        found[op] = {}
+        for type_name in ("fp32", "fp16"):
+            working = set()
+            for version in set(versions.values()):
+                models = (model_of(form, type_name, max(version, first_opset)) for form in own_forms)
+                if any(model is not None and _loads_on_webgpu(model) for model in models):
+                    working.add(version)
+            found[op][type_name] = [opset for opset in opsets if versions[opset] in working]
+    return metadata.version("onnxruntime-ep-webgpu"), found
+
+
+def _loads_on_webgpu(model: onnx.ModelProto) -> bool:
+    from autocast.base.syntax import Provider
+    from autocast.runtime.library import FATAL_ONLY, onnxruntime
+    from autocast.runtime.providers import Backend, create_session
+
+    settings = onnxruntime().SessionOptions()
+    settings.log_severity_level = FATAL_ONLY
+    settings.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    with suppress(Exception):
+        return bool(create_session(model.SerializeToString(), settings, Backend((Provider("webgpu"),))))
+    return False
