@@ -30,6 +30,8 @@ def run(space: Workspace, models: Sequence[str]) -> str:
         errors.append(autocast.compare(source, searched, unseen, tolerance=1, verify_on="webgpu").error)
         totals = searched.report.to_dict()["totals"]
         size = totals["weight_bytes"]["after"] / totals["weight_bytes"]["before"]
-        rows.append([model, *(f"{error:.2g}" for error in errors), f"{totals['fp32_arithmetic_share']:.0%}", f"{size:.2f}"])
+        rows.append(
+            [model, *(f"{error:.2g}" for error in errors), f"{totals['fp32_arithmetic_share']:.0%}", f"{size:.2f}"]
+        )
     head = ["Model", "FP32 sums", "Predicted", "WebGPU", f"WebGPU at {_TOLERANCE}", "MACs in FP32 arithmetic", "Size"]
     return table(head, rows)

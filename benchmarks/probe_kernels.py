@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import multiprocessing
 import os
 import tempfile
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
@@ -23,6 +24,9 @@ _TYPES = {"fp32": TensorProto.FLOAT, "fp16": TensorProto.FLOAT16, "bf16": Tensor
 _IR_VERSION = 11
 
 
+Features = frozenset[int | str]  # the positions of the inputs that are given, and the names of the attributes
+
+
 class Form(NamedTuple):
     """One way of using an operator."""
 
@@ -31,12 +35,18 @@ class Form(NamedTuple):
     arrays: dict[str, np.ndarray]
 
     @property
-    def given(self) -> frozenset[int]:
-        return frozenset(position for position, name in enumerate(self.node.input) if name)
+    def features(self) -> Features:
+        positions = {position for position, name in enumerate(self.node.input) if name}
+        return frozenset(positions | {attribute.name for attribute in self.node.attribute})
+
+    def without(self, positions: Collection[int]) -> Form:
+        node = copy.deepcopy(self.node)
+        node.input[:] = ["" if position in positions else name for position, name in enumerate(node.input)]
+        return Form(node, self.opset, {name: array for name, array in self.arrays.items() if name in node.input})
 
 
 def forms() -> Iterator[Form]:
-    """A test for each combination of inputs and attributes that has an FP32 input."""
+    """A test for each combination of inputs, attributes and shapes that has an FP32 input."""
     from onnx.backend.test.case.node import collect_testcases
 
     with warnings.catch_warnings():
@@ -53,7 +63,7 @@ def forms() -> Iterator[Form]:
             continue
         arrays = {value.name: np.asarray(array) for value, array in zip(graph.input, inputs, strict=True)}
         form = Form(graph.node[0], test.model.opset_import[0].version, arrays)
-        key = (form.node.op_type, form.given, frozenset(attribute.name for attribute in form.node.attribute))
+        key = (form.node.op_type, form.features, frozenset(array.shape for array in arrays.values()))
         has_floats = any(array.dtype == np.float32 and array.size for array in arrays.values())
         if has_floats and key not in seen and not any(a.HasField("g") for a in form.node.attribute):
             seen.add(key)
@@ -82,34 +92,51 @@ def model_of(form: Form, type_name: str, opset: int) -> onnx.ModelProto | None:
     return None
 
 
-def refused_by_tensorrt() -> tuple[str, dict[str, dict[str, list[int]]]]:
-    """For each operator and type that builds in FP32 only: the optional inputs that are to blame, if any are."""
+def refused_by_tensorrt() -> tuple[str, dict[str, dict[str, list[int | str]]]]:
+    """For each operator and type that builds in FP32 only: the inputs and attributes that are to blame, if any are."""
     os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = "1"
     import polygraphy.backend.trt  # noqa: F401  (once, and not in each child)
+    import tensorrt_rtx  # noqa: F401
 
-    outcomes: dict[tuple[str, str], dict[bool, list[frozenset[int]]]] = defaultdict(lambda: {True: [], False: []})
+    building: dict[tuple[str, str], list[Features]] = defaultdict(list)
+    failing: dict[tuple[str, str], list[Features]] = defaultdict(list)
     for form in forms():
-        original = model_of(form, "fp32", form.opset)
-        if original is None or not _builds(original):
+        if not _form_builds(form, "fp32"):
             continue
         for type_name in ("fp16", "bf16"):
-            model = model_of(form, type_name, form.opset)
-            if model is not None:
-                outcomes[form.node.op_type, type_name][_builds(model)].append(form.given)
+            key = (form.node.op_type, type_name)
+            if model_of(form, type_name, form.opset) is None:
+                continue
+            if _form_builds(form, type_name):
+                building[key].append(form.features)
+                continue
+            failing[key].append(form.features)
+            building[key] += [fewer.features for fewer in _simplified(form) if _form_builds(fewer, type_name)]
 
-    refused: dict[str, dict[str, list[int]]] = defaultdict(dict)
-    for (op, type_name), given in sorted(outcomes.items()):
-        if given[False]:
-            refused[op][type_name] = inputs_to_blame(given[True], given[False])
+    refused: dict[str, dict[str, list[int | str]]] = defaultdict(dict)
+    for op, type_name in sorted(failing):
+        refused[op][type_name] = features_to_blame(building[op, type_name], failing[op, type_name])
     return f"TensorRT-RTX {metadata.version('tensorrt-rtx')}", refused
 
 
-def inputs_to_blame(building: list[frozenset[int]], failing: list[frozenset[int]]) -> list[int]:
-    """The inputs that only failing forms have. None, if that does not explain every failure."""
+def features_to_blame(building: list[Features], failing: list[Features]) -> list[int | str]:
+    """The features that only failing forms have. None, if that does not explain every failure."""
     harmless = frozenset().union(*building)
-    if not building or any(given <= harmless for given in failing):
+    if not building or any(features <= harmless for features in failing):
         return []
-    return sorted(frozenset().union(*failing) - harmless)
+    return sorted(frozenset().union(*failing) - harmless, key=str)
+
+
+def _simplified(form: Form) -> Iterator[Form]:
+    """The form with just one of its optional inputs, for each of them."""
+    parameters = onnx.defs.get_schema(form.node.op_type, form.opset).inputs
+    optional = {i for i, parameter in enumerate(parameters) if parameter.option.name == "Optional"} & form.features
+    return (form.without(optional - {kept}) for kept in sorted(optional))
+
+
+def _form_builds(form: Form, type_name: str) -> bool:
+    model = model_of(form, type_name, form.opset)
+    return model is not None and _builds(model)
 
 
 def _builds(model: onnx.ModelProto) -> bool:

@@ -31,7 +31,7 @@ class Runtime:
     title: str
     runs_contrib: bool  # whether it runs ONNX Runtime's own operators at all
     kernels: Mapping[str, Mapping[str, str]]  # operator -> type -> opsets, such as "7-21,23-"
-    refused: Mapping[str, Mapping[str, Sequence[int]]]  # operator -> type -> the optional inputs that it fails with
+    refused: Mapping[str, Mapping[str, Sequence[int | str]]]  # operator -> type -> input positions, attribute names
     arithmetic: Arithmetic
 
     def has_kernel(self, op: str, type_name: str, opset: int) -> bool:
@@ -43,9 +43,15 @@ class Runtime:
         return False
 
     def refuses(self, op: str, type_name: str, node: Node) -> bool:
-        """Whether it fails on the node in spite of a kernel. With no inputs listed, it does so on every form."""
-        inputs = self.refused.get(op, {}).get(type_name)
-        return inputs is not None and (not inputs or any(map(node.input, inputs)))
+        """Whether it fails on the node in spite of a kernel: with one of the listed features, or with none listed."""
+        features = self.refused.get(op, {}).get(type_name)
+        if features is None:
+            return False
+        return not features or any(_has_feature(node, feature) for feature in features)
+
+
+def _has_feature(node: Node, feature: int | str) -> bool:
+    return bool(node.input(feature)) if isinstance(feature, int) else node.attribute(feature) is not None
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,9 @@ import pytest
 
 import autocast
 from autocast import Statistics
+from autocast.calibration.probes import add_probes
+from autocast.ir.editor import Editor
+from autocast.transforms.normalize import load_graph
 from tests.cases.kit import Draw
 from tests.support.models import dense, low_nodes, parse, reasons, rows, weight
 
@@ -106,3 +109,16 @@ def test_statistics_know_which_shards_do_not_add_up(shards, left, tmp_path):
     parts = [autocast.calibrate(dense(), rows(), shard=f"{first}/3") for first in shards]
     autocast.Statistics.merge(parts).save(tmp_path / "s.json")
     assert autocast.Statistics.load(tmp_path / "s.json").to_dict()["shards"] == left
+
+
+def test_the_probes_of_a_loop_never_reduce_over_its_trips():
+    """CUDA refuses such a reduction when there are none."""
+    text = """g (float[2] x, int64 n) => (float[2] y) { y = Loop (n, , x) <body = b (int64 i, bool go, float[2] s) => (bool on, float[2] next) {
+        on = Identity (go)  next = Add (s, s) }> }"""
+    editor = Editor(load_graph(parse(text)))
+    add_probes(editor)
+    (loop,) = [node for node in editor.finish().graph.node if node.op_type == "Loop"]
+    assert len(loop.output) == len(loop.input) - 2  # all are states, and none is stacked
+
+    feeds = [{"x": np.float32([1, -2]), "n": np.array(trips)} for trips in (0, 3)]
+    assert autocast.calibrate(parse(text), feeds).to_dict()["ranges"]["next"]["min"] == -16

@@ -5,6 +5,7 @@ import pytest
 
 import autocast
 from autocast.base.syntax import Provider
+from autocast.calibration.sessions import with_plugin_domain
 from autocast.ir.weights import Retype
 from autocast.runtime import library
 from autocast.runtime.gpus import visible_gpus
@@ -12,7 +13,7 @@ from autocast.runtime.providers import provider_options
 from tests.cases import flow, numeric
 from tests.policy.test_rescaling import IDS, block
 from tests.support.commands import process, refusal
-from tests.support.models import dense, rows, write_dense
+from tests.support.models import dense, parse, rows, write_dense
 
 without_gpu = pytest.mark.skipif(bool(visible_gpus()), reason="needs a machine without an NVIDIA GPU")
 
@@ -97,3 +98,10 @@ def test_a_result_is_verified_on_the_gpu(device, low):
         pytest.skip("needs TensorRT's Python package")
     report = autocast.convert(block(), IDS, low_precision_type=low, providers="cuda", verify_on=device).report
     assert report.passed and report.error > 0 and report.to_dict()["verification"]["method"] == device
+
+
+def test_plugins_of_any_domain_run_in_the_one_where_the_runtime_looks_for_them():
+    text = "g (float[2] x) => (float[2] y) { a = mine.Pool (x)  b = Sample (a)  c = Relu (b)  y = mine.Pool (c) }"
+    moved = with_plugin_domain(parse(text, domain="mine"))
+    assert [node.domain for node in moved.graph.node] == ["trt.plugins", "trt.plugins", "", "trt.plugins"]
+    assert "trt.plugins" in [entry.domain for entry in moved.opset_import]

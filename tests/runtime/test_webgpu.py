@@ -7,10 +7,11 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import autocast
 from tests.cases import flow, numeric
+from tests.cases.kit import Draw
 from tests.policy.test_rescaling import IDS, block
 from tests.search.test_search import chain, inputs
 from tests.support.commands import process
-from tests.support.models import SAMPLE, SAMPLE_DATA, dense, reasons, rows, run, split
+from tests.support.models import SAMPLE, SAMPLE_DATA, dense, halved, parse, reasons, rows, run, split
 
 pytestmark = [
     pytest.mark.webgpu,
@@ -21,7 +22,7 @@ pytestmark = [
 def test_the_sample_is_calibrated_and_verified_on_the_device(tmp_path):
     flags = ["--providers", "webgpu", "--verify_on", "webgpu", "--output_path", tmp_path / "o.onnx"]
     ended = process("--onnx_path", SAMPLE, "-d", SAMPLE_DATA, *flags)
-    assert ended.code == 0 and "on 64 feeds, on webgpu" in ended.out and "100.0% of multiply-adds" in ended.out
+    assert ended.code == 0 and "of 200 feeds, on webgpu" in ended.out and "100.0% of multiply-adds" in ended.out
 
 
 def test_the_device_ruins_a_plain_conversion_that_the_cpu_passes_and_not_ours():
@@ -43,6 +44,25 @@ def test_the_device_calibrates_as_the_cpu_does():
 def test_the_search_runs_on_the_device():
     result = autocast.convert(chain(6, culprit=3), inputs(8, 1), verify_on="webgpu")
     assert result.report.passed and set(reasons(result)) == {"up", "down"}
+
+
+@pytest.mark.parametrize("tolerance", [0.02, 0.004])
+def test_the_error_that_is_predicted_without_the_device_is_the_devices(tolerance):
+    result = autocast.convert(chain(), inputs(8, 1), target="webgpu", tolerance=tolerance)
+    measured = autocast.compare(chain(), result, inputs(8, 2), verify_on="webgpu").error
+    assert measured == pytest.approx(result.report.error, rel=0.2)
+
+
+def test_the_search_on_the_device_gives_fp32_arithmetic():
+    result = autocast.convert(chain(8), inputs(8, 1), verify_on="webgpu", tolerance=0.002)
+    assert result.report.passed and result.plan.fp32_arithmetic and not reasons(result)
+
+
+def test_a_large_mean_holds_on_the_device():
+    model = parse("g (float[1,2,80,80] x) => (float[1,2,1,1] y) { y = GlobalAveragePool (x) }")
+    data = {"x": Draw().normal(2, 2, 80, 80) + 20}
+    assert not autocast.compare(model, halved(model), data, verify_on="webgpu").passed
+    assert autocast.compare(model, autocast.convert(model, data), data, verify_on="webgpu").passed
 
 
 @pytest.mark.parametrize(

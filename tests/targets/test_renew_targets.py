@@ -1,6 +1,6 @@
 import shutil
 
-from benchmarks import renew_targets
+from benchmarks import probe_kernels, renew_targets
 
 PAGE = """TensorRT 11.2 supports operators in the inclusive range of opset 9 to opset 24.
 
@@ -33,3 +33,11 @@ def test_renewing_changes_only_the_version_and_the_kernels(tmp_path):
     after = path.read_text().splitlines()
     assert [line.split('"')[1] for line in after if line not in before] == ["version", "NonZero"]
     assert any("DequantizeLinear" in line for line in after) and not any("MatMul" in line for line in after)
+
+
+def test_a_refusal_is_blamed_on_optional_inputs_only_if_they_explain_it():
+    plain, with_lengths = frozenset({0, 1}), frozenset({0, 1, 4})
+    assert probe_kernels.features_to_blame([plain], [with_lengths]) == [4]
+    assert (
+        probe_kernels.features_to_blame([with_lengths], [plain]) == probe_kernels.features_to_blame([], [plain]) == []
+    )

@@ -125,3 +125,25 @@ def test_a_model_without_the_default_opset_converts():
     result = autocast.convert(model, rows(width=2))
     onnx.checker.check_model(result.to_proto(), full_check=True)
     assert result.report.passed
+
+
+def test_a_scan_of_opset_8_converts_to_bf16(caplog):
+    text = """g (float[1,2] start, float[1,3,2] x) => (float[1,2] y) {
+        y = Scan ("", start, x) <num_scan_inputs = 1, body = b (float[2] s, float[2] row) => (float[2] next) { next = Add (s, row) }> }"""
+    data = {"start": np.ones((1, 2)), "x": np.ones((1, 3, 2))}
+    assert autocast.convert(parse(text, opset=8, ir_version=3), data, low_precision_type="bf16").report.passed
+    assert "Export the model at opset 13" in caplog.text
+
+
+def test_a_form_that_the_builder_refuses_stays_fp32_and_the_plain_form_does_not():
+    weights = {
+        "w": Draw().normal(1, 8, 2),
+        "r": Draw().normal(1, 8, 2),
+        "lengths": np.int32([3]),
+        "p": Draw().normal(1, 6),
+    }
+    for inputs, is_low in (("x, w, r", True), ("x, w, r, , lengths, , , p", False)):
+        model = parse(
+            f"g (float[3,1,2] x) => (float[3,1,1,2] y) {{ [cell] y = LSTM <hidden_size = 2> ({inputs}) }}", weights
+        )
+        assert ("cell" in low_nodes(autocast.convert_to_f16(model, target="tensorrt"))) == is_low

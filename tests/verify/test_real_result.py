@@ -10,7 +10,8 @@ import pytest
 import autocast
 from autocast.base.reasons import Reason
 from benchmarks import judge
-from tests.cases.kit import CASES, Draw
+from tests.cases import field
+from tests.cases.kit import Draw
 from tests.search.test_search import chain, inputs
 from tests.support.models import dense, halved, low_nodes, parse, reasons, rows, run, session, split
 
@@ -71,9 +72,7 @@ UPSCALER = """g (float[1,2,H,W] x) => (float[1,2,H,W] y) <float[4] twice = {1, 1
 @pytest.mark.parametrize("name", ["heads", "upscaler"])
 def test_dimension_names_that_are_shared_wrongly_do_no_harm(name, keep_io_types):
     if name == "heads":
-        from tests.cases import field
-
-        case = CASES[field.heads_share_a_dimension_name.__name__]()
+        case = field.heads_share_a_dimension_name()
         model, data = case.model, case.calibration
     else:
         model, data = parse(UPSCALER, {"k": Draw().kernel(2, 2, 1, 1) / 4}), {"x": Draw().normal(2, 2, 4, 4)}

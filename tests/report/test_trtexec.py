@@ -1,0 +1,115 @@
+"""The trtexec command must be right to paste."""
+
+import shlex
+
+import numpy as np
+import pytest
+
+import autocast
+from tests.cases.kit import Draw
+from tests.support.models import dense, halved, parse, rows
+
+D = Draw()
+W = {"w": D.matrix()}
+DECODER = parse(
+    """g (float[1,new,16] x, float[1,old,16] past, float[1,total] mask) => (float[1,total,16] y) <int64[1] last = {2}> {
+    k = MatMul (x, w)  all = Concat <axis = 1> (past, k)  m = Unsqueeze (mask, last)  y = Mul (all, m) }""",
+    W,
+)
+STEPS = [
+    {"x": D.normal(1, new, 16), "past": D.normal(1, old, 16), "mask": np.ones((1, new + old))}
+    for new, old in [(16, 0), (1, 16), (1, 17), (1, 18), (40, 0), (1, 40), (1, 41), (1, 42)]
+]
+LENGTHS = (
+    parse(
+        """g (float[batch,t,16] x, int64[batch] lengths) => (float[batch,t,16] y)
+        <int64 zero = {0}, int64 one = {1}, int64[1] second = {1}, int64[1] third = {2}> {
+        n = ReduceMax <keepdims = 0> (lengths)  places = Range (zero, n, one)  column = Unsqueeze (lengths, second)
+        real = Less (places, column)  flat = Cast <to = 1> (real)  m = Unsqueeze (flat, third)  k = MatMul (x, w)  y = Mul (k, m) }""",
+        W,
+    ),
+    [{"x": D.normal(1, length, 16), "lengths": np.array([length])} for length in (20, 35, 50)],
+)
+PAIR = parse(
+    "g (float[batch,s,16] x, float[batch,s,16] z) => (float[batch,s,16] y) { h = MatMul (x, w)  y = Add (h, z) }", W
+)
+
+
+def flags_of(result):
+    """The command's flags. Those of the profile give each input's shape."""
+    flags = dict(word.partition("=")[::2] for word in shlex.split(result.report.to_dict()["trtexec"]))
+    for flag in [flag for flag in flags if flag.endswith("Shapes")]:
+        entries = (entry.rpartition(":") for entry in flags[flag].split(","))
+        flags[flag] = {name: tuple(map(int, sizes.split("x"))) for name, _, sizes in entries}
+    return flags
+
+
+def pairs(*shapes):
+    return [{"x": D.normal(*shape, 16), "z": D.normal(*shape, 16)} for shape in shapes]
+
+
+def test_the_usual_shapes_are_those_of_one_real_feed_also_from_shards():
+    shards = [autocast.calibrate(DECODER, STEPS, shard=f"{i}/3") for i in range(3)]
+    usual, again = (
+        flags_of(autocast.convert(DECODER, STEPS, statistics=given))["--optShapes"] for given in (None, shards)
+    )
+    assert usual == again and usual in [{name: array.shape for name, array in feed.items()} for feed in STEPS]
+
+
+def test_the_profile_covers_the_batches_but_not_a_whole_data_set():
+    assert flags_of(autocast.convert(PAIR, pairs((2, 30), (4, 20), (3, 40))))["--maxShapes"]["x"] == (4, 40, 16)
+    assert flags_of(autocast.convert(PAIR, pairs((100, 3))[0]))["--maxShapes"]["x"] == (1, 3, 16)
+
+
+def test_lengths_are_no_shape_tensor():
+    assert flags_of(autocast.convert(*LENGTHS))["--maxShapes"] == {"x": (1, 50, 16), "lengths": (1,)}
+
+
+def test_profile_shapes_widen_every_axis_of_that_name():
+    result = autocast.convert(PAIR, pairs((1, 13)), profile_shapes=["x:[8,512,16]", "x:[1,1,16]"])
+    flags = flags_of(result)
+    assert [flags[f"--{bound}Shapes"]["z"] for bound in ("min", "opt", "max")] == [
+        (1, 1, 16),
+        (1, 13, 16),
+        (8, 512, 16),
+    ]
+    assert "covers only the shapes that were seen or given" in str(result.report)
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"), [("y:[1,2,16]", "matches no input"), ("x:[1,2,8]", "the model takes"), ("x", "cannot read")]
+)
+def test_wrong_profile_shapes_are_refused(entry, message):
+    with pytest.raises(autocast.UsageError, match=f"--profile_shapes.*{message}"):
+        autocast.convert(PAIR, pairs((1, 13)), profile_shapes=entry)
+
+
+def test_tf32_is_off_only_where_a_product_was_verified_in_fp32():
+    assert "--noTF32" not in flags_of(autocast.convert(dense(), rows()))
+    assert "--noTF32" in flags_of(autocast.convert(dense(), rows(), nodes_to_exclude="first"))
+
+
+def test_there_is_no_command_for_operators_that_tensorrt_lacks_and_none_from_compare():
+    model = parse(
+        "g (float[1,16] x) => (float[1,16] y) { h = MatMul (x, w)  y = com.microsoft.Gelu (h) }",
+        W,
+        domain="com.microsoft",
+    )
+    summary = str(autocast.convert(model, rows()).report)
+    assert "TensorRT lacks 'Gelu'" in summary and "--onnx" not in summary
+    assert "trtexec" not in str(autocast.compare(dense(), halved(dense()), rows()))
+
+
+def test_a_long_command_is_left_to_the_report():
+    names = [f"past_key_values.{layer}.key" for layer in range(40)]
+    declared, listed = (", ".join(f'{prefix}"{name}"' for name in names) for prefix in ("float[1,T] ", ""))
+    report = autocast.convert(
+        parse(f"g ({declared}) => (float[1,T] y) {{ y = Sum ({listed}) }}"), dict.fromkeys(names, np.ones((1, 3)))
+    ).report
+    assert len(report.to_dict()["trtexec"]) > 3000 and max(map(len, str(report).splitlines())) < 200
+
+
+def test_check_build_without_tensorrt_says_what_to_install(monkeypatch):
+    monkeypatch.setattr("autocast.runtime.builder.find_spec", lambda name: None)
+    with pytest.raises(autocast.ProviderError, match="extra 'tensorrt'"):
+        autocast.convert(dense(), rows(), check_build=True)
