@@ -10,7 +10,8 @@ from autocast.plan import Plan
 from autocast.policy.planner import Planner
 from autocast.runtime.builder import Build
 from autocast.search.repair import Gate, Refusal, repair
-from autocast.search.search import Candidate, search
+from autocast.search.rounds import Candidate
+from autocast.search.search import search
 from autocast.transforms.apply import apply
 from autocast.verify.build_check import BuildCheck
 from autocast.verify.verifier import Verifier

@@ -43,7 +43,7 @@ def test_links_lead_to_files_and_headings(page):
         assert target.is_file(), file
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [heading.lower().replace(",", "").replace(" ", "-") for heading in headings]
 
 
 def test_the_reference_names_every_flag_and_public_name():

@@ -50,7 +50,7 @@ def test_a_plan_saved_on_windows_gives_the_same_result(plan, here, encoding):
 
 
 def test_a_plan_has_a_line_for_each_node_and_can_be_edited(plan):
-    assert """    "first": "excluded: its name matches 'first'\"""" in plan.read_text().splitlines()
+    assert """    "first": "excluded: its name matches 'first'",""" in plan.read_text().splitlines()
     edit(plan, lambda document: document.update(fp32={"second": "I say so"}))
     assert low_nodes(autocast.convert("m.onnx", plan=plan)) & {"first", "second"} == {"first"}
 

@@ -23,11 +23,11 @@ class ExactConsumer(NamedTuple):
     inputs: list[str]  # those that it needs exactly
 
 
-def exact_consumers(graph: Graph) -> list[ExactConsumer]:
+def exact_consumers(graph: Graph, not_angles: Container[str]) -> list[ExactConsumer]:
     """Decisions, periodic functions and readers of coordinates."""
     found = []
     for node in graph.nodes:
-        if graph.is_decision(node) or node.effect is Effect.PERIODIC:
+        if graph.is_decision(node) or (node.effect is Effect.PERIODIC and node.inputs[0] not in not_angles):
             found.append(ExactConsumer(node, graph.floats(node.inputs)))
         elif node.operator.coordinates:
             found.append(ExactConsumer(node, graph.floats(node.inputs_at(node.operator.coordinates))))

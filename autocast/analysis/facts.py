@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from autocast.analysis import magnitude
+from autocast.analysis.costs import Costs
 from autocast.analysis.dependence import computed_values
 from autocast.analysis.divisors import Divisors
+from autocast.analysis.growth import Growth, growth_factors
 from autocast.analysis.masks import Mask, Sign, find_masks
 from autocast.analysis.ranges import Ranges, complete, weight_ranges
 from autocast.analysis.state import StatePair, state_pairs
@@ -69,6 +71,15 @@ class Facts:
     @cached_property
     def work(self) -> Work:
         return Work(self.graph, self.shapes)
+
+    @cached_property
+    def costs(self) -> Costs:
+        return Costs(self.graph, self.work, self.target)
+
+    @cached_property
+    def growth(self) -> Mapping[str, Growth]:
+        """For the values that grow faster than the inputs do, how fast."""
+        return growth_factors(self.graph, self.ranges, self.work)
 
     @cached_property
     def computed(self) -> set[str]:

@@ -8,9 +8,10 @@ from typing import NamedTuple
 from autocast.analysis.dataflow import Along, Direction, downstream, outputs_of, solve, unlabelled, upstream
 from autocast.ir.graph import Graph
 from autocast.ir.node import Node
-from autocast.ir.operators import DIVISOR, NUMERATOR, Effect
+from autocast.ir.operators import ADDING, COPYING, DIVISOR, NUMERATOR, SCALING, Effect
 
 _IN_AN_ACTIVATION = frozenset({Effect.ADD, Effect.MULTIPLY, Effect.DIVIDE, Effect.POWER, Effect.SATURATE})
+_IN_ATTENTION = COPYING | ADDING | SCALING | {Effect.BOUND, Effect.SATURATE}
 
 
 def quantized_operators(graph: Graph) -> Iterator[list[Node]]:
@@ -100,15 +101,44 @@ def _halves(graph: Graph, node: Node) -> bool:
     return node.effect is Effect.MULTIPLY and 0.5 in map(graph.scalar, node.inputs)
 
 
-def norm_borders(graph: Graph) -> Iterator[list[Node]]:
+class NormBorder(NamedTuple):
+    producer: Node | None  # of the norm's input, if that must have the type of the gain
+    nodes: list[Node]  # the centring before the variance, and the gain and bias after it
+
+
+def norm_borders(graph: Graph) -> Iterator[NormBorder]:
     """For each ``(x - mean(x)) / sqrt(...) * gain + bias``: the nodes on either side of its variance.
 
-    ONNX Runtime fuses the whole norm, with any Cast at its input or around its variance. If the input
-    and the gain then differ in type, the fused model fails to load.
+    ONNX Runtime fuses the whole norm, with any Cast at its input or around its variance, but only if the input
+    and the gain have one type.
     """
     for division in graph.nodes:
-        if division.effect is Effect.DIVIDE and _origin(graph, division.inputs[DIVISOR], "Sqrt"):
-            yield _centring(graph, division) + _gain_and_bias(graph, division)
+        if division.effect is not Effect.DIVIDE or not _origin(graph, division.inputs[DIVISOR], "Sqrt"):
+            continue
+        centring = _centring(graph, division)
+        parameters = _gain_and_bias(graph, division)
+        producer = graph.real_producer(centring[0].inputs[0]) if centring and parameters else None
+        yield NormBorder(producer, centring + parameters)
+
+
+def attention_blocks(graph: Graph) -> Iterator[list[Node]]:
+    """For each ``Softmax(q @ k ...) @ v``: the nodes from the first product to the second, in order."""
+
+    def is_between(node: Node) -> bool:
+        return node.effect in _IN_ATTENTION and graph.is_float(node.outputs[0])
+
+    products = [node for node in graph.nodes if node.op in ("MatMul", "Einsum")]
+    products = [node for node in products if not any(map(graph.is_foldable, node.inputs))]
+    scores = downstream(graph, outputs_of(products), is_between, Along.DATA)
+    for softmax in graph.nodes:
+        if softmax.op != "Softmax" or softmax.inputs[0] not in scores.values:
+            continue
+        before = upstream(graph, unlabelled(softmax.inputs), scores.nodes.__contains__, Along.DATA).nodes
+        after = downstream(graph, outputs_of([softmax]), is_between, Along.DATA)
+        mixes = [node for value in after.values for node in graph.consumers(value) if node.op in ("MatMul", "Einsum")]
+        if mixes:
+            nodes = {scores.values[softmax.inputs[0]], *before, softmax, *after.nodes, mixes[0]}
+            yield sorted(nodes, key=lambda node: node.index)
 
 
 def _origin(graph: Graph, value: str, op: str) -> Node | None:
@@ -121,9 +151,8 @@ def _centring(graph: Graph, division: Node) -> list[Node]:
     mean = None if subtraction is None else _origin(graph, subtraction.inputs[1], "ReduceMean")
     if mean is None:
         return []
-    producer = graph.real_producer(mean.inputs[0])
     subtractions = [node for node in graph.real_consumers(mean.outputs[0]) if node.effect is Effect.SUBTRACT]
-    return [mean, *subtractions] if producer is None else [producer, mean, *subtractions]
+    return [mean, *subtractions]
 
 
 def _gain_and_bias(graph: Graph, division: Node) -> list[Node]:

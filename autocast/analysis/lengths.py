@@ -16,7 +16,7 @@ _RANGE_LIMIT = 1
 
 def positions_needing_digits(graph: Graph) -> dict[Node, Node]:
     """The nodes that take positions or a length to a difference, a divisor or a Softmax, each with that consumer."""
-    growing = _growing_values(graph)
+    growing = growing_values(graph)
     consumers = [node for node in graph.nodes if _needs_digits(node, growing)]
     sinks = float_inputs_of(graph, consumers)
     before = upstream(graph, sinks, lambda node: any(value in growing for value in node.outputs), Along.FLOATS)
@@ -43,7 +43,7 @@ def averages_a_free_axis(graph: Graph, mean: Node) -> bool:
     return sums_a_free_axis(graph, mean)
 
 
-def _growing_values(graph: Graph) -> dict[str, Node]:
+def growing_values(graph: Graph) -> dict[str, Node]:
     def transfer(node: Node, growing: Mapping[str, Node]) -> dict[str, Node]:
         for position, value in enumerate(node.inputs):
             if value in growing and grows_with(node, position):
@@ -55,11 +55,13 @@ def _growing_values(graph: Graph) -> dict[str, Node]:
 
 
 def _counts(graph: Graph, node: Node) -> bool:
-    """Whether the node gives a length or positions that are not known in advance."""
+    """Whether the node gives a length, positions or running totals whose number is not known in advance."""
     if node.op == "Range":
         return not graph.is_foldable(node.inputs[_RANGE_LIMIT])
-    adds_integers = node.effect in (Effect.CUMULATE, Effect.SUM) and not graph.floats(node.inputs)
-    return (adds_integers or node.effect is Effect.SHAPE) and graph.static_shape(node.inputs[0]) is None
+    adds_integers = node.effect is Effect.SUM and not graph.floats(node.inputs)
+    return (adds_integers or node.effect in (Effect.CUMULATE, Effect.SHAPE)) and graph.static_shape(
+        node.inputs[0]
+    ) is None
 
 
 def _needs_digits(node: Node, growing: Mapping[str, Node]) -> bool:

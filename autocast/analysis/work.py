@@ -132,3 +132,19 @@ def reduced_axes(graph: Graph, reduction: Node) -> list[int] | None:
 
 def _at(sizes: Sizes, axis: int) -> int | None:
     return sizes[axis] if -len(sizes) <= axis < len(sizes) else None
+
+
+def work_of_converted(converted: Graph, graph: Graph, shapes: Mapping[str, Shape]) -> Work:
+    """The work of a converted graph, from the shapes of the graph whose node names it shares."""
+    original_work = Work(graph, shapes)
+    known = dict(shapes)
+    for node in converted.nodes:
+        counterpart = graph.by_name.get(node.name)
+        if counterpart is not None and len(counterpart.operands) == len(node.operands):
+            for value, original in zip(node.operands, counterpart.operands, strict=True):
+                shape = original_work.known_shape(original)
+                if shape is not None:
+                    known[value] = shape
+        elif node.inputs and node.outputs and node.inputs[0] in known:  # a new node, which keeps its input's shape
+            known.setdefault(node.outputs[0], known[node.inputs[0]])
+    return Work(converted, known)

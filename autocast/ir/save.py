@@ -52,6 +52,10 @@ def bytes_on_disk(model: ModelProto, weights: Weights) -> int:
     return sum(weights.length(tensor) for tensor in _tensors_on_disk(model))
 
 
+def weight_bytes(model: ModelProto, weights: Weights) -> int:
+    return sum(weights.length(tensor) for tensor in protos.all_tensors(model) if tensor.data_type != TensorProto.STRING)
+
+
 def is_too_large(model: ModelProto, weights: Weights) -> bool:
     """Whether the model needs external data."""
     return model.ByteSize() + bytes_on_disk(model, weights) > MAX_SINGLE_FILE

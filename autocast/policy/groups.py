@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from autocast.analysis import fusions
 from autocast.analysis.facts import Facts
 from autocast.ir.node import Node
-from autocast.ir.operators import OUTPUT
+from autocast.ir.operators import HEAVY, OUTPUT
 
 T = TypeVar("T", bound=Hashable)
 
@@ -16,6 +16,7 @@ T = TypeVar("T", bound=Hashable)
 class Group(NamedTuple):
     nodes: Sequence[Node]
     name: str  # as in "it shares a mask with ..."
+    leader: Node | None = None  # the group takes its type unless a member is pinned, but never gives it its own
 
 
 def same_type_groups(facts: Facts) -> list[Group]:
@@ -27,7 +28,11 @@ def same_type_groups(facts: Facts) -> list[Group]:
         groups.append(Group([graph.producers[pair.input], *outputs], "a cache"))
     groups += [Group(nodes, "a Q/DQ group") for nodes in fusions.quantized_operators(graph)]
     groups += [Group(nodes, "a fused activation") for nodes in fusions.gated_activations(graph)]
-    groups += [Group(nodes, "a fused norm") for nodes in fusions.norm_borders(graph)]
+    for producer, nodes in fusions.norm_borders(graph):
+        if producer is None or producer.effect in HEAVY:
+            groups.append(Group(nodes, "a fused norm", leader=producer))  # the fusion is not worth a product in FP32
+        else:
+            groups.append(Group([producer, *nodes], "a fused norm"))
     return groups
 
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from autocast.analysis import lengths
+from autocast.analysis import lengths, levels
 from autocast.analysis.facts import Facts
+from autocast.analysis.growth import LONG_SEQUENCE, reaching_weights
 from autocast.analysis.magnitude import HEADROOM
 from autocast.base.reasons import Heading
 from autocast.ir.node import Node
 from autocast.ir.operators import Effect
 from autocast.policy.pins import Pin, pin
 
-LONG_SEQUENCE = 32_768
 _LARGE_IMAGE = 1 << 20  # pixels
 _USUAL_MEAN = 16  # where none was measured
 
@@ -20,7 +20,11 @@ _USUAL_MEAN = 16  # where none was measured
 def positions(facts: Facts) -> Iterator[Pin]:
     """Positions lose their last digits beyond 2048, which matters in a difference or a Softmax; lengths overflow."""
     for node, consumer in lengths.positions_needing_digits(facts.graph).items():
-        yield pin(node, Heading.POSITION, f"it takes a position or a length to the {consumer.op} '{consumer.name}'")
+        yield pin(
+            node,
+            Heading.POSITION,
+            f"it takes a position, a length or a running total to the {consumer.op} '{consumer.name}'",
+        )
 
 
 def long_sums(facts: Facts) -> Iterator[Pin]:
@@ -57,6 +61,44 @@ def possible_overflows(facts: Facts) -> Iterator[Pin]:
         may_overflow = peak is not None and peak.magnitude > facts.options.precision.largest
         if peak is not None and may_overflow and not facts.may_overflow_harmlessly(value):
             yield pin(node, Heading.TOO_LARGE, f"on other data '{value}' may overflow, through {peak.cause}")
+
+
+def growing_products(facts: Facts) -> Iterator[Pin]:
+    """A product of activations grows with both, and over a free axis with its length too."""
+    if facts.options.data_max is not None or not facts.is_measured:
+        return
+    ranges, largest = facts.ranges, facts.options.precision.largest
+    grown = {value: growth for value, growth in facts.growth.items() if value in ranges}
+    overflowing = {value: growth for value, growth in grown.items() if ranges[value].peak * growth.factor > largest}
+    beyond_help = reaching_weights(facts.graph, grown)
+    for node, value in facts.convertible_operands():
+        if value in overflowing and node not in beyond_help and not facts.may_overflow_harmlessly(value):
+            detail = f"on larger or longer inputs '{value}' may overflow, through the product '{grown[value].cause}'"
+            yield pin(node, Heading.TOO_LARGE, detail)
+
+
+def shrinking_products(facts: Facts) -> Iterator[Pin]:
+    """Such a product shrinks as fast, which matters where it goes on to a division."""
+    graph, smallest = facts.graph, facts.options.precision.smallest_normal
+    products = []
+    for value, growth in facts.growth.items():
+        node, seen = graph.producers[value], facts.ranges.get(value)
+        is_light_cause = node.name == growth.cause and node.effect is Effect.MULTIPLY
+        may_vanish = seen is not None and 0 < seen.mean / growth.with_size**2 < smallest
+        if is_light_cause and may_vanish and facts.divisors.is_before_division(node):
+            products.append(node)
+    nodes = {node: node for node in products} | facts.divisors.paths_to_division(products, as_numerator=True)
+    for node, product in nodes.items():
+        yield pin(node, Heading.TOO_SMALL, f"on smaller inputs the product '{product.name}' may vanish, and it divides")
+
+
+def flat_inputs(facts: Facts) -> Iterator[Pin]:
+    """Where the model subtracts an input's own level, what remains may be far smaller than any that was seen."""
+    in_masks = {mask.source for mask in facts.masks}
+    for node, name in levels.cancelled_levels(facts.graph, facts.ranges, in_masks).items():
+        yield pin(
+            node, Heading.VARIANCE, f"it carries the level of '{name}', which the model subtracts to get its signal"
+        )
 
 
 def _may_overflow_when_longer(facts: Facts, node: Node) -> bool:

@@ -29,7 +29,7 @@ class Network:
     def add_edge(self, tail: int, head: int, cost: float) -> None:
         is_never_paid = tail in (head, FP32) or head == LOW
         is_always_paid = tail == LOW and head == FP32
-        if not is_never_paid and not is_always_paid:
+        if cost > 0 and not is_never_paid and not is_always_paid:
             self._costs[tail, head] += cost
 
     def charge_if_any_fp32(self, tail: int, heads: Sequence[int], cost: float) -> None:
@@ -70,7 +70,7 @@ class Network:
     def _capacities(self) -> np.typing.NDArray[np.int32]:
         """The costs as integers. They are scaled by a power of two, so that equal sums stay equal."""
         costs = np.array(list(self._costs.values()))
-        total = max(costs[np.isfinite(costs)].sum(), 1e-9)
+        total = max(costs[np.isfinite(costs)].sum(), 1e-30)
         scale = 2.0 ** np.floor(np.log2(_TOTAL_CAPACITY / total))
         capacities: np.typing.NDArray[np.int32] = np.clip(np.round(costs * scale), 1, _UNCUTTABLE).astype(np.int32)
         return capacities

@@ -23,7 +23,7 @@ from autocast.policy.rescaling import rescale_where_useful
 from autocast.policy.rules import RULES
 
 _ALWAYS_WORTH_LOWERING = HEAVY | QUANTIZING | {Effect.INTERFACE}
-_FEWER_BYTES = Reason(Heading.FEWER_BYTES, "the Casts around it would cost more than it saves")
+_FEWER_BYTES = Reason(Heading.FEWER_BYTES, "with the Casts around it, 16 bits would gain no time")
 
 
 class Planner:
@@ -45,6 +45,7 @@ class Planner:
 
         groups = same_type_groups(self.facts)
         self._group_names = {node: group.name for group in groups for node in group.nodes}
+        self._leaders = {node: group.leader for group in groups for node in group.nodes if group.leader is not None}
         self.groups = merge_groups(self.nodes, [group.nodes for group in groups])
 
     def plan(self, promoted: Mapping[Node, Reason] | None = None) -> Plan:
@@ -104,7 +105,8 @@ class Planner:
         """The nodes that are FP32 because another node of their group is."""
         reasons = {}
         for group in self.groups:
-            causes = [node for node in group if node in pinned or node in self._unsupported]
+            leaders = [self._leaders[node] for node in group if node in self._leaders]
+            causes = [node for node in (*group, *leaders) if node in pinned or node in self._unsupported]
             if not causes:
                 continue
             for node in group:
@@ -117,7 +119,8 @@ class Planner:
         """The nodes that are 16-bit whatever the Casts around them cost."""
         low: set[Node] = set()
         for group in self.groups:
-            if any(node in self.forced or node.effect in _ALWAYS_WORTH_LOWERING for node in group):
+            leaders = [self._leaders[node] for node in group if node in self._leaders]
+            if any(node in self.forced or node.effect in _ALWAYS_WORTH_LOWERING for node in (*group, *leaders)):
                 low.update(node for node in group if node not in fp32)
         return low
 

@@ -5,18 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from autocast.analysis import exactness, outputs, state
+from autocast.analysis.dependence import learned_values
 from autocast.analysis.facts import Facts
+from autocast.analysis.lengths import growing_values
 from autocast.base.reasons import Heading, Reason
 from autocast.ir.node import Node
 from autocast.ir.operators import Effect
 from autocast.policy.pins import Pin, pin, pin_all
 
 MOST_WORK_FOR_LENGTHS = 0.25
+_LARGEST_ACTIVATION = 256
 
 
 def exact_values(facts: Facts) -> Iterator[Pin]:
     """Where a small error is a wrong choice or a shifted position, the light arithmetic before it is FP32."""
-    consumers = exactness.exact_consumers(facts.graph)
+    consumers = exactness.exact_consumers(facts.graph, _small_activations(facts))
     for consumer, inputs in consumers:
         if not set(inputs).isdisjoint(facts.convertible_operands_of(consumer)):
             yield Pin(consumer, _why_exact(facts, consumer))
@@ -59,6 +62,15 @@ def running_sums(facts: Facts) -> Iterator[Pin]:
             yield pin(node, Heading.RUNNING_SUM, f"{node.op} would hold its exponentials or squares in 16 bits")
     for name, nodes in state.accumulators(facts.graph, facts.states):
         yield from pin_all(nodes, Heading.RUNNING_SUM, f"'{name}' adds up from step to step")
+
+
+def _small_activations(facts: Facts) -> set[str]:
+    """The values whose sine is an activation function, as in Snake: a network's own, and only a few turns large."""
+    periodic = [node.inputs[0] for node in facts.graph.nodes if node.effect is Effect.PERIODIC and node.op != "Mod"]
+    small = {value for value in periodic if value in facts.ranges and facts.ranges[value].peak <= _LARGEST_ACTIVATION}
+    if not small:
+        return set()
+    return (small & facts.computed & learned_values(facts.graph)) - growing_values(facts.graph).keys()
 
 
 def _why_exact(facts: Facts, consumer: Node) -> Reason:

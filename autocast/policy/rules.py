@@ -21,6 +21,9 @@ RULES: tuple[Rule, ...] = (
     growth.large_means,
     limits.too_large,
     growth.possible_overflows,
+    growth.growing_products,
+    growth.shrinking_products,
+    growth.flat_inputs,
     limits.too_small,
     limits.unobserved,
 )

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from autocast.analysis.facts import Facts
 from autocast.analysis.ranges import Ranges, complete
-from autocast.analysis.work import Work
+from autocast.analysis.work import Work, work_of_converted
 from autocast.base.errors import listing
 from autocast.base.log import warn, warnings_so_far
-from autocast.calibration.inputs import Shape
 from autocast.calibration.statistics import Statistics
 from autocast.ir.graph import Graph
 from autocast.options import Options
 from autocast.plan import Plan
-from autocast.report import record
-from autocast.report.nodes import found_nodes, planned_nodes
+from autocast.report import record, speed
+from autocast.report.nodes import found_nodes, fp32_reasons, planned_nodes
+from autocast.report.record import Section
 from autocast.report.report import Report
+from autocast.targets.target import target_named
 from autocast.transforms.apply import Applied
 
 _LITTLE = 0.5
@@ -34,23 +34,61 @@ class Subject:
     options: Options
     statistics: Statistics | None
 
-
-def _work_of(converted: Graph, graph: Graph, shapes: Mapping[str, Shape]) -> Work:
-    """The work of a converted graph, from the shapes of the graph whose node names it shares."""
-    original_work = Work(graph, shapes)
-    renamed = dict(shapes)
-    for node in converted.nodes:
-        counterpart = graph.by_name.get(node.name)
-        if counterpart is None or len(counterpart.operands) != len(node.operands):
-            continue
-        for value, original in zip(node.operands, counterpart.operands, strict=True):
-            shape = original_work.known_shape(original)
-            if shape is not None:
-                renamed[value] = shape
-    return Work(converted, renamed)
+    @property
+    def work(self) -> Work:
+        return Work(self.original, {} if self.statistics is None else self.statistics.shapes)
 
 
-def _report(subject: Subject, kind: str, verdict: record.Section, **sections: Any) -> Report:
+def conversion(subject: Subject, verdict: Section, plan: Plan, applied: Applied, facts: Facts) -> Report:
+    converted = applied.converted
+    work = work_of_converted(converted, facts.graph, facts.shapes)
+    nodes = planned_nodes(applied, plan, _after_clamping(facts, plan), Work(applied.prepared, facts.shapes))
+    totals = record.totals(subject.original, converted, work, plan.options.precision)
+    totals["fp32_arithmetic_share"] = sum(node["work"] for node in nodes if node["fp32_arithmetic"])
+    estimates = speed.speed_section(
+        (subject.original, subject.work), (converted, work), facts.target, plan.fp32_arithmetic
+    )
+    reasons = speed.reason_costs(
+        facts, {node: why.heading for node, why in fp32_reasons(facts.constraints, plan).items()}
+    )
+
+    _warn_of_the_interface_and_data(subject, nodes)
+    if not _warn_of_little_converted(subject, totals, nodes, reasons) and subject.statistics is not None:
+        speed.warn_of_little_gain(estimates, reasons)
+    return _report(
+        subject,
+        "conversion",
+        estimates,
+        verdict,
+        totals=totals,
+        calibration=record.calibration(subject.original, subject.statistics, facts.ranges_with_masks),
+        rescaling=record.rescaling(plan, applied.rescaled.weights),
+        masks=list(plan.masks),
+        reasons=reasons,
+        nodes=nodes,
+    )
+
+
+def comparison(subject: Subject, verdict: Section, converted: Graph) -> Report:
+    assert subject.statistics is not None
+    ranges = complete(subject.original, subject.statistics.ranges)
+    work = work_of_converted(converted, subject.original, subject.statistics.shapes)
+    target = target_named(subject.options.target)
+    return _report(
+        subject,
+        "comparison",
+        speed.speed_section((subject.original, subject.work), (converted, work), target),
+        verdict,
+        totals=record.totals(subject.original, converted, work, subject.options.precision),
+        calibration=record.calibration(subject.original, subject.statistics, ranges),
+        rescaling=None,
+        masks=[],
+        reasons=[],
+        nodes=found_nodes(converted, ranges, work),
+    )
+
+
+def _report(subject: Subject, kind: str, estimates: list[Section], verdict: Section, **sections: Any) -> Report:
     precision = subject.options.precision
     limits = {"name": precision.name, "largest": precision.largest, "smallest_normal": precision.smallest_normal}
     return Report(
@@ -58,38 +96,15 @@ def _report(subject: Subject, kind: str, verdict: record.Section, **sections: An
             "kind": kind,
             "original": subject.original_name,
             "converted": subject.converted_name,
-            "build": None,
-            "trtexec": None,
-            "trtexec_note": None,
+            "speed": estimates,
             **verdict,
+            **{key: verdict.get(key) for key in ("build", "trtexec", "trtexec_note")},
             "warnings": warnings_so_far(),
             "format_limits": limits,
             "options": subject.options.to_dict(),
             "versions": record.versions(),
             **sections,
         }
-    )
-
-
-def conversion(subject: Subject, verdict: record.Section, plan: Plan, applied: Applied, facts: Facts) -> Report:
-    totals = record.totals(
-        subject.original,
-        applied.converted,
-        _work_of(applied.converted, facts.graph, facts.shapes),
-        plan.options.precision,
-    )
-    nodes = planned_nodes(applied, plan, _after_clamping(facts, plan), Work(applied.prepared, facts.shapes))
-    totals["fp32_arithmetic_share"] = sum(node["work"] for node in nodes if node["fp32_arithmetic"])
-    _warn_of_surprises(subject, totals, nodes)
-    return _report(
-        subject,
-        "conversion",
-        verdict,
-        totals=totals,
-        calibration=record.calibration(subject.original, subject.statistics, facts.ranges_with_masks),
-        rescaling=record.rescaling(plan, applied.rescaled.weights),
-        masks=list(plan.masks),
-        nodes=nodes,
     )
 
 
@@ -104,35 +119,26 @@ def _after_clamping(facts: Facts, plan: Plan) -> Ranges:
     return ranges
 
 
-def _warn_of_surprises(subject: Subject, totals: record.Section, nodes: list[record.Section]) -> None:
-    low, graph = subject.options.precision, subject.original
+def _warn_of_the_interface_and_data(subject: Subject, nodes: list[Section]) -> None:
+    graph = subject.original
     kept = [node for node in nodes if node["op_type"] in ("Input", "Output") and node["reason"]]
     if kept and not subject.options.keep_io_types:
         warn(f"{listing(node['name'] for node in kept)} stays FP32 ({kept[0]['reason']}).")
-    ranges = subject.statistics.ranges if subject.statistics else {}
-    if graph.inputs and all(name in ranges and ranges[name].peak == 0 for name in graph.inputs):
-        warn("The calibration data is all zeros, so it says little about real inputs.")
     defaults = graph.floats(graph.defaults)
     if subject.options.keep_io_types and len(defaults) > 1:
         warn(f"The weights {listing(defaults, 3)} are also inputs, so --keep_io_types stores them in FP32.")
-    if not any(node["precision"] != "fp32" for node in nodes) and not totals["low_share"]:
-        warn(f"No node went to {low.label}: the result computes what the original does.")
-    elif totals["low_share"] is not None and totals["low_share"] + totals["fp32_arithmetic_share"] < _LITTLE:
-        share = totals["low_share"] + totals["fp32_arithmetic_share"]
-        warn(f"Only {share:.0%} of the multiply-adds went to {low.label}, so expect little gain.")
+    ranges = subject.statistics.ranges if subject.statistics else {}
+    if graph.inputs and all(name in ranges and ranges[name].peak == 0 for name in graph.inputs):
+        warn("The calibration data is all zeros, so it says little about real inputs.")
 
 
-def comparison(subject: Subject, verdict: record.Section, converted: Graph) -> Report:
-    assert subject.statistics is not None
-    ranges = complete(subject.original, subject.statistics.ranges)
-    work = _work_of(converted, subject.original, subject.statistics.shapes)
-    return _report(
-        subject,
-        "comparison",
-        verdict,
-        totals=record.totals(subject.original, converted, work, subject.options.precision),
-        calibration=record.calibration(subject.original, subject.statistics, ranges),
-        rescaling=None,
-        masks=[],
-        nodes=found_nodes(converted, ranges, work),
-    )
+def _warn_of_little_converted(subject: Subject, totals: Section, nodes: list[Section], reasons: list[Section]) -> bool:
+    """Warn if less than half the work is 16-bit, and return whether that is so."""
+    label = subject.options.precision.label
+    if all(node["precision"] == "fp32" for node in nodes) and not totals["low_share"]:
+        warn(f"No node went to {label}: the result computes what the original does.{speed.advice(reasons)}")
+        return True
+    share = 1.0 if totals["low_share"] is None else totals["low_share"] + totals["fp32_arithmetic_share"]
+    if share < _LITTLE:
+        warn(f"Only {share:.0%} of the multiply-adds went to {label}, so expect little gain.{speed.advice(reasons)}")
+    return share < _LITTLE

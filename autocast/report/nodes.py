@@ -8,7 +8,7 @@ from autocast.analysis.ranges import Ranges
 from autocast.analysis.work import Work
 from autocast.base.precision import FLOAT, TYPE_NAMES
 from autocast.base.reasons import Heading, Reason
-from autocast.ir.constraints import Constraint, Constraints
+from autocast.ir.constraints import Constraint, Constraints, Solution
 from autocast.ir.graph import Graph
 from autocast.ir.node import Node
 from autocast.ir.operators import Effect
@@ -39,6 +39,11 @@ def found_nodes(graph: Graph, ranges: Ranges, work: Work) -> list[Section]:
             precision = TYPE_NAMES[graph.float_type(node) or FLOAT]
             entries.append(_entry(node, precision, None, ranges, work))
     return entries
+
+
+def fp32_reasons(solution: Solution, plan: Plan) -> dict[Node, Reason]:
+    reasons = {node: _why_fp32(node, constraints, plan) for node, constraints in solution.items()}
+    return {node: reason for node, reason in reasons.items() if reason is not None}
 
 
 def _why_fp32(node: Node, constraints: Constraints, plan: Plan) -> Reason | None:

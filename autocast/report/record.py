@@ -15,7 +15,7 @@ from autocast.analysis.work import Work
 from autocast.base.precision import LOW_TYPES, TYPE_NAMES, Format
 from autocast.base.version import VERSION
 from autocast.calibration.statistics import Statistics
-from autocast.ir import protos
+from autocast.ir import save
 from autocast.ir.graph import Graph
 from autocast.ir.operators import Effect
 from autocast.plan import Plan
@@ -46,11 +46,6 @@ def calibration(graph: Graph, statistics: Statistics | None, ranges: Ranges) -> 
     }
 
 
-def _weight_bytes(graph: Graph) -> int:
-    tensors = (t for t in protos.all_tensors(graph.proto) if t.data_type != onnx.TensorProto.STRING)
-    return sum(map(graph.weights.length, tensors))
-
-
 def totals(original: Graph, converted: Graph, work: Work, precision: Format) -> Section:
     """``work`` is that of the converted graph."""
     low_nodes = [node for node in converted.nodes if converted.float_type(node) == precision.onnx_type]
@@ -60,7 +55,10 @@ def totals(original: Graph, converted: Graph, work: Work, precision: Format) -> 
         "low_share": work.share(low_nodes) if work.total else None,
         "multiply_adds": work.total,
         "casts": sum(not low_values.isdisjoint(node.operands) for node in casts),
-        "weight_bytes": {"before": _weight_bytes(original), "after": _weight_bytes(converted)},
+        "weight_bytes": {
+            "before": save.weight_bytes(original.proto, original.weights),
+            "after": save.weight_bytes(converted.proto, converted.weights),
+        },
         "opset": {"before": original.opset, "after": converted.opset},
         "inputs": {name: TYPE_NAMES.get(converted.types[name]) for name in converted.inputs},
         "outputs": {name: TYPE_NAMES.get(converted.types.get(name, 0)) for name in converted.outputs},

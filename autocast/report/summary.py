@@ -23,13 +23,25 @@ def summary(record: Record) -> str:
         lines = [f"Converted {record['original']} to {record['converted']}"]
     else:
         lines = [f"Compared {record['original']} with {record['converted']}"]
-    rows = [*_verdict(record), *_data(record), *_totals(record), *_build(record)]
+    rows = [*_speed(record), *_verdict(record), *_data(record), *_totals(record), *_build(record)]
     lines += [f"  {row.label:<10}{row.text}" for row in rows]
     reasons = list(_reasons(record))
     if reasons:
-        lines += ["FP32 nodes, by reason:", *reasons]
+        lines += ["FP32 nodes, by reason and the estimated time that it costs:", *reasons]
     lines += _trtexec(record)
     return "\n".join(re.sub(r"[\x00-\x1f\x7f]", "?", line) for line in lines)  # names come from the model
+
+
+def _speed(record: Record) -> Iterator[_Row]:
+    estimates = record.get("speed")
+    if estimates:
+        gains = ", ".join(f"{entry['estimated_speedup']:.2f}x on {entry['runtime']}" for entry in estimates)
+        yield _Row("Speed-up", f"estimated, not measured: {gains}")
+    checked = record["verification"] or {}
+    times = checked.get("measured_seconds")
+    if times:
+        both = f"{times['before'] * 1e3:.3g} ms in FP32, {times['after'] * 1e3:.3g} ms converted"
+        yield _Row("Measured", f"{both}, for one feed on {checked['method']}")
 
 
 def _verdict(record: Record) -> Iterator[_Row]:
@@ -44,6 +56,8 @@ def _verdict(record: Record) -> Iterator[_Row]:
     if checked["divergence"]:
         yield _Row("Breaks at", _divergence(checked["divergence"]))
     yield _Row("Verified", _method(checked))
+    if record["passed"] and not checked["random_inputs"]:
+        yield _Row("Sample", _what_the_sample_shows(len(checked["feeds"])))
     narrow = checked.get("with_fp16_accumulators")
     if narrow is not None and float(narrow) > float(record["tolerance"]):
         estimate = f"kernels that accumulate in FP16 would need a tolerance of about {float(narrow):.2g}"
@@ -74,6 +88,12 @@ def _passed(record: Record) -> Iterator[_Row]:
     closest = (checked.get("findings") or [None])[0]
     if closest is not None and closest["view"] not in ("overall", "metric") and float(closest["severity"]) > 0.5:
         yield _Row("Closest", describe(closest))
+
+
+def _what_the_sample_shows(feeds: int) -> str:
+    """If more than this share of like inputs were worse, one of them would have been drawn, 19 times in 20."""
+    share = 1 - 0.05 ** (1 / feeds)
+    return f"up to {100 * share:.2g}% of inputs like these may be worse than the worst feed (95% confidence)"
 
 
 def _divergence(found: Record) -> str:
@@ -169,8 +189,19 @@ def _reasons(record: Record) -> Iterator[str]:
     for node in record["nodes"]:
         if node["reason"]:
             by_heading.setdefault(Reason.from_stored(node["reason"]).heading, []).append(node)
-    for heading, nodes in sorted(by_heading.items(), key=lambda group: -len(group[1])):
+    unpriced = [{"heading": heading, "cost": None, "lift": None} for heading in by_heading]
+    has_advised = False
+    for entry in record.get("reasons", unpriced):
+        nodes = by_heading.get(entry["heading"])
+        if not nodes:
+            continue
         example = max(nodes, key=lambda node: node["work"])
-        line = f"  {len(nodes):>5}  {heading}, {'such as' if len(nodes) > 1 else 'in'} '{example['name']}'"
+        cost = "" if entry["cost"] is None else f"{entry['cost']:>6.1%}  "
+        line = (
+            f"  {len(nodes):>5}  {cost}{entry['heading']}, {'such as' if len(nodes) > 1 else 'in'} '{example['name']}'"
+        )
         detail = Reason.from_stored(example["reason"]).detail
         yield f"{line}: {detail}" if detail else line
+        if entry["lift"] and not has_advised:
+            has_advised = True
+            yield f"{'':17}{entry['lift']}."

@@ -11,6 +11,7 @@ from autocast.ir.graph import Graph
 from autocast.report.record import Section
 from autocast.verify.divergence import Divergence
 from autocast.verify.runners import Emulator, Runner
+from autocast.verify.timing import measure_times
 from autocast.verify.verdict import Finding, OutputErrors, Verdict, View, root_mean_square
 from autocast.verify.verifier import Verifier
 
@@ -31,10 +32,12 @@ def verified(
     """``reachable_tolerance`` is that of the most accurate plan that was tried, if that is another."""
     feeds = verifier.reference.feeds
     metric = verifier.criteria.metric
+    times = None if verdict.run_failure else measure_times(verifier, converted)
     details = {
         "method": verifier.runner.name,
         "accumulation": _accumulation(verifier.runner),
         "with_fp16_accumulators": verifier.error_with_fp16_accumulators(converted) if verdict.passed else None,
+        "measured_seconds": None if times is None else times._asdict(),
         "reference": str(verifier.reference.backend),
         "random_inputs": feeds.random,
         "total_feeds": len(feeds),

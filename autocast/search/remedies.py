@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -12,14 +13,18 @@ import numpy as np
 from autocast.base.reasons import Heading, Reason
 from autocast.calibration.sessions import on_runtime
 from autocast.ir.node import Node
-from autocast.ir.operators import QUANTIZING, Effect
+from autocast.ir.operators import HEAVY, QUANTIZING, Effect
 from autocast.plan import Plan
+from autocast.policy.groups import merge_groups
 from autocast.policy.planner import Planner
 from autocast.search.trials import Trial, cached, converted_trials, plan_with_only, switched_trials
 from autocast.transforms.apply import apply
 from autocast.verify.emulation import NOISE_GAINS, emulate
 from autocast.verify.runners import Emulator
 from autocast.verify.verifier import Verifier
+
+Group = Sequence[Node]  # nodes that get a remedy together
+_COST_OF_AN_FP32_INTERFACE = 0.02  # callers must adapt to it
 
 
 class Remedy(Protocol):
@@ -33,8 +38,18 @@ class Remedy(Protocol):
     def forced(self) -> Collection[Node]:
         """The nodes that may not have the remedy."""
 
-    def groups(self) -> list[list[Node]]:
-        """The nodes that may, in groups that get it together."""
+    @property
+    def leaves_an_error(self) -> bool:
+        """Whether some error remains when every node that may has the remedy."""
+
+    def kinds(self) -> list[list[Group]]:
+        """The groups that may have the remedy, in order, and sorted into kinds that differ widely in cost."""
+
+    def cost(self, nodes: Collection[Node], treated: Set[Node]) -> float:
+        """Of giving it to these nodes after those in ``treated``, as a share of the estimated time."""
+
+    def size(self, nodes: Collection[Node]) -> float:
+        """The share by which that makes the file larger."""
 
     def trials(self, verifier: Verifier, feeds: Sequence[int]) -> AbstractContextManager[Trial]: ...
 
@@ -53,10 +68,42 @@ class ToFp32:
     def forced(self) -> Collection[Node]:
         return self.planner.forced
 
-    def groups(self) -> list[list[Node]]:
-        free = set(self.planner.low_nodes(self.start)) - self.planner.forced
-        groups = ([node for node in group if node in free] for group in self.planner.groups)
-        return [group for group in groups if group]
+    @property
+    def leaves_an_error(self) -> bool:
+        return bool(
+            self.planner.forced or self.planner.facts.options.forces_nodes_low or self.planner.facts.options.metric
+        )
+
+    @cached_property
+    def _low(self) -> set[Node]:
+        return set(self.planner.low_nodes(self.start))
+
+    def kinds(self) -> list[list[Group]]:
+        """Where Casts fuse, light nodes cost next to nothing. Elsewhere only neighbours are cheap together."""
+        facts = self.planner.facts
+        free = [node for node in self.planner.nodes if node in self._low and node not in self.planner.forced]
+        blocks = [block.nodes for block in facts.costs.blocks]
+        in_blocks = {node for block in blocks for node in block}
+        kinds: dict[str, list[Group]] = {}
+        for group in merge_groups(free, [*self.planner.groups, *blocks]):
+            if any(node.effect is Effect.INTERFACE for node in group):
+                kind = "interface"
+            elif not facts.target.includes_tensorrt:
+                kind = "inner"
+            elif not in_blocks.isdisjoint(group):
+                kind = "attention"
+            else:
+                kind = "heavy" if any(node.effect in HEAVY for node in group) else "light"
+            kinds.setdefault(kind, []).append(group)
+        return list(kinds.values())
+
+    def cost(self, nodes: Collection[Node], treated: Set[Node]) -> float:
+        changes_interface = any(node.effect is Effect.INTERFACE for node in nodes)
+        cost = self.planner.facts.costs.total_of_promoting(set(nodes), self._low - treated)
+        return cost + _COST_OF_AN_FP32_INTERFACE if changes_interface else cost
+
+    def size(self, nodes: Collection[Node]) -> float:
+        return self.planner.facts.costs.size_of_promoting(nodes)
 
     def trials(self, verifier: Verifier, feeds: Sequence[int]) -> AbstractContextManager[Trial]:
         if isinstance(verifier.runner, Emulator):
@@ -83,24 +130,39 @@ class ToFp32Arithmetic:
     cause: str = "by summing in 16 bits"
     forced: Collection[Node] = ()
 
-    def groups(self) -> list[list[Node]]:
+    leaves_an_error: bool = True
+
+    @cached_property
+    def products(self) -> list[Node]:
         """The MatMuls and Convs, but for those of Q/DQ groups, which a Cast would split."""
         quantized = [group for group in self.planner.groups if any(node.effect in QUANTIZING for node in group)]
         excluded = self.planner.forced.union(*quantized)
-        products = [node for node in self.planner.low_nodes(self.start) if node.effect is Effect.LINEAR]
-        return [[node] for node in products if node not in excluded]
+        low_nodes = self.planner.low_nodes(self.start)
+        return [node for node in low_nodes if node.effect is Effect.LINEAR and node not in excluded]
+
+    def kinds(self) -> list[list[Group]]:
+        return [[[node] for node in self.products]]
+
+    def cost(self, nodes: Collection[Node], treated: Set[Node]) -> float:
+        costs = self.planner.facts.costs
+        return sum(
+            costs.of_node(node) + costs.of_cast(node.inputs[0]) + costs.of_cast(node.outputs[0]) for node in nodes
+        )
+
+    def size(self, nodes: Collection[Node]) -> float:
+        return 0.0
 
     def trials(self, verifier: Verifier, feeds: Sequence[int]) -> AbstractContextManager[Trial]:
         if isinstance(verifier.runner, Emulator):
             return cached(self._noise_trials(verifier, verifier.runner, feeds))
 
         def plan_for(narrow: Collection[Node]) -> Plan:
-            return self.plan({node: Reason(Heading.TOLERANCE) for (node,) in self.groups() if node not in narrow})
+            return self.plan({node: Reason(Heading.TOLERANCE) for node in self.products if node not in narrow})
 
         return cached(converted_trials(self.planner, plan_for, verifier, feeds))
 
     def untreated(self, plan: Plan) -> list[Node]:
-        return [node for (node,) in self.groups() if node.name not in plan.fp32_arithmetic]
+        return [node for node in self.products if node.name not in plan.fp32_arithmetic]
 
     def plan(self, treated: Mapping[Node, Reason]) -> Plan:
         in_order = sorted(treated, key=lambda node: node.index)
@@ -109,7 +171,7 @@ class ToFp32Arithmetic:
     @contextmanager
     def _noise_trials(self, verifier: Verifier, emulator: Emulator, feeds: Sequence[int]) -> Iterator[Trial]:
         """One emulated model serves all trials, since an input switches each node's noise."""
-        nodes = [node for (node,) in self.groups()]
+        nodes = self.products
         graph, replays = verifier.replaying(apply(self.planner.graph, self.start).converted)
         graph = emulate(graph, emulator.arithmetic, emulator.seed, [node.name for node in nodes])
         with on_runtime(graph.proto, graph.weights, verifier.reference.backend, len(feeds)) as loaded:

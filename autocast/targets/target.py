@@ -13,7 +13,7 @@ from autocast.base.precision import FP16, Format
 from autocast.ir.node import Node
 
 ANY = "any"
-_IN_ANY = ("cuda", "tensorrt")
+_IN_ANY = ("tensorrt", "cuda")
 _FOLDER = resources.files("autocast.targets")
 _CPU = "cpu"  # not a target to choose: it says what `any` must also load on, and what can be measured
 
@@ -27,12 +27,31 @@ class Arithmetic:
 
 
 @dataclass(frozen=True)
+class Rates:
+    """How fast a runtime is on one device, for estimates."""
+
+    device: str
+    basis: str
+    compiles: bool  # whether it fuses Casts, light operators and attention into a few kernels
+    launch: float  # seconds for each kernel
+    bytes_per_second: float
+    low_macs_per_second: float
+    fp32_macs_per_second: float
+
+    def roofline(self, bytes_moved: float, multiply_adds: float, is_low: bool) -> float:
+        """The seconds that a kernel runs for."""
+        rate = self.low_macs_per_second if is_low else self.fp32_macs_per_second
+        return max(bytes_moved / self.bytes_per_second, multiply_adds / rate)
+
+
+@dataclass(frozen=True)
 class Runtime:
     title: str
     runs_contrib: bool  # whether it runs ONNX Runtime's own operators at all
     kernels: Mapping[str, Mapping[str, str]]  # operator -> type -> opsets, such as "7-21,23-"
     refused: Mapping[str, Mapping[str, Sequence[int | str]]]  # operator -> type -> input positions, attribute names
     arithmetic: Arithmetic
+    rates: Rates
 
     def has_kernel(self, op: str, type_name: str, opset: int) -> bool:
         spans = self.kernels.get(op, {}).get(type_name, "")
@@ -69,6 +88,14 @@ class Target:
         return Arithmetic(min(steps, default=None), frozenset().union(*(kind.narrow_means for kind in kinds)))
 
     @property
+    def objective(self) -> tuple[tuple[Runtime, float], ...]:
+        """The runtimes whose time a plan minimises, with their weights."""
+        if not self.includes_tensorrt:
+            return ((self.runtimes[0], 1.0),)
+        # To TensorRT most plans for light nodes are equal, so even on its own it lets CUDA break the ties.
+        return (runtime_named("tensorrt"), 1.0), (runtime_named("cuda"), 0.25 if self.name == ANY else 0.02)
+
+    @property
     def includes_tensorrt(self) -> bool:
         return self.name in (ANY, "tensorrt")
 
@@ -82,7 +109,7 @@ class Target:
         if self.name == ANY and not is_standard:
             # A model with a contrib operator runs on ONNX Runtime alone, so only that has a say.
             runtimes = tuple(runtime for runtime in runtimes if runtime.runs_contrib)
-        for runtime in runtimes:
+        for runtime in reversed(runtimes):
             if not runtime.has_kernel(op, precision.name, opset) or runtime.refuses(op, precision.name, node):
                 return runtime.title
         return None
@@ -117,4 +144,5 @@ def runtime_named(name: str) -> Runtime:
         kernels=table["kernels"] | table.get("added", {}),
         refused=table.get("refused", {}),
         arithmetic=Arithmetic(inside.get("terms_per_rounding"), frozenset(inside.get("narrow_means", ()))),
+        rates=Rates(**table["rates"]) if "rates" in table else runtime_named("cuda").rates,
     )

@@ -150,3 +150,173 @@ def one_sample_has_nothing_to_detect() -> Case:
     note = "One calibration image is empty, so its heat map is 1e-7 throughout; that must not cost the model its FP16."
     calibration = stacked([feed(i != 3) for i in range(8)])
     return Case(build(text, weights), calibration, [feed(True), feed(True)], note, ("dense", "head"))
+
+
+@case
+def linear_attention_more_tokens() -> Case:
+    d = Draw()
+    text = """g (float[1,tokens,16] x) => (float[1,tokens,16] y)
+    <int64[6] one_more = {0,0,0,0,0,1}, float one = {1}, float tiny = {1e-15},
+     int64[1] at0 = {0}, int64[1] at16 = {16}, int64[1] at17 = {17}, int64[1] last = {-1}> {
+        [query] q0 = MatMul (x, wq)
+        [key] k0 = MatMul (x, wk)
+        [value] v0 = MatMul (x, wv)
+        q = Relu (q0)
+        k = Relu (k0)
+        v = Pad (v0, one_more, one)
+        kt = Transpose <perm = [0,2,1]> (k)
+        [summary] kv = MatMul (kt, v)
+        [read] both = MatMul (q, kv)
+        top = Slice (both, at0, at16, last)
+        bottom = Slice (both, at16, at17, last)
+        guarded = Add (bottom, tiny)
+        mixed = Div (top, guarded)
+        [head] y = MatMul (mixed, wo)
+    }"""
+    model = build(text, {name: d.matrix() for name in ("wq", "wk", "wv", "wo")})
+
+    def feed(side: int) -> Feed:
+        return {"x": d.normal(1, side * side, 16) + d.normal(1, 1, 16, scale=0.5)}
+
+    note = "A MatMul that sums over a free token axis, calibrated at 256 px (stride 8) and run at 1024 px."
+    calibration = stacked([feed(32) for _ in range(8)])
+    return Case(model, calibration, [feed(32), feed(128)], note, ("query", "key", "value", "head"))
+
+
+@case
+def linear_attention_just_under_the_limit() -> Case:
+    larger = linear_attention_more_tokens()
+    calibration, *evaluation = ({"x": feed["x"] * F(0.85)} for feed in (larger.calibration, *larger.evaluation))
+    return Case(larger.model, calibration, evaluation, larger.note, larger.must_be_low)
+
+
+@case
+def overlap_of_large_boxes() -> Case:
+    d = Draw()
+    text = """g (float[1,12,16] x, float[1,12,4] proposals) => (float[1,12,12] overlap, float[1,12,4] boxes)
+    <int64[1] a0 = {0}, int64[1] a1 = {1}, int64[1] a2 = {2}, int64[1] a4 = {4}, int64[1] last = {-1}> {
+        [dense] shift = MatMul (x, w)
+        boxes = Add (proposals, shift)
+        low = Slice (boxes, a0, a2, last)
+        high = Slice (boxes, a2, a4, last)
+        size = Sub (high, low)
+        width, height = Split <axis = -1, num_outputs = 2> (size)
+        area = Mul (width, height)
+        low_a = Unsqueeze (low, a2)
+        low_b = Unsqueeze (low, a1)
+        high_a = Unsqueeze (high, a2)
+        high_b = Unsqueeze (high, a1)
+        start = Max (low_a, low_b)
+        end = Min (high_a, high_b)
+        gap = Sub (end, start)
+        common = Relu (gap)
+        cw, ch = Split <axis = -1, num_outputs = 2> (common)
+        shared4 = Mul (cw, ch)
+        shared = Squeeze (shared4, last)
+        area_t = Transpose <perm = [0,2,1]> (area)
+        total = Add (area, area_t)
+        union = Sub (total, shared)
+        overlap = Div (shared, union)
+    }"""
+
+    def feed(least: float, most: float) -> Feed:
+        corner = d.uniform(100, 180, 1, 12, 2)
+        return {
+            "x": d.normal(1, 12, 16),
+            "proposals": np.concatenate([corner, corner + d.uniform(least, most, 1, 12, 2)], -1),
+        }
+
+    note = "Calibration saw objects up to 80 px; one close to the camera is 300 px, and its area is beyond FP16."
+    calibration = stacked([feed(30, 80) for _ in range(16)])
+    return Case(build(text, {"w": d.matrix(16, 4)}), calibration, [feed(30, 80), feed(60, 300)], note)
+
+
+def forecaster(d: Draw):
+    text = """g (float[1,64] series) => (float[1,16] forecast, float[1,16] embedding)
+    <int64[1] last = {-1}, float epsilon = {1e-5}> {
+        level = ReduceMean (series, last)
+        centred = Sub (series, level)
+        square = Mul (centred, centred)
+        variance = ReduceMean (square, last)
+        padded = Add (variance, epsilon)
+        spread = Sqrt (padded)
+        scaled = Div (centred, spread)
+        [dense] h = MatMul (scaled, w)
+        embedding = Tanh (h)
+        [head] z = MatMul (embedding, v)
+        stretched = Mul (z, spread)
+        forecast = Add (stretched, level)
+    }"""
+
+    def feed(level: float, swing: float) -> Feed:
+        return {"series": (level + swing * (np.sin(np.arange(64) / 3) + d.normal(1, 64, scale=0.3))).astype(F)}
+
+    calibration = stacked([feed(level, level / 4) for level in (2, 10, 25, 60, 150, 400, 900, 1500)])
+    return build(text, {"w": d.matrix(64, 16), "v": d.matrix()}), calibration, feed
+
+
+@case
+def series_with_a_large_level() -> Case:
+    model, calibration, feed = forecaster(Draw())
+    note = "A model that normalises each series itself takes air pressure (1013 +- 3), inside the calibrated range."
+    return Case(model, calibration, [feed(40, 10), feed(1013, 3)], note, ("dense", "head"))
+
+
+@case
+def difference_of_running_decay() -> Case:
+    d = Draw()
+    text = """g (float[1,T,16] x) => (float[1,T,16] y) <int64 time = {1}, float rate = {-4}, float zero = {0}> {
+        [step] s0 = MatMul (x, ws)
+        dt = Softplus (s0)
+        decay = Mul (dt, rate)
+        total = CumSum (decay, time)
+        total_t = Transpose <perm = [0,2,1]> (total)
+        span = Sub (total, total_t)
+        capped = Min (span, zero)
+        factor = Exp (capped)
+        causal = Trilu <upper = 0> (factor)
+        [dense] u = MatMul (x, w)
+        [mix] h = MatMul (causal, u)
+        [head] y = MatMul (h, v)
+    }"""
+    ws = d.matrix(16, 1)
+    ws[0] = -1.5  # channel 0 of x is a constant 1, and so a bias
+
+    def feed(length: int) -> Feed:
+        x = d.normal(1, length, 16)
+        x[..., 0] = 1
+        return {"x": x}
+
+    note = "A state-space layer subtracts running totals: calibrated on 32 tokens, run on 1024."
+    model = build(text, {"ws": ws, "w": d.matrix(), "v": d.matrix()})
+    return Case(model, stacked([feed(32) for _ in range(16)]), [feed(32), feed(1024)], note, ("dense", "mix", "head"))
+
+
+@case
+def snake_activation_is_no_angle() -> Case:
+    d = Draw()
+    text = """g (float[1,16,T] x) => (float[1,16,T] y) <float two = {2}, float epsilon = {1e-5}> {
+        [dense] h = Conv <pads = [1,1]> (x, k1)
+        mean = ReduceMean <axes = [-1]> (h)
+        centred = Sub (h, mean)
+        square = Mul (centred, centred)
+        variance = ReduceMean <axes = [-1]> (square)
+        padded = Add (variance, epsilon)
+        root = Sqrt (padded)
+        normal = Div (centred, root)
+        styled = Mul (normal, gain)
+        turned = Mul (styled, alpha)
+        wave = Sin (turned)
+        bump = Pow (wave, two)
+        snake = Add (styled, bump)
+        [head] y = Conv <pads = [1,1]> (snake, k2)
+    }"""
+    weights = {
+        "k1": d.kernel(16, 16, 3),
+        "k2": d.kernel(16, 16, 3),
+        "gain": d.uniform(0.5, 1.5, 16, 1),
+        "alpha": d.uniform(0.5, 2, 16, 1),
+    }
+    note = "A vocoder takes the Sin of a normalised activation, which is small, so the Convs around it can be FP16."
+    evaluation = [{"x": d.normal(1, 16, length)} for length in (200, 900)]
+    return Case(build(text, weights, opset=17), {"x": d.normal(8, 16, 200)}, evaluation, note, ("dense", "head"))

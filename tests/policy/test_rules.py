@@ -174,14 +174,15 @@ def test_the_depth_of_a_reduction_is_the_number_of_its_terms(formula, shape, dep
     assert ["sum" in low_nodes(result) for result in results] == [False, True]
 
 
-@pytest.mark.parametrize(("epsilon", "is_low"), [("1e-6", True), ("1e-12", False)])
-def test_the_product_with_an_inverse_root_goes_low_only_if_its_guard_bounds_it(epsilon, is_low):
+@pytest.mark.parametrize(("epsilon", "is_free"), [("1e-6", True), ("1e-12", False)])
+def test_the_product_with_an_inverse_root_may_be_fp16_only_if_its_guard_bounds_it(epsilon, is_free):
     text = f"""g (float[1,16] x) => (float[1,16] y) <float two = {{2}}, float eps = {{{epsilon}}}> {{
         h = MatMul (x, w)  p = Pow (h, two)  m = ReduceMean (p)  g = Add (m, eps)  r = Sqrt (g)
         i = Reciprocal (r)  [product] n = Mul (h, i)  y = MatMul (n, w) }}"""
     model = parse(text, W)
-    verdict = measure(model, autocast.convert(model, rows()), [rows(1, scale=0), rows(1, scale=500)])
-    assert ("product" in verdict.low_nodes) == is_low and verdict.worst < 0.002
+    result = autocast.convert(model, rows())
+    assert reasons(result).get("product", "fewer bytes").startswith("fewer bytes") == is_free
+    assert measure(model, result, [rows(1, scale=0), rows(1, scale=500)]).worst < 0.002
 
 
 def test_a_custom_rule_is_asked_once_about_each_node():

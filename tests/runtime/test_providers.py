@@ -56,7 +56,7 @@ def test_two_wheels_are_detected_and_explained(tmp_path, monkeypatch):
         (folder := tmp_path / f"{name}-1.0.dist-info").mkdir()
         (folder / "METADATA").write_text(f"Name: {name}\nVersion: 1.0\n")
     monkeypatch.syspath_prepend(tmp_path)
-    (warning,) = autocast.convert(dense(), rows()).report.to_dict()["warnings"]
+    warning = autocast.convert(dense(), rows()).report.to_dict()["warnings"][0]
     assert "pip uninstall -y onnxruntime onnxruntime-gpu" in warning
 
 

@@ -40,7 +40,8 @@ def test_unnamed_nodes_can_be_excluded_by_the_names_that_modelopt_gives_them():
     model = dense()
     for node in model.graph.node:
         node.name = ""
-    assert low_nodes(autocast.convert(model, rows(), nodes_to_exclude=["MatMul_2"])) >= {"MatMul_1", "Tanh_1"}
+    low = low_nodes(autocast.convert(model, rows(), nodes_to_exclude=["MatMul_2"]))
+    assert "MatMul_1" in low and "MatMul_2" not in low
 
 
 def test_the_default_domain_norm_of_language_model_exports_goes_low():

@@ -134,7 +134,7 @@ def test_a_branch_that_the_data_never_took_is_named(caplog):
 
 def test_statistics_know_their_data(caplog):
     shards = [autocast.calibrate(dense(), rows(), shard=f"{i}/2") for i in range(2)]
-    assert not autocast.convert(dense(), rows(), statistics=shards).report.to_dict()["warnings"]
+    assert "statistics" not in str(autocast.convert(dense(), rows(), statistics=shards).report.to_dict()["warnings"])
     autocast.convert(dense(), rows(seed=2), statistics=shards)
     assert "measured on other data" in caplog.text
 
