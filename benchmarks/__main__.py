@@ -5,10 +5,16 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from benchmarks import accumulation, growth, peers, tolerances
+from benchmarks import accumulation, engines, growth, peers, tolerances
 from benchmarks.workspace import Workspace
 
-_PARTS = {"peers": peers.run, "growth": growth.run, "tolerances": tolerances.run, "accumulation": accumulation.run}
+_PARTS = {
+    "peers": peers.run,
+    "engines": engines.run,
+    "growth": growth.run,
+    "tolerances": tolerances.run,
+    "accumulation": accumulation.run,
+}
 
 
 def main() -> None:

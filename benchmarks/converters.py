@@ -34,6 +34,7 @@ class Run:
 
     converter: str
     model: str
+    output: Path
     cost: Cost
     quality: dict[str, float]
     fault: str | None
@@ -59,9 +60,9 @@ def ours(home: Path, output: Path, *more: str, samples: Path | None = None) -> l
 
 @cache  # two parts of the benchmark need the same runs of the peers
 def convert(space: Workspace, converter: str, model: str, *more: str) -> Run:
-    home, output = space.model(model), space.scratch("converted.onnx")
+    home, output = space.model(model), space.scratch("-".join([model, converter, *more]) + ".onnx")
     if converter == OURS:
-        command = ours(home, output, *more)
+        command = ours(home, output, "--report", str(output.with_suffix(".json")), *more)
     elif converter == MODELOPT:
         command = [space.python("modelopt"), "-m", "modelopt.onnx.autocast", *flags(home, output)]
     else:
@@ -70,8 +71,8 @@ def convert(space: Workspace, converter: str, model: str, *more: str) -> Run:
     output.unlink(missing_ok=True)
     cost = measure(command, space.scratch(f"{model}.{converter}.log"))
     if cost.failure:
-        return Run(converter, model, cost, {}, cost.failure)
-    return Run(converter, model, cost, *_judge(home, output))
+        return Run(converter, model, output, cost, {}, cost.failure)
+    return Run(converter, model, output, cost, *_judge(home, output))
 
 
 def _judge(home: Path, converted: Path) -> tuple[dict[str, float], str | None, str]:

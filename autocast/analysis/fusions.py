@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from autocast.analysis.dataflow import Along, Direction, downstream, outputs_of, solve, unlabelled, upstream
@@ -141,8 +141,29 @@ def attention_blocks(graph: Graph) -> Iterator[list[Node]]:
             yield sorted(nodes, key=lambda node: node.index)
 
 
+def with_projections(graph: Graph, block: Sequence[Node]) -> list[Node]:
+    """An attention block, with the products that only reshaping separates from it.
+
+    A Cast between them would have no light kernel to join, and so would be a kernel of its own.
+    """
+
+    def reshapes(node: Node) -> bool:
+        return node.effect is Effect.VIEW or node.op == "Transpose"
+
+    first, last = block[0], block[-1]
+    before = upstream(graph, unlabelled([*first.inputs, *last.inputs]), reshapes, Along.DATA)
+    after = downstream(graph, unlabelled(last.outputs), reshapes, Along.DATA)
+    neighbours = [graph.producers.get(value) for value in before.values]
+    neighbours += [node for value in after.values for node in graph.consumers(value)]
+    products = [node for node in neighbours if node is not None and node.effect is Effect.LINEAR]
+    return [*block, *before.nodes, *after.nodes, *products]
+
+
 def _origin(graph: Graph, value: str, op: str) -> Node | None:
+    """The producer, seen through Casts as ONNX Runtime's fusions do, if it has this operator."""
     node = graph.real_producer(value)
+    if node is not None and node.effect is Effect.CAST and graph.is_float(node.inputs[0]):
+        node = graph.real_producer(node.inputs[0])
     return node if node is not None and node.op == op else None
 
 
@@ -156,9 +177,12 @@ def _centring(graph: Graph, division: Node) -> list[Node]:
 
 
 def _gain_and_bias(graph: Graph, division: Node) -> list[Node]:
+    quotient = division.outputs[0]
+    casts = [node.outputs[0] for node in graph.real_consumers(quotient) if node.effect is Effect.CAST]
     nodes = []
-    for gain in _parameter_consumers(graph, division.outputs[0], Effect.MULTIPLY):
-        nodes += [gain, *_parameter_consumers(graph, gain.outputs[0], Effect.ADD)]
+    for value in (quotient, *filter(graph.is_float, casts)):
+        for gain in _parameter_consumers(graph, value, Effect.MULTIPLY):
+            nodes += [gain, *_parameter_consumers(graph, gain.outputs[0], Effect.ADD)]
     return nodes
 
 

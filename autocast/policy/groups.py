@@ -22,7 +22,9 @@ class Group(NamedTuple):
 def same_type_groups(facts: Facts) -> list[Group]:
     """The groups, which may overlap."""
     graph = facts.graph
-    groups = [Group(mask.nodes, "a mask") for mask in facts.masks]
+    # One mask serves many attention blocks, each of which may take its own type.
+    in_attention = {node for block in fusions.attention_blocks(graph) for node in block}
+    groups = [Group([node for node in mask.nodes if node not in in_attention], "a mask") for mask in facts.masks]
     for pair in facts.states:
         outputs = [node for node in graph.consumers(pair.output) if node.op == OUTPUT]
         groups.append(Group([graph.producers[pair.input], *outputs], "a cache"))

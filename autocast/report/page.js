@@ -70,7 +70,10 @@ function showVerdict() {
     : `${report.passed ? "Passed" : "Failed"}: error ${figure(report.error, 2)}, tolerance ${figure(report.tolerance)}`;
   byId("explanation").textContent = explanation();
   const kept = nodes.filter((node) => node.precision === "fp32").length;
+  const measured = verification?.measured_seconds;
   const figures = [
+    ...(report.speed ?? []).map((s) => [`Estimated speed-up, ${s.runtime}`, `${s.estimated_speedup.toFixed(2)}×`]),
+    ...(measured ? [[`Measured speed-up, ${verification.method}`, `${(measured.before / measured.after).toFixed(2)}×`]] : []),
     [`Multiply-adds in ${LOW}`, percent(totals.low_share)],
     ["Nodes in FP32", `${kept.toLocaleString("en")} of ${nodes.length.toLocaleString("en")}`],
     ["Casts", totals.casts.toLocaleString("en")],
@@ -83,6 +86,13 @@ function showVerdict() {
     add(card, "dd", value);
   }
   report.warnings.forEach((warning) => add(byId("warnings"), "li", warning));
+}
+
+function showReasons() {
+  const reasons = report.reasons ?? [];
+  byId("costs").hidden = reasons.length === 0;
+  fillTable("reasons", ["Reason", "Nodes", "Time", "What would lift it"],
+    reasons.map((r) => [r.heading, r.nodes.toLocaleString("en"), percent(r.cost), [r.lift ?? "It follows from the others", "text"]]));
 }
 
 // Bars on a logarithmic axis from 10^first to 10^last, with dashed limits. Bars are {value, colour, tip}.
@@ -206,6 +216,7 @@ function showControls() {
 }
 
 showVerdict();
+showReasons();
 showRanges();
 showAccuracy();
 showControls();

@@ -10,6 +10,7 @@ from typing import Protocol
 
 import numpy as np
 
+from autocast.analysis.fusions import with_projections
 from autocast.base.reasons import Heading, Reason
 from autocast.calibration.sessions import on_runtime
 from autocast.ir.node import Node
@@ -24,6 +25,7 @@ from autocast.verify.runners import Emulator
 from autocast.verify.verifier import Verifier
 
 Group = Sequence[Node]  # nodes that get a remedy together
+_LARGE_TABLE = 0.01  # of the file's size
 _COST_OF_AN_FP32_INTERFACE = 0.02  # callers must adapt to it
 
 
@@ -82,7 +84,7 @@ class ToFp32:
         """Where Casts fuse, light nodes cost next to nothing. Elsewhere only neighbours are cheap together."""
         facts = self.planner.facts
         free = [node for node in self.planner.nodes if node in self._low and node not in self.planner.forced]
-        blocks = [block.nodes for block in facts.costs.blocks]
+        blocks = [with_projections(facts.graph, block.nodes) for block in facts.costs.blocks]
         in_blocks = {node for block in blocks for node in block}
         kinds: dict[str, list[Group]] = {}
         for group in merge_groups(free, [*self.planner.groups, *blocks]):
@@ -92,8 +94,10 @@ class ToFp32:
                 kind = "inner"
             elif not in_blocks.isdisjoint(group):
                 kind = "attention"
+            elif any(node.effect in HEAVY for node in group):
+                kind = "heavy"
             else:
-                kind = "heavy" if any(node.effect in HEAVY for node in group) else "light"
+                kind = "table" if self.size(group) > _LARGE_TABLE else "light"
             kinds.setdefault(kind, []).append(group)
         return list(kinds.values())
 

@@ -93,7 +93,7 @@ class Target:
         if not self.includes_tensorrt:
             return ((self.runtimes[0], 1.0),)
         # To TensorRT most plans for light nodes are equal, so even on its own it lets CUDA break the ties.
-        return (runtime_named("tensorrt"), 1.0), (runtime_named("cuda"), 0.25 if self.name == ANY else 0.02)
+        return (runtime_named("tensorrt"), 1.0), (runtime_named("cuda"), 0.05 if self.name == ANY else 0.02)
 
     @property
     def includes_tensorrt(self) -> bool:

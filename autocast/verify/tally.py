@@ -17,7 +17,7 @@ from autocast.verify.flips import Flips, count_flips, flip_rate
 from autocast.verify.moments import NOTHING, Moments
 from autocast.verify.reference import Reference
 from autocast.verify.verdict import DecisionErrors, Finding, OutputErrors, View
-from autocast.verify.views import ALLOWANCE, difference, finer_views, relative
+from autocast.verify.views import ALLOWANCE, allowance, difference, finer_views, relative
 
 
 class OutputTally:
@@ -117,7 +117,7 @@ class OutputTally:
             yield self._finding(view, error, prefix + detail)
 
     def _finding(self, view: View, error: float, detail: str = "") -> Finding:
-        return Finding(view, self._name, error, ALLOWANCE[view] * self.result.tolerance, detail)
+        return Finding(view, self._name, error, allowance(view, error) * self.result.tolerance, detail)
 
 
 def _cosine(first: Array, second: Array) -> float | None:

@@ -25,6 +25,8 @@ ALLOWANCE = {
     View.FLIPS: 10,
     View.SLICE: 16,
 }
+_SLIGHT_AND_CLEAR = (0.005, 0.015)
+_ALLOWANCE_IF_SLIGHT = 8
 _ROUNDING = 2.0**-7  # the largest relative change that rounding to either format makes
 _MOST_RANGES_SHOWN = 4
 
@@ -35,6 +37,17 @@ class Difference(NamedTuple):
     errors: Moments = NOTHING  # of the differences, without the fill values
     fill_error: float = 0.0  # the largest relative change of a fill value
     fault: str | None = None
+
+
+def allowance(view: View, error: float) -> float:
+    """The multiple of the tolerance that this view of an error is held to.
+
+    Sound models with an offset, as in logits, have several times their overall error against their variation.
+    That misleads nobody while it is a fraction of a percent, so such an error is held to a looser multiple.
+    """
+    if view is View.VARIATION:
+        return float(np.interp(error, _SLIGHT_AND_CLEAR, [_ALLOWANCE_IF_SLIGHT, ALLOWANCE[view]]))
+    return ALLOWANCE[view]
 
 
 class Sighting(NamedTuple):

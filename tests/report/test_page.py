@@ -71,3 +71,10 @@ def test_a_failed_comparison_says_where_it_breaks(tmp_path):
     report = autocast.compare(dense(), autocast.convert(dense(), rows()), rows(scale=1e6))
     headline, why = evaluate(report, tmp_path, "[text('headline'), text('explanation')]")
     assert headline.startswith("Failed: error ∞") and "first overflows at 'h'" in why
+
+
+def test_the_page_leads_with_the_estimate_and_prices_each_reason(tmp_path):
+    figures, reasons = evaluate(
+        autocast.convert(SAMPLE, SAMPLE_DATA).report, tmp_path, "[text('figures'), text('reasons')]"
+    )
+    assert figures.startswith("Estimated speed-up") and re.search(r"variance5\d+\.\d%.*--nodes_to_include", reasons)

@@ -75,3 +75,9 @@ def test_hazards_hold_on_the_device(make):
         case.model, autocast.convert(case.model, case.calibration), case.evaluation, verify_on="webgpu"
     )
     assert report.passed and report.error > 0
+
+
+def test_both_models_are_timed_on_the_device():
+    report = autocast.convert(dense(), rows(), verify_on="webgpu").report
+    times = report.to_dict()["verification"]["measured_seconds"]
+    assert 0 < times["before"] < 1 and 0 < times["after"] < 1 and "Measured" in str(report)

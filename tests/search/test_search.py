@@ -79,3 +79,21 @@ def test_a_missed_tolerance_gives_exit_3_and_no_file(tmp_path):
 def test_the_same_request_gives_the_same_bytes():
     first, second = (autocast.convert(chain(), inputs(16, 1), tolerance=1e-3).to_proto() for _ in range(2))
     assert first.SerializeToString() == second.SerializeToString()
+
+
+def test_a_margin_costs_at_most_a_twentieth_where_the_rules_plan_already_passes():
+    model, data = chain(), inputs(16, 1)
+    plain = autocast.convert(model, data).report.to_dict()
+    near = autocast.convert(model, data, tolerance=1.02 * plain["verification"]["needed_tolerance"]).report.to_dict()
+    assert near["passed"]
+    assert near["totals"]["weight_bytes"]["after"] <= 1.05 * plain["totals"]["weight_bytes"]["after"]
+    for before, after in zip(plain["speed"], near["speed"], strict=True):
+        assert after["estimated_seconds"]["after"] <= 1.05 * before["estimated_seconds"]["after"]
+
+
+def test_the_sine_of_a_snake_activation_is_no_angle():
+    text = """g (float[1,16] x) => (float[1,16] y) <float two = {2}> {
+        [first] h = MatMul (x, w)  a = Mul (h, alpha)  s = Sin (a)  p = Pow (s, two)  r = Div (p, alpha)  t = Add (h, r)
+        [second] y = MatMul (t, w) }"""
+    model = parse(text, {"w": Draw().matrix(), "alpha": Draw().uniform(0.5, 2, 16)})
+    assert not reasons(autocast.convert(model, rows()))

@@ -1,0 +1,72 @@
+"""The estimated speed-up, and the cost of each reason."""
+
+import pytest
+
+import autocast
+from tests.cases.kit import Draw
+from tests.support.models import dense, parse, rows
+
+WIDE = 2048
+
+
+def wide():
+    """Large enough for the weights' bytes, and not the launches, to take the time."""
+    text = f"""g (float[1,{WIDE}] x) => (float[1,{WIDE}] y) {{
+        [first] h = MatMul (x, w)  [second] k = MatMul (h, v)  [a] p = Relu (k)  [b] q = Neg (p)  [c] y = Abs (q) }}"""
+    return parse(text, {"w": Draw(0).matrix(WIDE, WIDE), "v": Draw(1).matrix(WIDE, WIDE)})
+
+
+def record(model, data, **options):
+    return autocast.convert(model, data, **options).report.to_dict()
+
+
+def test_a_model_that_is_bound_by_its_weights_is_estimated_nearly_twice_as_fast():
+    report = autocast.convert(wide(), rows(2, WIDE), target="tensorrt").report
+    (entry,) = report.to_dict()["speed"]
+    # Two products, each a launch of 2 us and 16 MB or 8 MB at 1 TB/s, and one kernel for the rest.
+    assert entry["estimated_seconds"]["before"] == pytest.approx(2 * 18.7e-6, rel=0.1)
+    assert 1.6 < entry["estimated_speedup"] < 2 and not report.to_dict()["warnings"]
+    assert str(report).splitlines()[1].split()[:2] == ["Speed-up", "estimated,"]
+
+
+def test_reasons_are_ranked_by_their_time_and_not_by_their_number_of_nodes():
+    found = record(wide(), rows(2, WIDE), nodes_to_exclude=["^[abc]$"], max_depth_of_reduction=100)
+    assert [(entry["heading"], entry["nodes"]) for entry in found["reasons"]][:2] == [
+        ("deep reduction", 2),
+        ("excluded", 3),
+    ]
+    assert "'deep reduction'. A larger --max_depth_of_reduction lifts it" in found["warnings"][-1]
+
+
+def test_next_to_no_gain_gives_a_warning_that_says_why():
+    (warning,) = record(dense(), rows())["warnings"]
+    assert "only 1.00" in warning and "launching the kernels" in warning
+
+
+def test_a_result_that_writes_more_bytes_than_the_original_gives_a_warning():
+    assert any(
+        "times the bytes" in text
+        for text in record(dense(), rows(), target="cuda", nodes_to_exclude="first")["warnings"]
+    )
+
+
+def test_one_fp32_node_inside_attention_costs_the_fused_kernel():
+    text = """g (float[1,256,64] q, float[1,64,256] k, float[1,256,64] v) => (float[1,256,64] y) {
+        s = MatMul (q, k)  [softmax] p = Softmax (s)  y = MatMul (p, v) }"""
+    d = Draw()
+    data = {"q": d.normal(1, 256, 64, scale=0.3), "k": d.normal(1, 64, 256, scale=0.3), "v": d.normal(1, 256, 64)}
+    fused, split = (record(parse(text), data, target="tensorrt", nodes_to_exclude=e) for e in ([], ["softmax"]))
+    assert (fused["speed"][0]["kernels"]["after"], split["speed"][0]["kernels"]["after"]) == (1, 3)
+
+
+@pytest.mark.parametrize(("feeds", "share"), [(8, "31%"), (64, "4.6%")])
+def test_the_summary_says_what_the_sample_can_vouch_for(feeds, share):
+    assert f"up to {share} of inputs like these" in str(autocast.convert(dense(), rows(feeds)).report)
+
+
+def test_a_spelled_out_layer_norm_is_one_kernel_with_its_casts():
+    text = """g (float[1,16] x) => (float[1,16] y) <float two = {2}, float eps = {1e-5}> {
+        h = MatMul (x, w)  m = ReduceMean <axes = [-1]> (h)  z = Sub (h, m)  p = Pow (z, two)  v = ReduceMean <axes = [-1]> (p)
+        g = Add (v, eps)  r = Sqrt (g)  n = Div (z, r)  s = Mul (n, gain)  t = Add (s, gain)  y = MatMul (t, w) }"""
+    model = parse(text, {"w": Draw().matrix(), "gain": Draw().uniform(0.5, 1, 16)}, opset=13)
+    assert record(model, rows(), target="cuda")["speed"][0]["kernels"] == {"before": 3, "after": 3}
