@@ -15,10 +15,11 @@ from autocast.base.log import configure_logging
 from autocast.base.version import VERSION as __version__
 
 if _TYPE_CHECKING:
-    from autocast.api import calibrate, compare, convert
+    from autocast.api import calibrate, compare, convert, emulate
     from autocast.calibration.statistics import Statistics
     from autocast.modelopt.functions import NodeRuleBase, convert_to_f16, convert_to_mixed_precision
     from autocast.plan import Plan
+    from autocast.recording import record
     from autocast.report.report import Report
     from autocast.result import Result
 
@@ -41,11 +42,14 @@ __all__ = [
     "convert",
     "convert_to_f16",
     "convert_to_mixed_precision",
+    "emulate",
+    "record",
 ]
 
 # Imported on first use, so that `--help` does not wait for ONNX.
 _MODULES = {
-    **dict.fromkeys(("calibrate", "compare", "convert"), "api"),
+    **dict.fromkeys(("calibrate", "compare", "convert", "emulate"), "api"),
+    "record": "recording",
     **dict.fromkeys(("NodeRuleBase", "convert_to_f16", "convert_to_mixed_precision"), "modelopt.functions"),
     "Plan": "plan",
     "Report": "report.report",

@@ -5,22 +5,36 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from autocast import comparison, pipeline, sharding
-from autocast.arguments import file_path, input_files, merged_statistics, paths_among, report_paths, several
+from onnx import ModelProto
+
+from autocast import comparison, emulating, pipeline, sharding
+from autocast.arguments import (
+    file_path,
+    folder_path,
+    input_files,
+    is_folder,
+    merged_statistics,
+    paths_among,
+    report_paths,
+    several,
+)
 from autocast.base import syntax
 from autocast.base.errors import UsageError
-from autocast.base.files import AnyPath, check_outputs, default_output
+from autocast.base.files import AnyPath, check_outputs, default_output, same_file
 from autocast.base.log import keeping_warnings
 from autocast.calibration.statistics import Statistics, incomplete_shards
 from autocast.evidence import Request
+from autocast.folder.contents import Contents
+from autocast.folder.convert import convert_folder
 from autocast.ir import save
 from autocast.ir.load import ModelSource, name_of
 from autocast.options import MetricFunction, NodeRule, Options
 from autocast.plan import Plan
 from autocast.report.report import Report
-from autocast.result import Result
+from autocast.result import FolderResult, Result
 from autocast.transforms.normalize import load_graph
 
 Texts = str | Sequence[str]
@@ -62,6 +76,9 @@ def convert(
     trt_plugins_precision: Texts | None = None,
     check_build: bool = False,
     profile_shapes: Shapes | None = None,
+    preprocess: AnyPath | None = None,
+    steps: int | None = None,
+    state: Texts | Mapping[str, str] | None = None,
     input_shapes: Shapes | None = None,
     val_range: ValueRanges | None = None,
     seed: int | None = None,
@@ -77,7 +94,7 @@ def convert(
     Nothing is written unless ``output_path``, ``save_plan`` or ``report`` is given.
 
     Args:
-        model: A path, or an ``onnx.ModelProto``, which is left unchanged.
+        model: A path, or an ``onnx.ModelProto``, which is left unchanged. A folder's models are converted together.
         calibration_data: Samples for the model's inputs: one or several paths, a dict of arrays, an iterable of
             such dicts, or a ``CalibrationDataReader``. Without it, random inputs are used.
         output_path: Where to write the converted model.
@@ -110,7 +127,10 @@ def convert(
         trt_plugins_precision: The types of plugins, such as "Op:fp16" or "Op:[fp16,fp32]:[fp16]".
         check_build: Build the result with TensorRT, and keep in FP32 the nodes that it refuses.
         profile_shapes: Shapes that the TensorRT profile must also cover, such as ``{"ids": [1, 512]}``.
-        input_shapes: Shapes of random inputs, such as ``{"image": [1, 3, 224, 224]}``.
+        preprocess: Takes JPEG and PNG files as data: "imagenet", "yolo", "raw" or a preprocessor_config.json.
+        steps: How many tokens a language model adds to each prompt, where the data has no cache. The default is 8.
+        state: Outputs that are fed back, where they are not found: "OUTPUT:INPUT", or a dict of them.
+        input_shapes: Shapes of random inputs, images and first states, such as ``{"image": [1, 3, 224, 224]}``.
         val_range: Ranges of random inputs: one pair for all, or a dict of pairs.
         seed: The seed of random inputs and random operators.
         statistics: Results of ``calibrate``, or their paths, to use in place of calibration.
@@ -131,6 +151,12 @@ def convert(
     statistics_parts = several(statistics)
     stored_files = paths_among(plan, *statistics_parts)
     reports = report_paths(report)
+    if is_folder(model):
+        if plan is not None or save_plan is not None or statistics_parts:
+            raise UsageError(
+                "--plan, --save_plan and --statistics belong to one model, so a folder does not take them."
+            )
+        return _convert_folder(Path(model), calibration_data, options, output_path, reports)
     if plan is not None:
         plan = plan if isinstance(plan, Plan) else Plan.load(file_path(plan, "plan"))
         options = plan.applied_to(options)
@@ -158,6 +184,27 @@ def convert(
     return result
 
 
+def _convert_folder(
+    folder: Path, data: Any, options: Options, output_path: AnyPath | None, reports: Sequence[Path]
+) -> Result:
+    output = default_output(folder, options.precision.name) if output_path is None else folder_path(output_path)
+    with keeping_warnings():
+        contents = Contents.read(folder)
+        inputs = [file for name, graph in contents.models.items() for file in input_files(folder / name, graph, data)]
+        inputs += [folder / name for name in contents.others]
+        if output_path is not None:
+            contents.check_output(output, reports)
+        is_in_the_output = {path: output_path is not None and same_file(path.parent, output) for path in reports}
+        check_outputs([path for path in reports if not is_in_the_output[path]], inputs)
+        conversion = convert_folder(contents, data, options, output)
+    if output_path is not None:
+        contents.check_output(output, reports)
+        contents.write(conversion.models, output, options.external_data)
+    for path in reports:
+        conversion.report.save(path)
+    return FolderResult(contents, conversion, options.external_data)
+
+
 def calibrate(
     model: ModelSource,
     calibration_data: Any = None,
@@ -165,6 +212,9 @@ def calibrate(
     output_path: AnyPath | None = None,
     providers: Texts | None = None,
     trt_plugins: Paths | None = None,
+    preprocess: AnyPath | None = None,
+    steps: int | None = None,
+    state: Texts | Mapping[str, str] | None = None,
     input_shapes: Shapes | None = None,
     val_range: ValueRanges | None = None,
     seed: int | None = None,
@@ -181,7 +231,10 @@ def calibrate(
         output_path: Where to write the statistics.
         providers: Where the FP32 model runs: "cpu" (the default), "cuda[:N]", "trt", "dml[:N]" or "webgpu".
         trt_plugins: TensorRT plugin libraries.
-        input_shapes: Shapes of random inputs, such as ``{"image": [1, 3, 224, 224]}``.
+        preprocess: Takes JPEG and PNG files as data: "imagenet", "yolo", "raw" or a preprocessor_config.json.
+        steps: How many tokens a language model adds to each prompt, where the data has no cache. The default is 8.
+        state: Outputs that are fed back, where they are not found: "OUTPUT:INPUT", or a dict of them.
+        input_shapes: Shapes of random inputs, images and first states, such as ``{"image": [1, 3, 224, 224]}``.
         val_range: Ranges of random inputs: one pair for all, or a dict of pairs.
         seed: The seed of random inputs and random operators.
         shard: "I/N" takes every N-th feed, from the I-th, counted from 0.
@@ -218,6 +271,9 @@ def compare(
     verify_on: str | None = None,
     providers: Texts | None = None,
     trt_plugins: Paths | None = None,
+    preprocess: AnyPath | None = None,
+    steps: int | None = None,
+    state: Texts | Mapping[str, str] | None = None,
     input_shapes: Shapes | None = None,
     val_range: ValueRanges | None = None,
     seed: int | None = None,
@@ -241,7 +297,10 @@ def compare(
         verify_on: A real device to verify on, in place of emulation: "cuda[:N]", "trt", "dml[:N]" or "webgpu".
         providers: Where the FP32 model runs: "cpu" (the default), "cuda[:N]", "trt", "dml[:N]" or "webgpu".
         trt_plugins: TensorRT plugin libraries.
-        input_shapes: Shapes of random inputs, such as ``{"image": [1, 3, 224, 224]}``.
+        preprocess: Takes JPEG and PNG files as data: "imagenet", "yolo", "raw" or a preprocessor_config.json.
+        steps: How many tokens a language model adds to each prompt, where the data has no cache. The default is 8.
+        state: Outputs that are fed back, where they are not found: "OUTPUT:INPUT", or a dict of them.
+        input_shapes: Shapes of random inputs, images and first states, such as ``{"image": [1, 3, 224, 224]}``.
         val_range: Ranges of random inputs: one pair for all, or a dict of pairs.
         seed: The seed of random inputs and random operators.
         report: Where to write the report: one or several .json or .html files.
@@ -265,3 +324,36 @@ def compare(
     for path in reports:
         result.save(path)
     return result
+
+
+def emulate(
+    model: ModelSource | Result, output_path: AnyPath | None = None, *, target: str | None = None
+) -> ModelProto | None:
+    """Make an ordinary ONNX model that has a result's interface, and rounds as the target does on any CPU.
+
+    Args:
+        model: Any converter's result, as a path, an ``onnx.ModelProto`` or a ``Result``; or a folder of them.
+        output_path: Where to write the model, or the folder.
+        target: Whose arithmetic is emulated: "any" (the default), "cuda", "tensorrt" or "webgpu".
+
+    Returns:
+        The emulated model, unless it was written to ``output_path``.
+    """
+    options = Options.among(locals())
+    if is_folder(model):
+        contents, folder = Contents.read(Path(model)), folder_path(output_path)
+        contents.check_output(folder)
+        models = {name: emulating.emulated_model(graph, name, options) for name, graph in contents.models.items()}
+        contents.write(models, folder, external_data=False)
+        return None
+
+    source = model.to_proto() if isinstance(model, Result) else model
+    converted = load_graph(source)
+    emulated = emulating.emulated_model(converted, name_of(source), options)
+    if output_path is None:
+        return save.to_proto(emulated.proto, emulated.weights)
+    path = file_path(output_path, "output_path")
+    outputs = [path, save.data_path(path)] if save.is_too_large(emulated.proto, emulated.weights) else [path]
+    check_outputs(outputs, input_files(source, converted))
+    save.save(emulated.proto, emulated.weights, path, external_data=False)
+    return None

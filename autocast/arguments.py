@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from autocast.base.errors import UsageError, listing
+from autocast.base.files import AnyPath
 from autocast.base.log import warn
 from autocast.calibration.statistics import Statistics
 from autocast.data.objects import named_paths
@@ -34,6 +35,20 @@ def file_path(given: object, noun: str) -> Path:
         raise UsageError(f"The path of {noun} cannot be {given!r:.60}.")
     if os.fspath(given).endswith(("/", os.sep)):
         raise UsageError(f"{given}: this names a folder. Give the name of a file.")
+    return Path(given)
+
+
+def is_folder(model: object) -> TypeGuard[AnyPath]:
+    return isinstance(model, str | os.PathLike) and os.path.isdir(model)
+
+
+def folder_path(given: object) -> Path:
+    if not isinstance(given, str | os.PathLike) or not os.fspath(given):
+        raise UsageError(f"The path of a folder cannot be {given!r:.60}.")
+    if Path(given).suffix.lower() == ".onnx":
+        raise UsageError(
+            f"{given}: a folder of models gives a folder. Name one, or give a single .onnx file as the model."
+        )
     return Path(given)
 
 

@@ -36,7 +36,7 @@ def compare(request: Request, converted: Graph) -> Report:
     if not verdict.passed and not verdict.run_failure:
         divergence = first_divergence(verifier, converted, verdict)
     return assemble.comparison(
-        subject, verification.verified(verdict, verifier, converted, divergence=divergence), converted
+        subject, verification.verified(verdict, verifier, converted, options.state, divergence=divergence), converted
     )
 
 

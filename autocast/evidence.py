@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from autocast.analysis.coverage import unexercised
-from autocast.analysis.dependence import input_hints
 from autocast.base.errors import ModelError, NoKernelError, UsageError
 from autocast.base.log import warn
+from autocast.base.reasons import Reason
 from autocast.calibration.calibrate import calibrate
 from autocast.calibration.identity import DataFingerprint, attributes_fingerprint, model_fingerprint
 from autocast.calibration.statistics import Statistics
-from autocast.data.feeds import Feeds, read_feeds
-from autocast.data.random import random_feeds
+from autocast.data.feeds import Feeds
+from autocast.feeding import open_feeds
 from autocast.ir.constraints import signature_of
 from autocast.ir.graph import Graph
 from autocast.options import Options
@@ -38,6 +39,8 @@ class Request:
     statistics: Statistics | None = None
     plan: Plan | None = None
     may_run: bool = True
+    why_no_run: str = "no calibration data was given, so nothing was verified"
+    fp32_interface: Mapping[str, Reason] = field(default_factory=dict)  # by the names of Input and Output nodes
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ def gather_evidence(request: Request, criteria: Criteria) -> Evidence:
         )
     is_replay = request.data is None and (statistics is not None or request.plan is not None)
     if is_replay or not request.may_run:
-        return Evidence(statistics, why_unverified="no calibration data was given, so nothing was verified")
+        return Evidence(statistics, why_unverified=request.why_no_run)
     try:
         return run_original(request, criteria)
     except NoKernelError as error:
@@ -74,7 +77,7 @@ def run_original(request: Request, criteria: Criteria) -> Evidence:
     runner = choose_runner(options)
     if request.data is None:
         _require_kernels(source, backend)  # before random feeds warn of what they are
-    feeds = open_feeds(source, request.data, options)
+    feeds = open_feeds(source, request.data, options, backend)
     _require_kernels(source, backend)
 
     reference = Reference(source, feeds, backend, options.seed)
@@ -92,7 +95,7 @@ def run_original(request: Request, criteria: Criteria) -> Evidence:
     if options.verify_samples == 0:
         return Evidence(statistics, why_unverified="--verify_samples is 0")
     most = options.verify_samples or affordable_feeds(source, statistics)
-    verifier = Verifier(reference, choose_feeds(len(feeds), most, statistics), runner, criteria)
+    verifier = Verifier(reference, choose_feeds(feeds, most, statistics), runner, criteria)
     why = verifier.baseline.why_nothing_to_compare()
     if why is not None:
         warn(f"Nothing was verified: {why}.")
@@ -114,15 +117,6 @@ def _check_statistics_cover(feeds: Feeds, statistics: Statistics) -> None:
             f"The ranges in {statistics.origin} were measured on other data than this, so only the feeds that are "
             "verified are known to fit them. Drop --statistics to measure this data."
         )
-
-
-def open_feeds(graph: Graph, data: Any, options: Options) -> Feeds:
-    """The user's data, or random feeds if there is none."""
-    if data is None:
-        return random_feeds(graph, options, input_hints(graph))
-    if options.input_shapes or options.val_range:
-        warn("--input_shapes and --val_range describe random inputs, so they are ignored beside calibration data.")
-    return read_feeds(graph, data)
 
 
 def _require_kernels(graph: Graph, backend: Backend) -> None:

@@ -32,6 +32,7 @@ class Group(StrEnum):
     ACCURACY = "accuracy"
     NODES = "choosing nodes"
     DEVICES = "devices"
+    DATA = "images and state"
     RANDOM = "random inputs, without calibration data"
     WORKERS = "sharing the work"
     OTHER = "other"
@@ -47,6 +48,7 @@ class InPlan(Enum):
 
 
 CONVERT, COMPARE, CALIBRATE, BATCH = "convert", "compare", "calibrate", "batch"
+RECORD, EMULATE = "record", "emulate"
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,7 @@ class Options:
             Group.RESULT,
             "whose kernels and arithmetic count: any (the default: cuda and tensorrt), cuda, tensorrt or webgpu",
             "NAME",
-            commands=_JUDGING,
+            commands=(*_JUDGING, EMULATE),
         ),
         InPlan.BINDING,
     )
@@ -276,10 +278,35 @@ class Options:
         Flag(Group.DEVICES, "shapes that the TensorRT profile must also cover: name:[1,512]", "SHAPE", nargs="+"),
     )
 
+    preprocess: str | None = _option(
+        None,
+        checks.preprocess,
+        Flag(Group.DATA, "take images: imagenet, yolo, raw or a preprocessor_config.json", "HOW", commands=_RUNNING),
+        holds_paths=True,
+    )
+    steps: int | None = _option(
+        None,
+        checks.count,
+        Flag(Group.DATA, "continue each prompt for this many tokens (default: 8)", "N", type=int, commands=_RUNNING),
+    )
+    state: tuple[str, ...] = _option(
+        (),
+        checks.states,
+        Flag(
+            Group.DATA, "an output that is fed back, if that is not found", "OUTPUT:INPUT", nargs="+", commands=_RUNNING
+        ),
+    )
+
     input_shapes: tuple[str, ...] = _option(
         (),
         checks.shapes,
-        Flag(Group.RANDOM, "shapes of random inputs: name:[1,3,224,224]", "SHAPE", nargs="+", commands=_RUNNING),
+        Flag(
+            Group.RANDOM,
+            "shapes of random inputs, images and first states: name:[1,3,224,224]",
+            "SHAPE",
+            nargs="+",
+            commands=_RUNNING,
+        ),
     )
     val_range: tuple[str, ...] = _option(
         (),

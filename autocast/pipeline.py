@@ -68,7 +68,9 @@ def convert(request: Request) -> Conversion:
     if evidence.verifier is None or outcome.verdict is None:
         verdict = verification.unverified(evidence.why_unverified, criteria.tolerance)
     else:
-        verdict = verification.verified(outcome.verdict, evidence.verifier, converted, outcome.reachable_tolerance)
+        verdict = verification.verified(
+            outcome.verdict, evidence.verifier, converted, options.state, outcome.reachable_tolerance
+        )
     if verdict["passed"] is False:
         refusals.refuse_or_warn(request, verdict)
 
@@ -106,6 +108,8 @@ def _make_plan(request: Request, graph: Graph, evidence: Evidence, build_check: 
     if graph is not request.source:
         options = replace(options, opset=graph.opset)  # so that a replay raises the opset too
     planner = Planner(graph, request.source.fingerprint, options, evidence.statistics)
+    for name, reason in request.fp32_interface.items():
+        planner.pin([planner.facts.graph.by_name[name]], reason)
     if options.force_io_types:
         refusals.check_forced_interface(planner.overridden, is_verified=evidence.verifier is not None)
     if evidence.verifier is None:

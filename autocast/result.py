@@ -7,7 +7,10 @@ from pathlib import Path
 
 from onnx import ModelProto
 
+from autocast.base.errors import UsageError
 from autocast.base.files import AnyPath, check_writable
+from autocast.folder.contents import Contents
+from autocast.folder.convert import FolderConversion
 from autocast.ir import save
 from autocast.ir.graph import Graph
 from autocast.plan import Plan
@@ -40,3 +43,21 @@ class Result:
     def to_proto(self) -> ModelProto:
         """The model with all its weights in memory."""
         return save.to_proto(self._model, self._weights)
+
+
+class FolderResult(Result):
+    """The converted models of a folder. It has a ``report``, but no one ``plan``."""
+
+    def __init__(self, contents: Contents, conversion: FolderConversion, external_data: bool) -> None:
+        self.report = conversion.report
+        self._contents = contents
+        self._models = conversion.models
+        self._external_data = external_data
+
+    def save(self, path: AnyPath, *, external_data: bool = False) -> None:
+        """Write the whole folder to ``path``."""
+        self._contents.check_output(Path(path))
+        self._contents.write(self._models, Path(path), external_data or self._external_data)
+
+    def to_proto(self) -> ModelProto:
+        raise UsageError("A folder holds several models, so it is no one proto. Save it, and load the part you need.")

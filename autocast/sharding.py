@@ -12,7 +12,7 @@ from autocast.calibration.calibrate import calibrate
 from autocast.calibration.identity import DataFingerprint, attributes_fingerprint, model_fingerprint
 from autocast.calibration.statistics import Statistics
 from autocast.data.objects import named_paths
-from autocast.evidence import open_feeds
+from autocast.feeding import open_feeds
 from autocast.ir.graph import Graph
 from autocast.ir.load import ModelSource
 from autocast.options import Options
@@ -24,7 +24,7 @@ from autocast.verify.reference import measurable
 def calibrate_here(graph: Graph, data: Any, options: Options, first: int, step: int) -> Statistics:
     """The statistics of every ``step``-th feed, from ``first``."""
     backend = select(options.reference_providers, options.trt_plugins)
-    feeds = open_feeds(graph, data, options)
+    feeds = open_feeds(graph, data, options, backend)
     original = measurable(graph, feeds, backend, options.seed)
     fingerprint = DataFingerprint()
     statistics = calibrate(original, range(first, len(feeds), step), fingerprint=fingerprint)

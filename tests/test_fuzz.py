@@ -19,11 +19,10 @@ from safetensors.numpy import save as safetensors_bytes
 import autocast
 from autocast.base.errors import explain
 from autocast.batch.jobs import KEYS, read_jobs
-from autocast.data.feeds import read_feeds
 from autocast.options import Options
 from autocast.transforms.normalize import load_graph
 from tests.cases import flow
-from tests.support.models import SAMPLE, dense, rows
+from tests.support.models import SAMPLE, dense, read_feeds, rows
 
 STORED = Path(__file__).parent / "stored"
 fuzz = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", "100")))

@@ -10,7 +10,7 @@ from autocast.cli.flags import flags_of
 from autocast.options import DECLARATIONS
 from tests.support.models import dense, rows
 
-RANDOM = "input_shapes val_range seed"
+RANDOM = "preprocess steps state input_shapes val_range seed"
 SHARED = f"""output_path low_precision_type keep_io_types force_io_types tolerance atol rtol metric target opset nodes_to_exclude nodes_to_include
     op_types_to_exclude op_types_to_include data_max init_max init_conversion_max_bytes max_depth_of_reduction no_rescale
     external_data verify_samples verify_on providers trt_plugins trt_plugins_precision check_build profile_shapes {RANDOM} statistics plan save_plan
@@ -21,7 +21,7 @@ COMPARE = f"target tolerance atol rtol metric verify_samples verify_on providers
 
 def test_the_public_names():
     names = """AutocastError CalibrationDataError ModelError ProviderError ToleranceError NodeRuleBase Plan Report Statistics Result UsageError
-        __version__ calibrate compare configure_logging convert convert_to_f16 convert_to_mixed_precision"""
+        __version__ calibrate compare configure_logging convert convert_to_f16 convert_to_mixed_precision emulate record"""
     assert set(autocast.__all__) == set(names.split())
     assert all(hasattr(autocast, name) for name in autocast.__all__)
 
@@ -32,6 +32,8 @@ def test_the_public_names():
         ("convert", "model calibration_data", f"{SHARED} custom_rule"),
         ("calibrate", "model calibration_data", CALIBRATE),
         ("compare", "original converted calibration_data", COMPARE),
+        ("emulate", "model output_path", "target"),
+        ("record", "folder", ""),
         ("configure_logging", "level log_file", ""),
         (
             "convert_to_mixed_precision",
@@ -60,6 +62,8 @@ def test_the_signatures(function, positional, keywords):
         ("convert", f"onnx_path calibration_data {SHARED}"),
         ("calibrate", f"onnx_path calibration_data {CALIBRATE}"),
         ("compare", f"calibration_data {COMPARE}"),
+        ("record", "output_path"),
+        ("emulate", "output_path target"),
         ("batch", "report shard workers scheduler"),
     ],
 )
@@ -99,7 +103,17 @@ def test_a_report_reads_as_the_summary():
 
 
 @pytest.mark.parametrize(
-    "function", ["convert", "calibrate", "compare", "configure_logging", "convert_to_f16", "convert_to_mixed_precision"]
+    "function",
+    [
+        "convert",
+        "calibrate",
+        "compare",
+        "emulate",
+        "record",
+        "configure_logging",
+        "convert_to_f16",
+        "convert_to_mixed_precision",
+    ],
 )
 def test_every_parameter_is_documented(function):
     function = getattr(autocast, function)

@@ -88,7 +88,7 @@ class Facts:
 
     @cached_property
     def states(self) -> list[StatePair]:
-        return state_pairs(self.graph)
+        return state_pairs(self.graph, self.options.state)
 
     @cached_property
     def ranges_with_masks(self) -> Ranges:

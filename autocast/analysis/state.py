@@ -7,6 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from autocast.analysis.dataflow import Along, downstream, unlabelled, upstream
+from autocast.base import syntax
+from autocast.base.errors import UsageError, listing, suggestion
+from autocast.base.precision import FLOAT
 from autocast.ir.graph import Graph
 from autocast.ir.node import Node
 from autocast.ir.operators import ADDING, CARRY, INPUT, PASSING, Effect
@@ -27,13 +30,40 @@ class Accumulator(NamedTuple):
     nodes: list[Node]  # the light nodes through which the state comes back to itself
 
 
-def state_pairs(graph: Graph) -> list[StatePair]:
-    """Key-value caches and recurrent states."""
-    named = _pairs_by_name(graph)
+def state_pairs(graph: Graph, given: Sequence[str] = ()) -> list[StatePair]:
+    """Key-value caches and recurrent states. ``given`` are the entries of ``--state``."""
+    stated = _given_pairs(graph, given)
+    named = _pairs_by_name(graph, graph.floats)
     pairs = []
     for name in graph.floats(graph.inputs):
+        if name in stated:
+            pairs.append(StatePair(name, stated[name]))
+            continue
         outputs = [named[name]] if name in named else _successors(graph, name)
         pairs += [StatePair(name, output) for output in outputs if output != name and _same_rank(graph, name, output)]
+    return pairs
+
+
+def fed_back_pairs(graph: Graph, given: Sequence[str] = ()) -> list[StatePair]:
+    """The same, and the states that are not FP32, such as a count of frames."""
+
+    def others(values: Iterable[str]) -> list[str]:
+        return [value for value in values if graph.types.get(value) not in (FLOAT, 0, None)]
+
+    found = _pairs_by_name(graph, others) | _given_pairs(graph, given)
+    return state_pairs(graph, given) + [StatePair(name, found[name]) for name in others(found)]
+
+
+def _given_pairs(graph: Graph, entries: Sequence[str]) -> dict[str, str]:
+    pairs = {}
+    for output, name in syntax.parse_states(entries, graph.outputs):
+        for noun, value, known in (("output", output, graph.outputs), ("input", name, graph.inputs)):
+            if value not in known:
+                hint = suggestion(value, known) or " The form is OUTPUT:INPUT."
+                raise UsageError(f"--state: the model has no {noun} '{value}'. It has {listing(known, 20)}.{hint}")
+        if not graph.types.get(name) or graph.types.get(name) != graph.types.get(output):
+            raise UsageError(f"--state: '{output}' and '{name}' must be tensors of one type.")
+        pairs[name] = output
     return pairs
 
 
@@ -60,14 +90,12 @@ def _nodes_between(graph: Graph, start: str, ends: Iterable[str], passes: Callab
     return list(upstream(graph, unlabelled(ends), after_start.__contains__, Along.DATA).nodes)
 
 
-def _pairs_by_name(graph: Graph) -> dict[str, str]:
+def _pairs_by_name(graph: Graph, of_the_type: Callable[[Iterable[str]], list[str]]) -> dict[str, str]:
     """Inputs and outputs whose names differ only in words such as "past" and "present", or "in" and "out"."""
     if len(graph.floats(graph.inputs)) == 1 and len(graph.outputs) == 1:
         return {}  # one stage of a pipeline, such as from `hidden_states` to `hidden_states_out`
-    outputs_by_stem = {_stem(name): name for name in graph.floats(graph.outputs)}
-    alike = {
-        name: outputs_by_stem[_stem(name)] for name in graph.floats(graph.inputs) if _stem(name) in outputs_by_stem
-    }
+    outputs_by_stem = {_stem(name): name for name in of_the_type(graph.outputs)}
+    alike = {name: outputs_by_stem[_stem(name)] for name in of_the_type(graph.inputs) if _stem(name) in outputs_by_stem}
     # `input_image` and `output_image` are alike too. So a pair needs a word for state in its names, or
     # must stand beside the model's real input and output.
     has_other_interface = bool(alike) and graph.inputs[0] not in alike and len(graph.outputs) > len(alike)
@@ -81,6 +109,7 @@ def _pairs_by_name(graph: Graph) -> dict[str, str]:
 
 def _words(name: str) -> list[str]:
     shortened = re.sub(r"(past|present)_key_values", r"\1", name.lower())
+    shortened = re.sub(r"^(state|h|c)_?[n0]$", r"\1", shortened)  # as from h0 to hn
     return re.split(r"[._/:-]", shortened)
 
 

@@ -15,6 +15,7 @@ from autocast.base.precision import FORMATS
 from autocast.base.scripts import script_of
 
 DEFAULT_KEY = ""  # among limits by output name, that of all other outputs
+PREPROCESSINGS = ("imagenet", "yolo", "raw")
 Limits = float | Mapping[str, float]
 
 _UNLIMITED = 1 << 62
@@ -169,6 +170,23 @@ def ranges(value: Any, flag: str) -> tuple[str, ...]:
     if isinstance(value, list | tuple) and value and all(isinstance(bound, numbers.Real) for bound in value):
         value = {"": value}  # one range, for all inputs
     return _entries(value, flag, syntax.parse_ranges)
+
+
+def states(value: Any, flag: str) -> tuple[str, ...]:
+    if isinstance(value, Mapping):
+        value = [f"{output}:{name}" for output, name in value.items()]
+    return _entries(value, flag, syntax.parse_states)
+
+
+def preprocess(value: Any, flag: str) -> str:
+    if isinstance(value, list) and len(value) == 1:  # as a job file gives paths
+        (value,) = value
+    given = text(os.fspath(value) if isinstance(value, os.PathLike) else value, flag)
+    if given.lower() in PREPROCESSINGS:
+        return given.lower()
+    if not given.lower().endswith(".json") and not os.path.exists(given):
+        raise wrong(flag, value, f"{', '.join(PREPROCESSINGS)} or the path of a preprocessor_config.json")
+    return given
 
 
 def provider(value: Any, flag: str) -> str:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 EXIT_FAULT = 1
 EXIT_USAGE = 2
 EXIT_TOLERANCE = 3
+EXIT_SIGNALLED = 128  # shells report death by a signal as this plus its number
 
 _MAX_BRIEF_CHARACTERS = 500
 

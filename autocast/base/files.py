@@ -34,7 +34,7 @@ def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
     for source in inputs:
         if same_file(path, source):
             raise UsageError(f"{path}: writing this would overwrite the input {source}. Choose another name.")
-    with _as_output_error(path):
+    with as_output_error(path):
         if path.is_dir():
             raise OutputError(f"{path}: this is a folder. Give the name of a file.")
         if path.exists() and not path.is_file():
@@ -54,14 +54,17 @@ def check_outputs(outputs: Sequence[Path], inputs: Sequence[Path]) -> None:
 
 
 def default_output(source: AnyPath, tag: str, suffix: str = ".onnx") -> Path:
-    """``NAME.tag.onnx`` beside ``NAME.onnx``, or beside a source of any other name."""
+    """``NAME.tag.onnx`` beside ``NAME.onnx``, or beside a source of any other name. For a folder, ``NAME.tag``."""
+    if os.path.isdir(source) and suffix == ".onnx":
+        has_name = Path(source).name not in ("", os.pardir)
+        return Path(f"{Path(source) if has_name else os.path.abspath(source)}.{tag}")
     folder, name = os.path.split(source)
     stem = re.sub(r"(?i)[.]onnx$", "", name)
     return Path(folder, f"{stem}.{tag}{suffix}")
 
 
 @contextmanager
-def _as_output_error(path: Path) -> Iterator[None]:
+def as_output_error(path: Path) -> Iterator[None]:
     """Turn an ``OSError`` into an ``OutputError`` that names ``path``."""
     try:
         yield
@@ -90,7 +93,7 @@ class Drafts:
         """Write a new draft, flush it to the disk, and return its path."""
         path = self._output.with_name(f"{self._prefix}{secrets.token_hex(6)}.partial")
         self._paths.append(path)
-        with _as_output_error(self._output), path.open("xb") as file:
+        with as_output_error(self._output), path.open("xb") as file:
             file.writelines(chunks)
             file.flush()
             os.fsync(file.fileno())
@@ -98,7 +101,7 @@ class Drafts:
 
     def publish(self, draft: Path, target: Path) -> None:
         """Rename a draft to ``target``, keeping the permissions of a file that it replaces."""
-        with _as_output_error(target):
+        with as_output_error(target):
             if target.is_file():
                 shutil.copymode(target, draft)
             os.replace(draft, target)

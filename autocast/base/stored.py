@@ -96,16 +96,19 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return table
 
 
-def read_json(path: AnyPath, kind: str, version: int) -> Entry:
-    """Open a stored file of this kind, written by this release or an earlier one."""
+def read_any_json(path: AnyPath) -> Entry:
     text = read_text(path)
     try:
-        document = json.loads(text, object_pairs_hook=_without_repeats)
+        return Entry(json.loads(text, object_pairs_hook=_without_repeats), str(path))
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path}: this is not valid JSON: {brief(error)}.") from error
-    if not isinstance(document, dict) or document.get("format") != f"autocast-{kind}":
+
+
+def read_json(path: AnyPath, kind: str, version: int) -> Entry:
+    """Open a stored file of this kind, written by this release or an earlier one."""
+    root = read_any_json(path)
+    if not isinstance(root.value, dict) or root.value.get("format") != f"autocast-{kind}":
         raise UsageError(f'{path}: this is not a {kind} file: it lacks "format": "autocast-{kind}".')
-    root = Entry(document, str(path))
     root["version"].check_version(version)
     return root
 

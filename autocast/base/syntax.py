@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -70,6 +70,17 @@ def _named_list(text: str) -> _NamedList:
         raise ValueError(text)
     items = match["items"].split(",") if match["items"].strip() else []
     return _NamedList(match["name"] or "", items)
+
+
+def parse_states(entries: Iterable[str], outputs: Container[str] = ()) -> list[tuple[str, str]]:
+    """``OUTPUT:INPUT``. Names may hold colons too, so a colon after one of the ``outputs`` is preferred."""
+    pairs = []
+    for entry in entries:
+        splits = [(entry[: colon.start()], entry[colon.end() :]) for colon in re.finditer("(?<=.):(?=.)", entry)]
+        if not splits:
+            raise UsageError(f"--state: '{entry}' is not of the form OUTPUT:INPUT, as in 'h_next:h'.")
+        pairs.append(next((split for split in reversed(splits) if split[0] in outputs), splits[0]))
+    return pairs
 
 
 def parse_shapes(entries: Iterable[str], flag: str = "--input_shapes") -> dict[str, tuple[int, ...]]:

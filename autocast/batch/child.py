@@ -23,14 +23,14 @@ def _run(job: Job) -> dict[str, Any]:
     arguments = dict(job.arguments)
     configure_logging(arguments.pop("log_level", "WARNING"))
     source = arguments.pop("onnx_path")
-    weights = stamps.states(load_graph(source).weights.files)
+    weights = stamps.states([] if os.path.isdir(source) else load_graph(source).weights.files)
     inputs = stamps.input_states(job)
     report = api.convert(source, **arguments).report.to_dict()
     figures = {
         "passed": report["passed"],
         "error": report["error"],
         "warnings": report["warnings"],
-        "low_share": report["totals"]["low_share"],
+        "low_share": report["totals"]["low_share"] if "totals" in report else None,  # a folder has one for each part
     }
     stamps.write(job, inputs, weights, figures)
     return figures

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from autocast.base import stored
+from autocast.base.checks import PREPROCESSINGS
 from autocast.base.errors import UsageError, brief
 from autocast.base.files import default_output
 from autocast.base.log import LEVELS
@@ -99,6 +100,8 @@ def _arguments(table: stored.Entry, folder: Path) -> dict[str, Any]:
     for key, entry in table.items():
         if key in _ONE_PATH:
             values[key] = _absolute(entry, folder)
+        elif key == "preprocess" and entry.of(str).lower() in PREPROCESSINGS:
+            continue
         elif key in _SEVERAL_PATHS:
             items = entry.elements() if isinstance(entry.value, list) else [entry]
             values[key] = [_absolute(item, folder) for item in items]

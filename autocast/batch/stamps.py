@@ -27,7 +27,9 @@ def states(files: Iterable[str | Path]) -> States:
     """The size and the modification time of each file, or ``None`` for one that does not exist."""
     found: States = {}
     for file in map(str, files):
-        if os.path.exists(file):
+        if os.path.isdir(file):
+            found |= states(path for path in sorted(Path(file).rglob("*")) if path.is_file())
+        elif os.path.exists(file):
             status = os.stat(file)
             found[file] = [status.st_size, status.st_mtime_ns]
         else:

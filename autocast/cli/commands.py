@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,10 @@ from autocast import api
 from autocast.base import stored, syntax
 from autocast.base.errors import EXIT_FAULT, EXIT_TOLERANCE, UsageError, counted
 from autocast.base.files import check_outputs, default_output
+from autocast.cli.application import run_application
 from autocast.options import Options
 from autocast.plan import Plan
+from autocast.recording import environment_for, recording_into
 
 
 def convert(onnx_path: str, output_path: str | None, **arguments: Any) -> int:
@@ -41,6 +44,18 @@ def calibrate(onnx_path: str, output_path: str | None, **arguments: Any) -> int:
     return 0
 
 
+def record(output_path: str, application: list[str]) -> int:
+    with recording_into(output_path) as folder:
+        return run_application(application, os.environ | environment_for(folder))
+
+
+def emulate(model: str, output_path: str | None, target: str | None) -> int:
+    output_path = output_path or str(default_output(model, "emulated"))
+    api.emulate(model, output_path, target=target)
+    print(f"Wrote {output_path}, which rounds as {model} does on a GPU. It is for measuring accuracy, not speed.")
+    return 0
+
+
 def batch(jobs: str, report: list[str] | None, shard: str | None, workers: int | None, scheduler: str | None) -> int:
     from autocast.batch import run
     from autocast.batch import summary as batch_summary
@@ -63,4 +78,4 @@ def batch(jobs: str, report: list[str] | None, shard: str | None, workers: int |
     return EXIT_FAULT if has_failure else 0
 
 
-COMMANDS: dict[str, Callable[..., int]] = {c.__name__: c for c in (convert, compare, calibrate, batch)}
+COMMANDS: dict[str, Callable[..., int]] = {c.__name__: c for c in (convert, compare, calibrate, record, emulate, batch)}

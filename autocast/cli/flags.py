@@ -10,14 +10,17 @@ from typing import Any, NoReturn
 from autocast.base.errors import UsageError, suggestion
 from autocast.base.log import LEVELS
 from autocast.base.version import VERSION
-from autocast.options import BATCH, CALIBRATE, COMPARE, CONVERT, DECLARATIONS, Flag, Group
+from autocast.options import BATCH, CALIBRATE, COMPARE, CONVERT, DECLARATIONS, EMULATE, RECORD, Flag, Group
 
 # The arguments that are not options: the files, and where the work runs.
 _ARGUMENTS = {
-    "onnx_path": Flag(Group.FILES, "the FP32 model", "MODEL", commands=(CONVERT, CALIBRATE)),
+    "onnx_path": Flag(
+        Group.FILES, "the FP32 model, or the folder of an export", "MODEL", commands=(CONVERT, CALIBRATE)
+    ),
     "calibration_data": Flag(
         Group.FILES,
-        ".npz, .npy, .safetensors, Polygraphy .json, folders, globs or script.py[:function] (default: random inputs)",
+        ".npz, .npy, .safetensors, Polygraphy .json, images, recordings, folders, globs or "
+        "script.py[:function] (default: random inputs)",
         "DATA",
         "-d",
         nargs="+",
@@ -26,8 +29,8 @@ _ARGUMENTS = {
     "output_path": Flag(
         Group.FILES,
         "where to write (default: NAME.fp16.onnx or NAME.bf16.onnx beside the model)",
-        "FILE",
-        commands=(CONVERT, CALIBRATE),
+        "PATH",
+        commands=(CONVERT, CALIBRATE, RECORD, EMULATE),
     ),
     "report": Flag(
         Group.FILES,
@@ -53,7 +56,10 @@ _ARGUMENTS = {
     ),
     "scheduler": Flag(Group.WORKERS, "use the workers of this Dask scheduler", "ADDRESS", commands=(CALIBRATE, BATCH)),
     "log_level": Flag(
-        Group.OTHER, f"{', '.join(LEVELS)} (default: INFO)", "LEVEL", commands=(CONVERT, COMPARE, CALIBRATE, BATCH)
+        Group.OTHER,
+        f"{', '.join(LEVELS)} (default: INFO)",
+        "LEVEL",
+        commands=(CONVERT, COMPARE, CALIBRATE, RECORD, EMULATE, BATCH),
     ),
     "calibrate_per_node": Flag(Group.OTHER, "accepted for compatibility with ModelOpt, and not needed"),
     "use_standalone_type_inference": Flag(Group.OTHER, "accepted for compatibility with ModelOpt, and not needed"),
@@ -72,12 +78,13 @@ class _Command:
     description: str
     positionals: Mapping[str, str] = field(default_factory=dict)  # name -> help
     settings: Mapping[str, dict[str, Any]] = field(default_factory=dict)  # for flags that differ in this command
+    usage: str = ""
 
 
 _COMMANDS = {
     CONVERT: _Command(
         "Convert an FP32 ONNX model to mixed FP16 or BF16, and verify the result. "
-        "Other commands, each with its own --help: compare, calibrate, batch."
+        "Other commands, each with its own --help: record, compare, emulate, calibrate, batch."
     ),
     COMPARE: _Command(
         "Judge any converter's FP16 or BF16 model against its original.",
@@ -87,6 +94,16 @@ _COMMANDS = {
     CALIBRATE: _Command(
         "Measure the range of every tensor, for --statistics.",
         settings={"output_path": {"help": "where to write (default: NAME.statistics.json beside the model)"}},
+    ),
+    RECORD: _Command(
+        "Run an application, and save the feeds that it gives its ONNX Runtime sessions, as calibration data.",
+        settings={"output_path": {"help": "the recording's folder", "required": True}},
+        usage="--output_path FOLDER [options] -- COMMAND",
+    ),
+    EMULATE: _Command(
+        "Write a model that has a result's interface, and rounds as the target does on any CPU.",
+        positionals={"model": "a converted model, or a folder of them"},
+        settings={"output_path": {"help": "where to write (default: NAME.emulated.onnx beside the model)"}},
     ),
     BATCH: _Command(
         "Run the jobs in a TOML file, and skip those that are already done.",
@@ -105,8 +122,10 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}. See '{self.prog} --help'.")
 
 
-def parse(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
+def parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
     """The command, and its arguments by name."""
+    if argv[:1] == [RECORD]:
+        return RECORD, _parse_record(argv[1:])
     words = [_with_underscores(word) for word in argv]
     command = CONVERT
     if words and words[0] in _COMMANDS:
@@ -116,6 +135,16 @@ def parse(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
         hint = suggestion(words[0], _COMMANDS) or f" To convert a model, write --onnx_path {words[0]}."
         raise UsageError(f"'{words[0]}' is not a command.{hint}")
     return command, vars(_parser(command).parse_args(words))
+
+
+def _parse_record(argv: list[str]) -> dict[str, Any]:
+    """All that follows ``--`` is the application's."""
+    end = argv.index("--") if "--" in argv else len(argv)
+    words, application = [_with_underscores(word) for word in argv[:end]], argv[end + 1 :]
+    if not application and not {"-h", "--help"}.intersection(words):
+        raise UsageError("Give the application after --, as in: autocast record --output_path feeds -- python app.py")
+    _refuse_unknown_flags(RECORD, words)
+    return {**vars(_parser(RECORD).parse_args(words)), "application": application}
 
 
 def flags_of(command: str) -> list[str]:
@@ -142,7 +171,8 @@ def _parser(name: str) -> _Parser:
     command = _COMMANDS[name]
     program = "autocast" if name == CONVERT else f"autocast {name}"
     required = " ".join(command.positionals).upper() or "--onnx_path MODEL --calibration_data DATA"
-    parser = _Parser(program, f"{program} {required} [options]", command.description, _EPILOG, allow_abbrev=False)
+    usage = command.usage or f"{required} [options]"
+    parser = _Parser(program, f"{program} {usage}", command.description, _EPILOG, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"autocast {VERSION}")
     for positional, text in command.positionals.items():
         parser.add_argument(positional, metavar=positional.upper(), help=text)

@@ -9,11 +9,10 @@ import sys
 import threading
 from collections.abc import Sequence
 
-from autocast.base.errors import explain
+from autocast.base.errors import EXIT_SIGNALLED, explain
 from autocast.base.log import configure_logging, logger
 from autocast.cli.flags import parse
 
-_SIGNALLED = 128  # shells report death by a signal as this plus its number
 _SIGPIPE = 13  # Windows has no signal.SIGPIPE
 
 
@@ -31,20 +30,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names from a model, on a narrow console
     try:
-        command, arguments = parse(sys.argv[1:] if argv is None else argv)
+        command, arguments = parse(sys.argv[1:] if argv is None else list(argv))
         configure_logging(arguments.pop("log_level"))
         from autocast.cli.commands import COMMANDS
 
         code = COMMANDS[command](**arguments)
         sys.stdout.flush()
     except KeyboardInterrupt as interrupt:
-        return _SIGNALLED + (signal.SIGTERM if isinstance(interrupt, _Terminated) else signal.SIGINT)
+        return EXIT_SIGNALLED + (signal.SIGTERM if isinstance(interrupt, _Terminated) else signal.SIGINT)
     except BrokenPipeError:  # as under `| head`; the files are already written
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _SIGNALLED + _SIGPIPE
+        return EXIT_SIGNALLED + _SIGPIPE
     except Exception as error:
         if isinstance(error.__cause__ or error.__context__, KeyboardInterrupt):  # an import was interrupted
-            return _SIGNALLED + signal.SIGINT
+            return EXIT_SIGNALLED + signal.SIGINT
         logger.debug("The traceback:", exc_info=True)
         code, message = explain(error)
         print(f"error: {message}", file=sys.stderr)

@@ -60,6 +60,8 @@ class Source:
 
     label: str
     columns: Mapping[str | int, Column | list[Column]]
+    is_one_feed: bool = False  # the model ran on it as it is, so it is not split
+    samples: int = 1  # of such a feed. The later steps of a prompt add none
 
 
 def select(rows: slice | None, axis: int) -> tuple[Any, ...]:

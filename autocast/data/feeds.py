@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from autocast.base.errors import AutocastError, CalibrationDataError, brief, listing, suggestion
 from autocast.base.log import logger, progress
 from autocast.data.columns import READ_ERRORS, Column, Source
-from autocast.data.formats import Context
 from autocast.data.inputs import Feed, Input, Misfit, coerce, inputs_of, show
 from autocast.data.layout import Layout, Mode, Reading, Splitter
-from autocast.data.objects import named_paths, read_sources
+from autocast.data.runs import Runs
 from autocast.ir.graph import Graph
 from autocast.ir.weights import Array
 
@@ -24,8 +23,7 @@ from autocast.ir.weights import Array
 _LARGEST_BATCH, _LARGEST_LONE_BATCH = 1024, 32
 MAX_FEED_BYTES = 2 << 30
 _MAX_NAMES_LISTED = 20
-_MAX_PATHS_LISTED = 3
-_READ_WHOLE = Reading(Mode.WHOLE)  # for sequences, which are never split
+_READ_WHOLE = Reading(Mode.WHOLE)  # for what is never split
 
 Columns = dict[str, Column | list[Column]]
 
@@ -48,18 +46,33 @@ class _Location(NamedTuple):
 class Feeds:
     """The feeds of several sources, numbered from 0 across all of them."""
 
-    def __init__(self, graph: Graph, sources: Iterable[Source], *, random: bool = False) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        sources: Iterable[Source],
+        *,
+        random: bool = False,
+        runs: Runs | None = None,
+        left_out: Collection[str] = (),
+        optional: Collection[str] = (),
+    ) -> None:
+        """A rollout reads feeds without the states that are ``left_out``, and makes ones that form ``runs``."""
         self.random = random
-        self._inputs = {spec.name: spec for spec in inputs_of(graph)}
-        inputs = list(self._inputs.values())
-        splitter = Splitter(inputs, [graph.shape(name) for name in graph.outputs])
+        self.runs = runs
+        inputs = [spec for spec in inputs_of(graph) if spec.name not in left_out]
+        inputs = [replace(spec, required=False) if spec.name in optional else spec for spec in inputs]
+        self._inputs = {spec.name: spec for spec in inputs}
+        splitter = Splitter(inputs, [graph.shape(name) for name in graph.outputs], are_steps=bool(left_out))
         self._parts: list[_Part] = []
         ignored: dict[str, None] = {}  # as an ordered set
         for source in sources:
             columns = _match_inputs(source, inputs)
             ignored |= dict.fromkeys(_unused_names(source, columns))
             shapes = {name: column.shape for name, column in columns.items() if isinstance(column, Column)}
-            layout = splitter.split(shapes, source.label)
+            if source.is_one_feed:
+                layout = Layout(dict.fromkeys(shapes, _READ_WHOLE), 1, source.samples, source.samples)
+            else:
+                layout = splitter.split(shapes, source.label)
             part = _Part(source.label, columns, layout, pads_last_feed=_has_fixed_batch(layout, self._inputs))
             _check_size(part)
             self._parts.append(part)
@@ -85,6 +98,9 @@ class Feeds:
         per_feed = part.layout.samples_per_feed
         remaining = part.layout.samples - feed * per_feed
         return min(per_feed, remaining)
+
+    def feeds_of_each_source(self) -> list[int]:
+        return [part.layout.feeds for part in self._parts]
 
     def batch_shapes(self) -> Iterator[dict[str, tuple[int, ...]]]:
         """For each source that looks like a real batch, the shapes of the arrays that were split."""
@@ -121,7 +137,7 @@ class Feeds:
 
     def refuse_if_empty(self, label: str) -> None:
         if not self._parts:
-            raise CalibrationDataError(f"{label} holds no samples. Give at least one; a reader may be used up.")
+            raise no_samples_error(label)
         readings = [reading for part in self._parts for reading in part.layout.readings.values()]
         if readings and all(reading.batch is None and reading.count == 0 for reading in readings):
             raise CalibrationDataError(f"{label}: {listing(self._inputs)} holds no samples. Save at least one.")
@@ -160,6 +176,10 @@ class Feeds:
         except READ_ERRORS as error:
             message = f"{part.label}: '{name}' is truncated or damaged ({brief(error)}). Save or copy it again."
             raise CalibrationDataError(message) from error
+
+
+def no_samples_error(label: str) -> CalibrationDataError:
+    return CalibrationDataError(f"{label} holds no samples. Give at least one; a reader may be used up.")
 
 
 def _has_fixed_batch(layout: Layout, inputs: dict[str, Input]) -> bool:
@@ -250,7 +270,7 @@ def _missing_input_error(
     hint = suggestion(missing[0], _unused_names(source, columns)).replace("Did you mean", "Is it misspelt as")
     return CalibrationDataError(
         f"{source.label}: the input {listing(missing)} is missing. The data has {given}, and the model takes "
-        f"{taken}.{hint} Save each array under its input's name."
+        f"{taken}.{hint} Save each array under its input's name. If it is a state, name its output with --state."
     )
 
 
@@ -264,12 +284,3 @@ def _check_size(part: _Part) -> None:
                 f"{part.label}: one feed of '{name}', whose shape is {show(column.shape)}, takes {size / 2**30:.1f} "
                 f"GiB, above the limit of {MAX_FEED_BYTES >> 30} GiB. Save smaller samples."
             )
-
-
-def read_feeds(graph: Graph, data: Any) -> Feeds:
-    """Feeds from anything that a user may give as calibration data."""
-    sources = read_sources(data, Context(inputs_of(graph)))
-    feeds = Feeds(graph, sources)
-    label = ", ".join(named_paths(data)[:_MAX_PATHS_LISTED]) or "calibration_data"
-    feeds.refuse_if_empty(label)
-    return feeds

@@ -5,8 +5,9 @@ from __future__ import annotations
 import base64
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,8 +21,11 @@ from autocast.base.errors import AutocastError, CalibrationDataError, brief
 from autocast.base.files import Spool
 from autocast.data import npy
 from autocast.data.columns import READ_ERRORS, Column, Header, Source, select, spooled
-from autocast.data.inputs import Input
+from autocast.data.inputs import Input, inputs_of
+from autocast.data.recordings import is_index, read_recording
+from autocast.ir.graph import Graph
 from autocast.ir.weights import Array
+from autocast.options import Options
 
 MAX_JSON_BYTES = 512 << 20
 MAX_PROTO_BYTES = 512 << 20
@@ -32,10 +36,16 @@ _SPECIAL_SAFETENSORS_TYPES: dict[str, type[np.generic]] = {"BF16": ml_dtypes.bfl
 
 @dataclass(frozen=True)
 class Context:
-    """What every reader needs: the model's inputs, and scratch space."""
+    """What every reader needs: the model, and scratch space."""
 
-    inputs: Sequence[Input]
+    graph: Graph
+    options: Options = field(default_factory=Options)
+    may_be_left_out: Collection[str] = ()  # the state, and what else a rollout supplies
     spool: Spool = field(default_factory=Spool)
+
+    @cached_property
+    def inputs(self) -> Sequence[Input]:
+        return inputs_of(self.graph)
 
 
 class NotDataError(CalibrationDataError):
@@ -225,6 +235,8 @@ def _detect_format(path: Path) -> str:
 def read_file(path: Path, context: Context) -> list[Source]:
     """The sources in a data file of any supported format."""
     try:
+        if is_index(path):
+            return list(read_recording(path.parent, context.graph))
         reader = READERS[_detect_format(path)]
         return list(reader(path, context))
     except AutocastError:

@@ -62,7 +62,7 @@ def _divide_rounding_up(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
 
 
-def _fits(shape: Sequence[int], declared: DeclaredShape, except_axis: int | None = None) -> bool:
+def fits(shape: Sequence[int], declared: DeclaredShape, except_axis: int | None = None) -> bool:
     """Whether a shape has the declared rank and static dimensions."""
     if len(shape) != len(declared):
         return False
@@ -137,7 +137,7 @@ def _transpose_advice(name: str, shape: Shape, declared: DeclaredShape) -> str |
     }
     for data_format, axes in reorderings.items():
         sample_shape = [shape[axis] for axis in axes]
-        if _fits(sample_shape, declared[1:]):
+        if fits(sample_shape, declared[1:]):
             permutation = (*range(leading), *axes)
             return f"The data looks {data_format}: save {name}.transpose{permutation}."
     return None
@@ -164,7 +164,10 @@ def _check_same_length(readings: Mapping[str, Reading], shapes: Mapping[str, Sha
 class Splitter:
     """Splits sources for one model."""
 
-    def __init__(self, inputs: Sequence[Input], output_shapes: Sequence[DeclaredShape | None] = ()) -> None:
+    def __init__(
+        self, inputs: Sequence[Input], output_shapes: Sequence[DeclaredShape | None] = (), are_steps: bool = False
+    ) -> None:
+        self._are_steps = are_steps  # then rows are consecutive, and may not share a feed
         self._declared = {spec.name: spec.shape for spec in inputs if not spec.is_sequence}
         self._non_floats = {spec.name for spec in inputs if spec.dtype.kind != "f"}
         required_shapes = [spec.shape for spec in inputs if spec.shape and spec.required]
@@ -218,7 +221,7 @@ class Splitter:
         if declared is None:
             return Reading(Mode.WHOLE)
         if len(shape) == len(declared) + 1:
-            return Reading(Mode.STACKED, count=shape[0]) if _fits(shape[1:], declared) else None
+            return Reading(Mode.STACKED, count=shape[0]) if fits(shape[1:], declared) else None
         if not declared:  # a scalar
             return None if shape else Reading(Mode.WHOLE)
 
@@ -226,7 +229,7 @@ class Splitter:
         lacks_batch_axis = len(shape) == len(declared) - 1
         if lacks_batch_axis:
             shape = (*shape[:axis], 1, *shape[axis:])
-        if not _fits(shape, declared, except_axis=axis):
+        if not fits(shape, declared, except_axis=axis):
             return None
         rows = shape[axis]
         batch = declared[axis]
@@ -247,7 +250,7 @@ class Splitter:
             return None
         declared = self._dimensions(name)
         for axis, size in enumerate(declared):
-            if size == main.batch and _fits(shape, declared, except_axis=axis) and shape[axis] == main.count:
+            if size == main.batch and fits(shape, declared, except_axis=axis) and shape[axis] == main.count:
                 return Reading(Mode.ROWS, axis, main.count, main.batch)
         return None
 
@@ -319,6 +322,8 @@ class Splitter:
 
     def _rows_per_feed(self, dynamic: Mapping[str, Reading], shapes: Mapping[str, Shape], rows: int) -> int:
         """The batch size for so many samples: 1, unless they are many and tiny."""
+        if self._are_steps:
+            return 1
         for name, reading in dynamic.items():
             if name in self._non_floats:  # a row of token ids is tiny, but its activations are not
                 return 1

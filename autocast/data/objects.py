@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -16,6 +17,7 @@ from autocast.data.formats import Context
 from autocast.ir.weights import Array
 
 _LABEL = "calibration_data"
+_MAX_PATHS_LISTED = 3
 
 
 def named_paths(data: Any) -> list[str]:
@@ -26,9 +28,23 @@ def named_paths(data: Any) -> list[str]:
     return [os.fspath(item) for item in items]
 
 
+def label_of(data: Any) -> str:
+    return ", ".join(named_paths(data)[:_MAX_PATHS_LISTED]) or _LABEL
+
+
+def reusable(data: Any) -> Any:
+    """The data in a form that several models can read, even if it is a generator or a reader."""
+    if hasattr(data, "get_next"):
+        data = _until_none(data)
+    return [copy.deepcopy(item) for item in data] if isinstance(data, Iterator) else data
+
+
 def read_sources(data: Any, context: Context) -> Iterator[Source]:
     """The sources in anything that a user may give as calibration data. Files come before scripts."""
     texts = named_paths(data)
+    if isinstance(data, list) and data and isinstance(data[0], Source):  # already read
+        yield from data
+        return
     if not texts:
         yield from _from_object(data, _LABEL, context)
         return
@@ -64,12 +80,12 @@ def _to_array(value: Any, subject: str) -> Array:
         ) from error
 
 
-def _from_item(item: Any, label: str, context: Context, *, copy: bool) -> Source:
+def _from_item(item: Any, label: str, context: Context, *, must_copy: bool) -> Source:
     """One source, from a dict by input name, a list of arrays by position, or the array of a single input."""
 
     def column(value: Any, key: str | int) -> Column:
         array = _to_array(value, f"{label}: '{key}'")
-        return spooled(array, context.spool) if copy else InMemory(array)
+        return spooled(array, context.spool) if must_copy else InMemory(array)
 
     if isinstance(item, Mapping):
         specs = {spec.name: spec for spec in context.inputs}
@@ -96,13 +112,17 @@ def _is_one_source(data: Any, context: Context) -> bool:
     if isinstance(data, Mapping) or _is_array(data):
         return True
     # For a model with several inputs, a list of arrays holds one for each input. Otherwise it holds feeds.
-    has_several_inputs = sum(spec.required for spec in context.inputs) > 1
-    return has_several_inputs and isinstance(data, list | tuple) and bool(data) and _is_array(data[0])
+    if not isinstance(data, list | tuple) or not data or not _is_array(data[0]):
+        return False
+    required = [spec.name for spec in context.inputs if spec.required]
+    needed = [name for name in required if name not in context.may_be_left_out]
+    has_one_for_each = len(data) == len(required) > 1
+    return len(needed) > 1 or has_one_for_each
 
 
 def _from_object(data: Any, label: str, context: Context) -> Iterator[Source]:
     if _is_one_source(data, context):
-        yield _from_item(data, label, context, copy=False)
+        yield _from_item(data, label, context, must_copy=False)
         return
     # A CalibrationDataReader need not be iterable, and may raise when asked for its length.
     items: Iterable[Any] = _until_none(data) if hasattr(data, "get_next") else data
@@ -116,7 +136,7 @@ def _from_object(data: Any, label: str, context: Context) -> Iterator[Source]:
         if isinstance(item, os.PathLike):  # as from Path.glob
             yield from read_sources(item, context)
         else:
-            yield _from_item(item, f"{label}, feed {number}", context, copy=not in_memory)
+            yield _from_item(item, f"{label}, feed {number}", context, must_copy=not in_memory)
 
 
 def _until_none(reader: Any) -> Iterator[Any]:

@@ -14,8 +14,12 @@ from autocast.base.log import logger, warn
 from autocast.base.scripts import script_of
 from autocast.data.columns import Column, Source
 from autocast.data.formats import READERS, TEST_DATA_INPUT, Context, NotDataError, read_file
+from autocast.data.images import is_image, read_images, unprepared_images_error
+from autocast.data.recordings import NotRecordedError, is_index, is_recording
+from autocast.recorder.index import INDEX
 
 _PICKLES = (".pt", ".pth", ".pkl", ".pickle")
+_START_OF_JSON = 4096
 _SORTED_DIGITS = 24  # numbers in names are padded to this width for sorting
 
 
@@ -42,6 +46,9 @@ def _walk(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
     resolved = folder.resolve()
     if resolved in ancestors:
         return
+    if is_recording(folder):
+        yield folder / INDEX
+        return
     try:
         entries = _visible_in_order(folder.iterdir())
     except OSError as error:
@@ -63,7 +70,7 @@ def _is_data(path: Path) -> bool:
     if suffix == ".pb":
         return TEST_DATA_INPUT.fullmatch(path.name) is not None
     if suffix == ".json" and stored.is_ours(path):  # such as a plan or a report
-        return False
+        return is_index(path)
     return suffix in READERS
 
 
@@ -91,19 +98,32 @@ def files_at(text: str) -> list[Path]:
         return [script.path]
     if os.path.isfile(text):
         return [Path(text)]
-    return [file for file in _candidates(text) if _is_data(file)]
+    return [file for file in _candidates(text) if _is_data(file) or is_image(file)]
 
 
-def _find_data_files(text: str) -> list[Path]:
+def _find_data_files(text: str, takes_images: bool) -> list[Path]:
     """The data files in a folder or glob, of which there must be one. Warns about any pickles there."""
     files = _candidates(text)
     pickles = [file.name for file in files if file.suffix.lower() in _PICKLES]
     if pickles:
         warn(f"{text}: passing over {listing(pickles)}, because pickles are never loaded.")
     data_files = [file for file in files if _is_data(file)]
+    images = [file for file in files if is_image(file)]
+    if images and takes_images:
+        return images
+    if images and not any(_may_hold_arrays(file) for file in data_files):
+        raise unprepared_images_error(text)
     if not data_files:
         raise CalibrationDataError(f"{text}: there is no data file here. Looked for {', '.join(READERS)}.")
     return data_files
+
+
+def _may_hold_arrays(path: Path) -> bool:
+    """Whether a data file is more than labels beside some images."""
+    if path.suffix.lower() != ".json" or is_index(path):
+        return True
+    with path.open("rb") as file:
+        return b"array" in file.read(_START_OF_JSON)
 
 
 def read_paths(texts: Iterable[str], context: Context) -> Iterator[Source]:
@@ -115,17 +135,30 @@ def read_paths(texts: Iterable[str], context: Context) -> Iterator[Source]:
             files.append(Path(text))
             named_directly.add(Path(text))
         else:
-            files.extend(_find_data_files(text))
+            files.extend(_find_data_files(text, takes_images=context.options.preprocess is not None))
     unique_files = list(dict.fromkeys(files))
-    for group in _groups(unique_files, context):
+    images = [file for file in unique_files if is_image(file)]
+    if images:
+        yield from read_images(images, context)
+    elif context.options.preprocess is not None:
+        warn("--preprocess is ignored: the data has no JPEG or PNG file.")
+
+    groups = _groups([file for file in unique_files if not is_image(file)], context)
+    not_recorded = []
+    for group in groups:
         try:
             sources = _read_group(group, context)
+        except NotRecordedError as error:
+            not_recorded.append(error)
+            continue
         except NotDataError:
             if group[0] in named_directly:
                 raise
             logger.info("Passing over %s, which holds no inputs.", group[0])
             continue
         yield from sources
+    if not_recorded and len(not_recorded) == len(groups):
+        raise not_recorded[0]
 
 
 def _groups(files: list[Path], context: Context) -> list[list[Path]]:

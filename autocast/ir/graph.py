@@ -19,6 +19,7 @@ import numpy as np
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, TypeProto
 
 from autocast.base.errors import ModelError
+from autocast.base.files import AnyPath
 from autocast.base.precision import FLOAT, FLOAT_TYPES, LOW_TYPES
 from autocast.ir import control_flow, protos
 from autocast.ir.folding import Folder
@@ -32,7 +33,8 @@ WHOLE_TYPES = frozenset(number for name, number in TensorProto.DataType.items() 
 
 
 class Graph:
-    def __init__(self, proto: ModelProto, weights: Weights) -> None:
+    def __init__(self, proto: ModelProto, weights: Weights, source: AnyPath | ModelProto | None = None) -> None:
+        self.source = source  # what the user gave; a derived graph has none
         self.proto = proto
         self.weights = weights
         self.opsets = protos.opsets(proto)

@@ -61,9 +61,12 @@ def is_too_large(model: ModelProto, weights: Weights) -> bool:
     return model.ByteSize() + bytes_on_disk(model, weights) > MAX_SINGLE_FILE
 
 
-def save(model: ModelProto, weights: Weights, path: Path, *, external_data: bool) -> None:
-    if external_data or is_too_large(model, weights):
-        _save_with_data_file(model, weights, path)
+def save(
+    model: ModelProto, weights: Weights, path: Path, *, external_data: bool, data_file: Path | None = None
+) -> None:
+    """With ``data_file``, the weights go there, and not to ``data_path``."""
+    if external_data or data_file or is_too_large(model, weights):
+        _save_with_data_file(model, weights, path, data_file or data_path(path))
     else:
         write_whole(path, _single_file(model, weights))
 
@@ -174,13 +177,13 @@ def _pointing_at(data_file: Path, model: ModelProto, spans: list[_Span]) -> byte
     return copy.SerializeToString()
 
 
-def _save_with_data_file(model: ModelProto, weights: Weights, path: Path) -> None:
+def _save_with_data_file(model: ModelProto, weights: Weights, path: Path, data_file: Path) -> None:
     tensors = _external_tensors(model)
     spans = _aligned_spans(tensors, weights)
     with Drafts(path) as drafts:
         new_data = drafts.write(_data_file(tensors, spans, weights))
-        new_model = drafts.write([_pointing_at(data_path(path), model, spans)])
-        if path.exists() and data_path(path).exists():
+        new_model = drafts.write([_pointing_at(data_file, model, spans)])
+        if path.exists() and data_file.exists():
             # Two files cannot be replaced at once, so an interim model points at a copy of the new data
             # meanwhile. A hard link would be quicker, but ONNX refuses to load one.
             with new_data.open("rb") as file:
@@ -188,6 +191,6 @@ def _save_with_data_file(model: ModelProto, weights: Weights, path: Path) -> Non
             interim_model = drafts.write([_pointing_at(interim_data, model, spans)])
             drafts.keep(interim_data)
             drafts.publish(interim_model, path)
-        drafts.publish(new_data, data_path(path))
+        drafts.publish(new_data, data_file)
         drafts.publish(new_model, path)
         drafts.sweep()

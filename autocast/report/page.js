@@ -1,7 +1,10 @@
 "use strict";
 // Names come from the model, so all text enters the page through textContent.
 const byId = (id) => document.getElementById(id);
-const report = JSON.parse(byId("report").textContent);
+const whole = JSON.parse(byId("report").textContent);
+// A folder's page shows the part whose number follows the # of its address.
+const shownPart = whole.parts?.[Number(location.hash.slice(1))] ?? whole.parts?.[0];
+const report = shownPart?.report ?? whole;
 const { verification, totals, nodes, format_limits: limits } = report;
 const LOW = limits.name.toUpperCase();
 const ROWS_AT_ONCE = 100;
@@ -51,7 +54,8 @@ function explanation() {
   const sentences = [`Measured on ${count} of ${total} feed${total === 1 ? "" : "s"}${inputs}, ${where}.`];
   if (verification.metric) sentences.push(`The error is the mean of the metric ${verification.metric}.`);
   if (verification.run_failure) sentences.push(`The runtime cannot run it: ${verification.run_failure}.`);
-  if (verification.state?.length) sentences.push("Outputs are fed back, and only single steps were verified.");
+  if (verification.longest_run) sentences.push(`The result ran on its own state, for up to ${verification.longest_run} steps.`);
+  else if (verification.state?.length) sentences.push("Outputs are fed back, and only single steps were verified.");
   const { divergence, needed_tolerance: needed } = verification;
   if (!report.passed && Number.isFinite(Number(needed))) sentences.push(`It needs a tolerance above ${figure(needed)}.`);
   if (divergence) {
@@ -86,6 +90,26 @@ function showVerdict() {
     add(card, "dd", value);
   }
   report.warnings.forEach((warning) => add(byId("warnings"), "li", warning));
+}
+
+function showFolder() {
+  byId("folder").hidden = false;
+  byId("folder").className = whole.passed === null ? "" : whole.passed ? "passed" : "failed";
+  byId("folder-subject").textContent = `${whole.original} → ${whole.converted}`;
+  byId("folder-headline").textContent = whole.passed === null
+    ? "Not verified in full"
+    : whole.passed ? "Every part passed" : "Failed in some parts";
+  fillTable("parts", ["Part", "Verdict", "Error", `Estimated speed-up, ${report.speed[0].runtime}`, LOW, "Weights", "Feeds"],
+    whole.parts.map(({ name, borrowed_from: lender, report: own }) => [
+      [name, "name"], own.passed ? "passed" : [own.passed === null ? "not verified" : "failed", "fp32"], figure(own.error, 2),
+      `${own.speed[0].estimated_speedup.toFixed(2)}×`, percent(own.totals.low_share), size(own.totals.weight_bytes.after),
+      [lender ? `borrowed from ${lender}` : own.calibration ? "its own" : "none", "text"],
+    ]));
+  [...byId("parts").rows].slice(1).forEach((row, index) => {
+    row.className = whole.parts[index] === shownPart ? "shown" : "";
+    row.onclick = () => { location.hash = index; };
+  });
+  addEventListener("hashchange", () => location.reload());
 }
 
 function showReasons() {
@@ -215,6 +239,7 @@ function showControls() {
   byId("search").oninput = byId("filter").onchange = () => showNodes();
 }
 
+if (shownPart) showFolder();
 showVerdict();
 showReasons();
 showRanges();

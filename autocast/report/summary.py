@@ -19,6 +19,28 @@ class _Row(NamedTuple):
 
 
 def summary(record: Record) -> str:
+    lines = _folder_lines(record) if record["kind"] == "folder" else _model_lines(record)
+    return "\n".join(re.sub(r"[\x00-\x1f\x7f]", "?", line) for line in lines)  # names come from the model
+
+
+def _folder_lines(record: Record) -> list[str]:
+    """The verdict, and the main rows of each part. The rest is in the report."""
+    if record["passed"] is None:
+        verdict = f"NOT VERIFIED in full: {record['not_verified']}"
+    else:
+        verdict = "every part passed" if record["passed"] else "FAILED in some parts"
+    lines = [f"Converted {record['original']} to {record['converted']}: {verdict}"]
+    for part in record["parts"]:
+        own = part["report"]
+        rows = [*_speed(own), *_verdict(own), *_data(own), *_totals(own), *_build(own)]
+        rows = [row for row in rows if row.label not in ("Sample", "Closest", "Data", "Opset")]
+        if part["borrowed_from"]:
+            rows.append(_Row("Data", f"it never ran, so it borrowed the feeds of {part['borrowed_from']}"))
+        lines += [part["name"], *(f"  {row.label:<10}{row.text}" for row in rows)]
+    return lines
+
+
+def _model_lines(record: Record) -> list[str]:
     if record["kind"] == "conversion":
         lines = [f"Converted {record['original']} to {record['converted']}"]
     else:
@@ -28,8 +50,7 @@ def summary(record: Record) -> str:
     reasons = list(_reasons(record))
     if reasons:
         lines += ["FP32 nodes, by reason and the estimated time that it costs:", *reasons]
-    lines += _trtexec(record)
-    return "\n".join(re.sub(r"[\x00-\x1f\x7f]", "?", line) for line in lines)  # names come from the model
+    return [*lines, *_trtexec(record)]
 
 
 def _speed(record: Record) -> Iterator[_Row]:
@@ -57,14 +78,16 @@ def _verdict(record: Record) -> Iterator[_Row]:
         yield _Row("Breaks at", _divergence(checked["divergence"]))
     yield _Row("Verified", _method(checked))
     if record["passed"] and not checked["random_inputs"]:
-        yield _Row("Sample", _what_the_sample_shows(len(checked["feeds"])))
+        yield _Row("Sample", _what_the_sample_shows(min(len(checked["feeds"]), record["calibration"]["samples"])))
     narrow = checked.get("with_fp16_accumulators")
     if narrow is not None and float(narrow) > float(record["tolerance"]):
         estimate = f"kernels that accumulate in FP16 would need a tolerance of about {float(narrow):.2g}"
         yield _Row("Caution", f"{estimate}. WebGPU's do, and TensorRT's may: --target webgpu allows for that")
     if checked.get("not_loaded"):
         yield _Row("Loading", f"not checked: {checked['not_loaded']}")
-    if checked.get("state"):
+    if checked.get("longest_run"):
+        yield _Row("State", f"the result ran on its own state, for up to {counted(checked['longest_run'], 'step')}")
+    elif checked.get("state"):
         pairs = counted(len(checked["state"]), "output")
         yield _Row("State", f"{pairs} fed back; only single steps were verified, so drift over many was not measured")
     if checked["decisions"]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import statistics
+from collections.abc import Sequence
 from dataclasses import asdict
 
 from autocast.analysis.state import state_pairs
@@ -26,6 +27,7 @@ def verified(
     verdict: Verdict,
     verifier: Verifier,
     converted: Graph,
+    given_states: Sequence[str],
     reachable_tolerance: float | None = None,
     divergence: Divergence | None = None,
 ) -> Section:
@@ -56,7 +58,8 @@ def verified(
             {"feed": feed, "source": feeds.label(feed), "error": error}
             for feed, error in zip(verdict.feeds, verdict.feed_errors, strict=True)
         ],
-        "state": [pair._asdict() for pair in state_pairs(verifier.reference.graph)],
+        "state": [pair._asdict() for pair in state_pairs(verifier.reference.graph, given_states)],
+        "longest_run": None if feeds.runs is None else max(map(len, feeds.runs.leading_to(verdict.feeds))),
         "divergence": None if divergence is None else asdict(divergence),
     }
     return {

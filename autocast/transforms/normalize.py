@@ -41,7 +41,7 @@ def load_graph(source: ModelSource) -> Graph:
     weights = Weights()
     try:
         model = read_model(source, weights)
-        return Graph(normalize(model, weights), weights)
+        return Graph(normalize(model, weights), weights, source)
     except ModelError as error:
         raise ModelError(f"{name_of(source)}: {error}") from error
 

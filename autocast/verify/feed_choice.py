@@ -9,6 +9,8 @@ import numpy as np
 
 from autocast.analysis.work import Work
 from autocast.calibration.statistics import Statistics
+from autocast.data.feeds import Feeds
+from autocast.data.runs import Runs
 from autocast.ir.graph import Graph
 
 FEWEST_FEEDS = 64
@@ -33,23 +35,35 @@ def affordable_feeds(graph: Graph, statistics: Statistics) -> int:
     return max(int(_BUDGET / total), FEWEST_FEEDS)
 
 
-def choose_feeds(count: int, most: int, statistics: Statistics) -> list[int]:
-    """Up to ``most`` of ``count`` feeds: those that set the extreme ranges, and an even spread of the rest."""
-    if count <= most:
-        return list(range(count))
+def choose_feeds(feeds: Feeds, most: int, statistics: Statistics) -> list[int]:
+    """Up to ``most`` feeds: those that set the extreme ranges, and an even spread of the rest."""
+    if len(feeds) <= most:
+        return list(range(len(feeds)))
+    chosen = _extremes_and_a_spread(len(feeds), most, statistics)
+    return sorted(chosen if feeds.runs is None else _whole_runs(feeds.runs, chosen, most))
+
+
+def _whole_runs(runs: Runs, wanted: Iterable[int], most: int) -> list[int]:
+    """A step needs all those before it, and drift shows last. So runs are taken whole, and only the last is cut."""
+    by_start = {run.start: run for run in runs.each()}
+    starts = dict.fromkeys([*map(runs.start_of, wanted), *by_start])
+    return [feed for start in starts for feed in by_start[start]][:most]
+
+
+def _extremes_and_a_spread(count: int, most: int, statistics: Statistics) -> list[int]:
     ranges = statistics.ranges.values()
     by_peak = sorted(ranges, key=lambda seen: (-seen.peak, seen.peak_feed))
     by_mean = sorted(ranges, key=lambda seen: (seen.mean or math.inf, seen.smallest_feed))
 
-    chosen: set[int] = set()
+    chosen: dict[int, None] = {}  # as an ordered set
 
     def take(feeds: Iterable[int], until: int) -> None:
         for feed in feeds:
             if len(chosen) < until and 0 <= feed < count:
-                chosen.add(feed)
+                chosen[feed] = None
 
     take((seen.peak_feed for seen in by_peak), until=math.ceil(most * 3 / 8))
     take((seen.smallest_feed for seen in by_mean), until=most // 2)
     rest = [feed for feed in range(count) if feed not in chosen]
     spread = np.linspace(0, len(rest) - 1, most - len(chosen)).round().astype(int)
-    return sorted([*chosen, *(rest[place] for place in spread)])
+    return [*chosen, *(rest[place] for place in spread)]

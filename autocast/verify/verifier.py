@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
@@ -20,6 +20,7 @@ from autocast.verify.criteria import Criteria
 from autocast.verify.decisions import Replay, add_replays
 from autocast.verify.judge import Judge
 from autocast.verify.load_check import load_check
+from autocast.verify.own_state import Result, on_its_own_state
 from autocast.verify.randomness import fix_noise
 from autocast.verify.reference import Reference
 from autocast.verify.runners import Emulator, Runner, Workload
@@ -108,8 +109,16 @@ class Verifier:
     ) -> Verdict:
         """The verdict on these feeds. ``step`` is called after each, and asks for the report's figures too."""
         judge = Judge(self.reference, self.baseline, self.criteria, replays, is_final=step is not None)
-        runs = loaded.run_each({**self.feed(index, replays), **(extra_inputs or {})} for index in indices)
-        for index, outputs in zip(indices, runs, strict=True):
+
+        def feed(index: int) -> Feed:
+            return {**self.feed(index, replays), **(extra_inputs or {})}
+
+        runs = self.reference.feeds.runs
+        if runs is None:
+            results: Iterable[Result] = zip(indices, loaded.run_each(map(feed, indices)), strict=True)
+        else:
+            results = on_its_own_state(loaded, runs, indices, feed)
+        for index, outputs in results:
             if isinstance(outputs, RunError):
                 message = f"it fails on {self.reference.feeds.label(index)}: {outputs}"
                 return failed_run(indices, self.criteria.tolerance, message, index)

@@ -11,9 +11,8 @@ from safetensors.numpy import save_file
 
 import autocast
 from autocast import CalibrationDataError
-from autocast.data.feeds import read_feeds
 from autocast.transforms.normalize import load_graph
-from tests.support.models import dense, parse, rows, split
+from tests.support.models import dense, parse, read_feeds, rows, split
 
 
 def taking(**inputs):

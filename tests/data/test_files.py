@@ -11,11 +11,10 @@ from safetensors.numpy import save_file
 
 import autocast
 from autocast import CalibrationDataError
-from autocast.data.feeds import read_feeds
 from autocast.transforms.normalize import load_graph
 from tests.data import forms
 from tests.support.commands import process
-from tests.support.models import dense, measure, rows
+from tests.support.models import dense, measure, read_feeds, rows
 
 ACCEPTED = [name for name, form in forms.FORMS.items() if not form.refusal_names]
 REFUSED = [name for name, form in forms.FORMS.items() if form.refusal_names]

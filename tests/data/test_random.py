@@ -2,10 +2,8 @@ import numpy as np
 import pytest
 
 import autocast
-from autocast.evidence import open_feeds
-from autocast.options import Options
 from autocast.transforms.normalize import load_graph
-from tests.support.models import dense, parse, rows
+from tests.support.models import dense, parse, read_feeds, rows
 
 TEXT = """g (int64[batch,seq] input_ids, int64[batch,seq] attention_mask, int64[batch,seq] position_ids,
             float[batch,3,H,W] image, float speed, bool flag, int64[2] size) => (float[batch,seq,16] y, float[A,B] z) {
@@ -13,7 +11,7 @@ TEXT = """g (int64[batch,seq] input_ids, int64[batch,seq] attention_mask, int64[
 
 
 def feeds(**options):
-    made = open_feeds(load_graph(parse(TEXT, {"table": rows(50)["x"]})), None, Options.of(**options))
+    made = read_feeds(load_graph(parse(TEXT, {"table": rows(50)["x"]})), None, **options)
     return [made[index] for index in range(len(made))]
 
 

@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 
+import onnx
 import pytest
 
 import autocast
@@ -78,3 +79,12 @@ def test_the_page_leads_with_the_estimate_and_prices_each_reason(tmp_path):
         autocast.convert(SAMPLE, SAMPLE_DATA).report, tmp_path, "[text('figures'), text('reasons')]"
     )
     assert figures.startswith("Estimated speed-up") and re.search(r"variance5\d+\.\d%.*--nodes_to_include", reasons)
+
+
+def test_a_folders_page_lists_its_parts(tmp_path):
+    (tmp_path / "export").mkdir()
+    for name in "ab":
+        onnx.save(dense(), tmp_path / "export" / f"{name}.onnx")
+    report = autocast.convert(tmp_path / "export", rows()).report
+    headline, parts, shown = evaluate(report, tmp_path, "[text('folder-headline'), text('parts'), text('subject')]")
+    assert headline == "Every part passed" and "b.onnxpassed" in parts and shown.endswith("a.onnx")

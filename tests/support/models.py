@@ -7,6 +7,9 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
+from autocast.feeding import open_feeds
+from autocast.options import Options
+from autocast.runtime.providers import Backend
 from benchmarks import judge as yardstick
 from tests.cases.kit import Draw, build, graphs
 
@@ -116,3 +119,7 @@ def halved(model, **replaced):
 
 def worst_finding(report):
     return report.to_dict()["verification"]["findings"][0]
+
+
+def read_feeds(graph, data, **options):
+    return open_feeds(graph, data, Options.of(**options), Backend())

@@ -1,0 +1,161 @@
+"""Reads a recording, merges what its processes wrote, and finds a model's feeds in it."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from onnx import ModelProto
+
+from autocast.base import stored
+from autocast.base.errors import CalibrationDataError, UsageError, listing
+from autocast.base.log import warn
+from autocast.data import npy
+from autocast.data.columns import Column, Source
+from autocast.ir.graph import Graph
+from autocast.recorder.calls import Call, Tensor, choose
+from autocast.recorder.index import ARRAYS, INDEX, PROCESS_PREFIX, VERSION, Index, Link, Model, model_digest
+
+_DIGEST = re.compile(r"[0-9a-f]{24}")
+
+
+def is_recording(path: Path) -> bool:
+    """Whether this is a recording's folder."""
+    return stored.is_ours(path / INDEX) or ((path / INDEX).is_file() and (path / ARRAYS).is_dir())
+
+
+def is_index(path: Path) -> bool:
+    """Whether this is the file that stands for a recording."""
+    return path.name == INDEX and is_recording(path.parent)
+
+
+@dataclass(frozen=True)
+class Recording:
+    folder: Path
+    index: Index
+    files: dict[str, Path]  # of the arrays, by digest
+
+    @staticmethod
+    def open(folder: Path) -> Recording:
+        """With the calls of any process that has not been merged, as after a kill."""
+        homes = [folder, *(path.parent for path in folder.glob(f"{PROCESS_PREFIX}*/{INDEX}"))]
+        files = {path.stem: path for home in reversed(homes) for path in (home / ARRAYS).glob("*.npy")}
+        try:
+            earlier, *processes = (_read_index(home / INDEX, files) for home in homes)
+        except UsageError as error:
+            raise CalibrationDataError(str(error)) from error
+        # Processes start in no fixed order, so their content decides.
+        return Recording(folder, _merged([earlier, *sorted(processes, key=Index.text)]), files)
+
+    def consolidate(self) -> None:
+        """Make one index and one folder of arrays of what the processes wrote. It is whole at every step."""
+        arrays = self.folder / ARRAYS
+        arrays.mkdir(exist_ok=True)
+        for digest in {tensor.digest for tensor in self.index.tensors()}:
+            os.replace(self.files[digest], arrays / self.files[digest].name)
+        self.index.write(self.folder)
+        for home in self.folder.glob(f"{PROCESS_PREFIX}*"):
+            shutil.rmtree(home, ignore_errors=True)
+
+    def find(self, graph: Graph) -> str | None:
+        """The digest under which the model was recorded: by its bytes, or else by its name and its interface."""
+        source = graph.source
+        assert source is not None
+        is_proto = isinstance(source, ModelProto)
+        digest = model_digest(source.SerializeToString() if isinstance(source, ModelProto) else source)
+        if digest in self.index.models:
+            return digest
+        name = "" if isinstance(source, ModelProto) else os.path.basename(source)
+        alike = []
+        for digest, model in self.index.models.items():
+            has_the_interface = model.outputs == graph.outputs and set(model.inputs) <= set(graph.inputs)
+            if has_the_interface and (is_proto or model.name in (name, "")):
+                alike.append(digest)
+        if len(alike) != 1:
+            return None
+        if not is_proto:
+            warn(f"{self.folder} was recorded from other bytes than {name}. It has the same interface, so it is used.")
+        return alike[0]
+
+    def sources(self, digest: str) -> Iterator[Source]:
+        model = self.index.models[digest]
+        for call in model.calls:
+            columns: dict[str | int, Column | list[Column]] = {}
+            for name, value in call.inputs.items():
+                columns[name] = list(map(self._column, value)) if isinstance(value, list) else self._column(value)
+            yield Source(f"{self.folder}, call {call.number} of {model.name or 'the model'}", columns, is_one_feed=True)
+
+    def _column(self, tensor: Tensor) -> Column:
+        return npy.open_npy(self.files[tensor.digest])
+
+
+class NotRecordedError(CalibrationDataError):
+    """A recording has no feeds of this model."""
+
+
+def read_recording(folder: Path, graph: Graph) -> Iterator[Source]:
+    recording = Recording.open(folder)
+    digest = recording.find(graph)
+    if digest is None:
+        names = listing(model.name or "one from memory" for model in recording.index.models.values())
+        raise NotRecordedError(
+            f"{folder}: this model did not run while that was recorded. It has the feeds of {names or 'no model'}. "
+            "Record a run that uses it, or convert the whole folder, whose parts share their feeds."
+        )
+    return recording.sources(digest)
+
+
+def _merged(indexes: Sequence[Index]) -> Index:
+    merged = Index()
+    for index in indexes:
+        merged.links |= index.links
+        for digest, model in index.models.items():
+            whole = merged.models.setdefault(digest, replace(model, total_calls=0, calls=[]))
+            whole.calls += [replace(call, number=whole.total_calls + call.number) for call in model.calls]
+            whole.total_calls += model.total_calls
+    for model in merged.models.values():
+        distinct: dict[tuple[str, ...], Call] = {}
+        for call in model.calls:
+            distinct.setdefault((*call.inputs, *(tensor.digest for tensor in call.tensors())), call)
+        has_several_writers = sum(bool(index.models) for index in indexes) > 1
+        model.calls = choose(list(distinct.values())) if has_several_writers else list(distinct.values())
+    return merged
+
+
+def _read_index(path: Path, files: dict[str, Path]) -> Index:
+    root = stored.read_json(path, "recording", VERSION)
+    index = Index()
+    for digest, entry in root["models"].items():
+        index.models[digest] = Model(
+            name=entry["name"].of(str),
+            inputs=[name.of(str) for name in entry["inputs"].elements()],
+            outputs=[name.of(str) for name in entry["outputs"].elements()],
+            total_calls=_count(entry["total_calls"]),
+            calls=[_read_call(call, files) for call in entry["calls"].elements()],
+        )
+    for entry in root["links"].elements():
+        index.links.add(Link(*(entry[key].of(str) for key in Link._fields)))
+    return index
+
+
+def _read_call(entry: stored.Entry, files: dict[str, Path]) -> Call:
+    def tensor(digest: stored.Entry) -> Tensor:
+        if not _DIGEST.fullmatch(digest.of(str)) or digest.value not in files:
+            digest.refuse(f"names an array that is not in {ARRAYS}/. Copy the whole recording again.")
+        return Tensor(files[digest.value].stat().st_size, digest=digest.value)
+
+    inputs: dict[str, Tensor | list[Tensor]] = {}
+    for name, value in entry["inputs"].items():
+        inputs[name] = list(map(tensor, value.elements())) if isinstance(value.value, list) else tensor(value)
+    measures = {name: value.number() for name, value in entry["measures"].items()}
+    return Call(_count(entry["number"]), inputs, entry["kind"].of(str), measures)
+
+
+def _count(entry: stored.Entry) -> int:
+    if not 0 <= entry.of(int) < 1 << 62:
+        entry.refuse("must be a count.")
+    return entry.of(int)

@@ -1,0 +1,1 @@
+"""Converts the models of one export together."""

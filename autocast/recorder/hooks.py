@@ -1,0 +1,157 @@
+"""Wraps the ways to run an ONNX Runtime session, and turns what each is given into NumPy arrays."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .writer import Recorder
+
+_NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "str"}
+
+
+class _Pointer(NamedTuple):
+    """An input that was bound by its address, on any device."""
+
+    device_type: str
+    device_id: int
+    element_type: Any
+    shape: Any
+    buffer_ptr: int
+
+
+class Hooks:
+    def __init__(self, module: ModuleType, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._originals: list[tuple[type, str, Any]] = []
+        self._bound: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+        self._has_complained = False
+        for name in ("run", "run_async", "run_with_ort_values", "run_with_iobinding", "run_with_ortvaluevector"):
+            self._replace(module.Session, name, self._recording)
+        for name in ("bind_cpu_input", "bind_ortvalue_input", "bind_input", "clear_binding_inputs"):
+            self._replace(module.IOBinding, name, self._noting_the_binding)
+
+    def remove(self) -> None:
+        for owner, name, method in self._originals:
+            setattr(owner, name, method)
+
+    def _replace(self, owner: type, name: str, wrap: Callable[[Any], Any]) -> None:
+        method = getattr(owner, name, None)  # older releases lack some
+        if method is not None:
+            self._originals.append((owner, name, method))
+            setattr(owner, name, functools.wraps(method)(wrap(method)))
+
+    def _recording(self, method: Any) -> Any:
+        signature = inspect.signature(method)
+
+        def run(session: Any, *positional: Any, **named: Any) -> Any:
+            # Copied first, because a bound output may share its buffer with an input.
+            feed, failure = None, None
+            try:
+                arguments = signature.bind(session, *positional, **named).arguments
+                feed = _copy_feed(session, self._given_inputs(arguments))
+            except Exception as error:
+                failure = error
+            result = method(session, *positional, **named)  # a call that fails is not recorded
+            with self._harmless():
+                if feed is None:
+                    raise failure or ValueError
+                self._recorder.add(session, feed, _float_outputs(session, arguments, result))
+            return result
+
+        return run
+
+    def _noting_the_binding(self, method: Any) -> Any:
+        signature = inspect.signature(method)
+
+        def bind(binding: Any, *positional: Any, **named: Any) -> Any:
+            result = method(binding, *positional, **named)
+            with self._harmless():
+                _, *given = signature.bind(binding, *positional, **named).arguments.values()
+                inputs = self._bound.setdefault(binding, {})
+                if given:
+                    name, *value = given
+                    inputs[name] = value[0] if len(value) == 1 else _Pointer(*value)
+                else:
+                    inputs.clear()
+            return result
+
+        return bind
+
+    def _given_inputs(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        if "iobinding" in arguments:
+            return self._bound.get(arguments["iobinding"], {})
+        if "feeds" in arguments:
+            return {name: arguments["feeds"][place] for place, name in enumerate(arguments["feed_names"])}
+        return dict(arguments["input_feed"] if "input_feed" in arguments else arguments["input_dict_ort_values"])
+
+    @contextmanager
+    def _harmless(self) -> Iterator[None]:
+        """No failure of the recorder may reach the application."""
+        try:
+            yield
+        except Exception as error:
+            if not self._has_complained:
+                print(f"warning: autocast could not record a call: {error}", file=sys.stderr)
+            self._has_complained = True
+
+
+def _copy_feed(session: Any, given: dict[str, Any]) -> dict[str, Any]:
+    declared = {value.name: value.type for value in (*session.get_inputs(), *session.get_overridable_initializers())}
+    missing = [name for name in declared if name not in given and not declared[name].startswith("optional")]
+    required = {value.name for value in session.get_inputs()}.intersection(missing)
+    if required:
+        raise ValueError(f"'{min(required)}' was bound before the recording began")
+    feed: dict[str, Any] = {}
+    for name, value in given.items():
+        if value is None:
+            continue
+        if "seq(" in declared[name]:
+            feed[name] = [_copy(session, member, declared[name]) for member in value]
+        else:
+            feed[name] = _copy(session, value, declared[name])
+    return feed
+
+
+def _copy(session: Any, value: Any, declared_type: str) -> Any:
+    element = declared_type.rpartition("(")[2].rstrip(")")
+    if isinstance(value, _Pointer):
+        value = _read_pointer(session, value)
+    elif not isinstance(value, np.ndarray) and hasattr(value, "numpy"):
+        value = value.numpy()
+    return np.array(value, _NUMPY_NAMES.get(element, element), order="C")
+
+
+def _read_pointer(session: Any, pointer: _Pointer) -> Any:
+    """ONNX Runtime copies from any device what is bound as an output, even if no run has written it."""
+    if 0 in pointer.shape:
+        return np.empty(tuple(pointer.shape))
+    types = {value.name: value.type for value in session.get_outputs()}
+    name = next(name for name in types if types[name].startswith("tensor") and "string" not in types[name])
+    binding = session.io_binding()
+    binding.bind_output(name, *pointer)
+    return binding.copy_outputs_to_cpu()[0]
+
+
+def _float_outputs(session: Any, arguments: dict[str, Any], result: Any) -> dict[str, Any]:
+    """By name, where the call shows them."""
+    names = arguments.get("output_names") or [value.name for value in session.get_outputs()]
+    if "iobinding" in arguments:
+        binding = arguments["iobinding"]
+        names = list(getattr(binding, "_bound_outputs", ()))
+        result = binding.get_outputs()
+    outputs = {}
+    for name, value in zip(names, result or ()):
+        if not isinstance(value, np.ndarray) and hasattr(value, "data_type") and value.data_type() == "tensor(float)":
+            value = value.numpy()
+        if isinstance(value, np.ndarray) and value.dtype.kind == "f":
+            outputs[name] = value
+    return outputs

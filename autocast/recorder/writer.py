@@ -1,0 +1,112 @@
+"""Keeps the chosen calls of one process on the disk, in a folder that no other process writes to."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import tempfile
+import threading
+import weakref
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .calls import call_of, choose
+from .index import ARRAYS, PROCESS_PREFIX, Index, Model, array_path, model_digest
+from .links import LinkFinder
+
+# Writing after every call would slow a quick model down. A kill loses only what came since the last write.
+_CALLS_WRITTEN_AT_ONCE = 64
+_SECONDS_BETWEEN_WRITES = 1.0
+
+
+class Recorder:
+    def __init__(self, recording: str) -> None:
+        self._recording = recording
+        self._digests: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # by session
+        self._links = LinkFinder()
+        self._is_closed = False
+        self._begin()
+        atexit.register(self.close)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._begin)
+
+    def _begin(self) -> None:
+        self._lock = threading.RLock()
+        self._index = Index()
+        self._folder: Path | None = None
+        self._timer: threading.Timer | None = None  # set while some calls are not written
+
+    def add(self, session: Any, feed: dict[str, Any], outputs: dict[str, Any]) -> None:
+        with self._lock:
+            if self._is_closed:
+                return
+            digest = self._identify(session)
+            model = self._index.models[digest]
+            model.calls = choose([*model.calls, call_of(model.total_calls, feed)])
+            model.total_calls += 1
+            self._index.links.update(self._links.links_into(digest, feed))
+            self._links.note_outputs(digest, outputs)
+
+            if model.total_calls <= _CALLS_WRITTEN_AT_ONCE:
+                self._write()
+            elif self._timer is None:
+                self._timer = threading.Timer(_SECONDS_BETWEEN_WRITES, self._write_what_is_left)
+                self._timer.daemon = True
+                self._timer.start()
+
+    def close(self) -> None:
+        self._write_what_is_left()
+        self._is_closed = True
+
+    def _identify(self, session: Any) -> str:
+        path = session._model_path
+        if session not in self._digests:
+            self._digests[session] = _digest_of(session)
+        digest = self._digests[session]
+        if digest not in self._index.models:
+            inputs = [value.name for value in session.get_inputs()]
+            outputs = [value.name for value in session.get_outputs()]
+            self._index.models[digest] = Model(os.path.basename(path or ""), inputs, outputs)
+        return digest
+
+    def _write_what_is_left(self) -> None:
+        with self._lock:
+            if self._timer is None:
+                return
+            try:
+                self._write()
+            except OSError as error:
+                print(f"warning: autocast could not write the last calls: {error}", file=sys.stderr)
+
+    def _write(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+        if self._folder is None:
+            self._folder = Path(tempfile.mkdtemp(prefix=PROCESS_PREFIX, dir=self._recording))
+            (self._folder / ARRAYS).mkdir()
+            if "multiprocessing.util" in sys.modules:  # its children end without running atexit's functions
+                sys.modules["multiprocessing.util"].Finalize(None, self.close, exitpriority=0)
+        for tensor in self._index.tensors():
+            if tensor.values is not None:
+                _save(array_path(self._folder, tensor), tensor.values)
+                tensor.values = None
+        self._index.write(self._folder)
+
+
+def _digest_of(session: Any) -> str:
+    try:
+        return model_digest(session._model_path or session._model_bytes)
+    except OSError:  # the file was a temporary one, or its path is relative to a folder that was left
+        names = [value.name for value in (*session.get_inputs(), *session.get_outputs())]
+        return model_digest(repr((session._model_path, names)).encode())
+
+
+def _save(path: Path, values: Any) -> None:
+    if not path.exists():
+        draft = path.with_name("draft.npy")
+        np.save(draft, values, allow_pickle=False)
+        os.replace(draft, path)

@@ -1,0 +1,1 @@
+"""Runs a stateful model on its own outputs, so that its data need not hold the state."""

@@ -1,0 +1,151 @@
+"""Makes whole feeds of data that lacks the state, by running the original from step to step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from autocast.analysis.state import StatePair, fed_back_pairs
+from autocast.base import syntax
+from autocast.base.errors import RunError, listing, suggestion
+from autocast.base.files import Spool
+from autocast.base.log import logger, progress, warn
+from autocast.calibration.sessions import Outputs
+from autocast.data.columns import Column, Source, spooled
+from autocast.data.feeds import Feeds
+from autocast.data.inputs import Feed, inputs_of
+from autocast.data.runs import Runs, next_state
+from autocast.ir.graph import Graph
+from autocast.options import Options
+from autocast.rollout.first_state import first_state
+from autocast.rollout.tokens import LanguageModel
+
+DEFAULT_STEPS = 8
+
+
+@dataclass(frozen=True)
+class Statefulness:
+    """The inputs that a rollout can supply."""
+
+    pairs: Sequence[StatePair]
+    language: LanguageModel | None
+
+    @staticmethod
+    def of(graph: Graph, options: Options) -> Statefulness:
+        named = [name for _, name in syntax.parse_states(options.state, graph.outputs)]
+        pairs = fed_back_pairs(graph, options.state)
+        pairs = [pair for pair in pairs if pair.input in named or _can_start_from_nothing(graph, pair)]
+        one_for_each_input = list({pair.input: pair for pair in reversed(pairs)}.values())[::-1]
+        return Statefulness(one_for_each_input, LanguageModel.of(graph, pairs) if pairs else None)
+
+    @property
+    def inputs(self) -> set[str]:
+        derived = [] if self.language is None else self.language.derived
+        return {*(pair.input for pair in self.pairs), *derived}
+
+    def left_out_of(self, graph: Graph, source: Source) -> list[StatePair]:
+        """The states that the data lacks."""
+        required = {spec.name for spec in inputs_of(graph) if spec.required}
+        unnamed = sum(isinstance(key, int) for key in source.columns)
+        if unnamed and unnamed >= len(required - source.columns.keys()):
+            return []
+        lacking = [pair for pair in self.pairs if pair.input not in source.columns]
+        unused = [key for key in source.columns if isinstance(key, str) and key not in graph.inputs]
+        is_misspelt = any(suggestion(pair.input, unused) for pair in lacking)
+        return [] if is_misspelt else lacking
+
+
+class Rollout:
+    """``run`` runs the original on one feed."""
+
+    def __init__(self, graph: Graph, options: Options, state: Statefulness, run: Callable[[Feed], Outputs]) -> None:
+        self._graph = graph
+        self._options = options
+        self._pairs = state.pairs
+        self._language = state.language
+        self._run = run
+        self._spool = Spool()
+        self._sources: list[Source] = []
+        self._starts: list[int] = []
+
+    def feeds(self, sources: Sequence[Source]) -> Feeds:
+        given = self._read(sources)
+        names = listing((pair.input for pair in self._pairs), 2)
+        logger.info("The data has no %s, so that starts empty or at zero, and is fed back.", names)
+        with progress("Running the model on its own state", len(given), "sample") as step:
+            if self._language is None:
+                self._stream(given, step)
+            else:
+                for index in range(len(given)):
+                    self._generate(self._language, given, index)
+                    step()
+        given.close()
+        return Feeds(self._graph, self._sources, runs=Runs(self._pairs, self._starts, len(self._sources)))
+
+    def _read(self, sources: Sequence[Source]) -> Feeds:
+        derived = [] if self._language is None else self._language.derived
+        return Feeds(self._graph, sources, left_out=[pair.input for pair in self._pairs], optional=derived)
+
+    def _stream(self, given: Feeds, step: Callable[[], object]) -> None:
+        if self._options.steps is not None:
+            warn("--steps counts a language model's tokens, so it is ignored. Each sample is one step of this model.")
+        state: Feed = {}
+        beginnings = set(_beginnings_of_streams(given))
+        for index in range(len(given)):
+            feed = given[index]
+            if index in beginnings:
+                state = self._begin(feed)
+            outputs = self._step(feed | state, given.label(index), given.samples_in(index))
+            state = next_state(self._pairs, state, outputs)
+            step()
+
+    def _generate(self, language: LanguageModel, given: Feeds, index: int) -> None:
+        feed = language.first_feed(given[index])
+        state = self._begin(feed)
+        outputs = self._step(feed | state, given.label(index), given.samples_in(index))
+        for number in range(DEFAULT_STEPS if self._options.steps is None else self._options.steps):
+            feed = language.next_feed(feed, outputs)
+            state = next_state(self._pairs, state, outputs)
+            outputs = self._step(feed | state, f"{given.label(index)}, token {number + 1}", samples=0)
+
+    def _begin(self, feed: Feed) -> Feed:
+        self._starts.append(len(self._sources))
+        names = {pair.input for pair in self._pairs}
+        inputs = inputs_of(self._graph)
+        states = [spec for spec in inputs if spec.name in names]
+        return first_state(states, inputs, feed, syntax.parse_shapes(self._options.input_shapes))
+
+    def _step(self, feed: Feed, label: str, samples: int) -> Outputs:
+        """Keep the feed, and run it."""
+        self._sources.append(Source(label, self._spooled(feed), is_one_feed=True, samples=samples))
+        try:
+            return self._run(feed)
+        except RunError as error:
+            names = listing((pair.input for pair in self._pairs), 2)
+            raise RunError(
+                f"{label}: the original model fails when {names} starts empty or at zero and is fed back: {error}. "
+                "Give the first shapes in --input_shapes, name the pairs with --state, or record your application."
+            ) from error
+
+    def _spooled(self, feed: Feed) -> dict[str | int, Column | list[Column]]:
+        columns: dict[str | int, Column | list[Column]] = {}
+        for name, value in feed.items():
+            if isinstance(value, list):
+                columns[name] = [spooled(item, self._spool) for item in value]
+            else:
+                columns[name] = spooled(value, self._spool)
+        return columns
+
+
+def _can_start_from_nothing(graph: Graph, pair: StatePair) -> bool:
+    """Not if the model has a default for it, or only hands it on."""
+    return pair.input not in graph.defaults and graph.skip_copies(pair.output) != pair.input
+
+
+def _beginnings_of_streams(given: Feeds) -> Iterator[int]:
+    """A source of several steps, such as one clip, is a stream. Sources of single steps form one together."""
+    start, previous = 0, 0
+    for length in given.feeds_of_each_source():
+        if length > 1 or previous != 1:
+            yield start
+        start, previous = start + length, length

@@ -1,0 +1,133 @@
+"""An export of several parts, converted together."""
+
+import json
+import os
+
+import numpy as np
+import onnx
+import pytest
+
+import autocast
+from tests.cases.kit import Draw
+from tests.support.commands import cli, refusal
+from tests.support.models import parse, rows, run, session, types
+
+FP32, FP16 = 1, 10
+
+
+def part(given, taken, body="", width=16, seed=0):
+    text = f"g (float[1,{width}] {taken}) => (float[1,{width}] {given}) <float big = {{3e4}}> {{ {body or f'{given} = MatMul ({taken}, w)'} }}"
+    return parse(text, {"w": Draw(seed).matrix(width, width)})
+
+
+def application(folder, x):
+    (hidden,) = session(f"{folder}/encoder.onnx").run(None, {"x": x})
+    return session(f"{folder}/onnx/decoder.onnx").run(None, {"memory": np.copy(hidden)})[0]
+
+
+def export(here, encoder="", decoder=""):
+    (here / "export/onnx").mkdir(parents=True)
+    (here / "export/tokenizer.json").write_text("{}")
+    onnx.save(part("hidden", "x", encoder), "export/encoder.onnx")
+    onnx.save(part("y", "memory", decoder, seed=1), "export/onnx/decoder.onnx")
+    with autocast.record("feeds"):
+        for x in rows()["x"]:
+            application("export", x[None])
+
+
+def listed(folder):
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+
+
+def test_a_folder_gives_a_folder_with_the_same_names_and_one_report(here):
+    export(here)
+    ended = cli("--onnx_path", "export/", "-d", "feeds", "--report", "r.json")
+    assert ended.code == 0 and "export.fp16: every part passed" in ended.out
+    assert listed(here / "export.fp16") == listed(here / "export")
+    x = rows(1)["x"]
+    assert application("export.fp16", x.astype(np.float16)) == pytest.approx(application("export", x), abs=0.02)
+
+    report = autocast.Report.load("r.json")
+    assert report.passed and str(report) == ended.out.rstrip()
+    assert report.to_dict()["links"] == [
+        {"producer": "encoder.onnx", "output": "hidden", "consumer": "onnx/decoder.onnx", "input": "memory"}
+    ]
+
+
+@pytest.mark.parametrize(
+    "bodies",
+    [
+        {"encoder": "h = MatMul (x, w)  hidden = Mul (h, big)", "decoder": "t = Tanh (memory)  y = MatMul (t, w)"},
+        {"decoder": "f = Floor (memory)  y = MatMul (f, w)"},
+    ],
+)
+def test_a_link_is_fp32_on_both_sides_if_one_needs_it(here, bodies):
+    export(here, **bodies)
+    autocast.convert("export", "feeds", output_path="out", data_max=1e4)
+    ends = types(onnx.load("out/encoder.onnx"))["hidden"], types(onnx.load("out/onnx/decoder.onnx"))["memory"]
+    assert ends == (FP32, FP32) and types(onnx.load("out/encoder.onnx"))["x"] == FP16
+
+
+def test_a_part_that_never_ran_borrows_feeds_or_is_marked(here):
+    export(here, decoder="f = Floor (memory)  y = MatMul (f, w)")
+    onnx.save(part("z", "memory", seed=2), "export/sibling.onnx")
+    onnx.save(part("b", "a", width=8), "export/stranger.onnx")
+    result = autocast.convert("export", "feeds")
+    parts = {entry["name"]: entry for entry in result.report.to_dict()["parts"]}
+    assert parts["sibling.onnx"]["borrowed_from"] == "onnx/decoder.onnx" and parts["sibling.onnx"]["report"]["passed"]
+    assert parts["stranger.onnx"]["report"]["passed"] is None and result.report.passed is None
+    assert "NOT VERIFIED in full: stranger.onnx" in str(result.report)
+    result.save("out")
+    assert types(onnx.load("out/sibling.onnx"))["memory"] == FP32 and types(onnx.load("out/stranger.onnx"))["w"] == FP16
+
+
+def test_options_reach_the_part_that_they_name(here):
+    export(here)
+    parts = autocast.convert("export", "feeds", tolerance={"y": 1e-9}).report.to_dict()["parts"]
+    assert [entry["report"]["totals"]["low_share"] for entry in parts] == [1, 0]
+    assert "no output 'z'" in refusal("--onnx_path", "export", "-d", "feeds", "--tolerance", "z:0.1")
+
+
+def test_external_data_keeps_its_name(here):
+    (here / "export").mkdir()
+    onnx.save(part("y", "x", width=64), "export/m.onnx", save_as_external_data=True, location="m.onnx_data")
+    autocast.convert("export", rows(width=64), output_path="out")
+    assert listed(here / "out") == ["m.onnx", "m.onnx_data"] and os.path.getsize("out/m.onnx_data") == 64 * 64 * 2
+    assert run("out/m.onnx", rows(1, 64))[0].dtype == np.float16
+
+
+def test_a_failure_leaves_the_older_folder_and_nothing_else(here, monkeypatch):
+    export(here)
+    autocast.convert("export", "feeds", output_path="out", keep_io_types=True)
+    before, names = (here / "out/encoder.onnx").read_bytes(), sorted(os.listdir())
+
+    def full_disk(model, weights, path, **_):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("autocast.ir.save.save", full_disk)
+        assert "No space" in refusal(
+            "--onnx_path", "export", "-d", "feeds", "--output_path", "out", "--log_level", "ERROR"
+        )
+    assert (here / "out/encoder.onnx").read_bytes() == before and sorted(os.listdir()) == names
+    autocast.convert("export", "feeds", output_path="out", report="out/report.html")
+    assert (here / "out/encoder.onnx").read_bytes() != before and sorted(os.listdir()) == names
+
+
+def test_no_file_of_the_users_is_replaced(here):
+    export(here)
+    (here / "out").mkdir()
+    (here / "out/notes.txt").write_text("mine")
+    flags = ["--onnx_path", "export", "-d", "feeds", "--output_path"]
+    assert "would lose 'notes.txt'" in refusal(*flags, "out")
+    assert "overlaps" in refusal(*flags, "export/fp16") and "overlaps" in refusal(*flags, ".")
+    assert "overwrite the input" in refusal(*flags, "new", "--report", "export/tokenizer.json")
+    assert "no .onnx file" in refusal("--onnx_path", "out")
+
+
+def test_a_batch_converts_a_folder_once(here):
+    export(here)
+    (here / "jobs.toml").write_text('[[job]]\nonnx_path = "export"\ncalibration_data = "feeds"')
+    for status in ("done", "skipped"):
+        assert cli("batch", "jobs.toml", "--report", "b.json").code == 0
+        assert json.loads((here / "b.json").read_text())["jobs"][0]["status"] == status
