@@ -50,3 +50,8 @@ def test_a_version_1_job_file_runs_and_its_summary_keeps_its_keys(here):
     assert cli("batch", "jobs-1.toml", "--report", "b.json").code == 0
     now, then = (json.loads(path.read_text()) for path in (here / "b.json", STORED / "batch-1.json"))
     assert then.keys() <= now.keys() and then["jobs"][0].keys() <= now["jobs"][0].keys()
+
+
+def test_a_version_1_recording_still_feeds_its_model():
+    report = autocast.convert(SAMPLE, STORED / "recording-1").report
+    assert report.passed and report.to_dict()["calibration"]["feeds"] == 3
