@@ -17,7 +17,8 @@ from autocast.base.version import VERSION as __version__
 if _TYPE_CHECKING:
     from autocast.api import calibrate, compare, convert, emulate
     from autocast.calibration.statistics import Statistics
-    from autocast.modelopt.functions import NodeRuleBase, convert_to_f16, convert_to_mixed_precision
+    from autocast.modelopt.convert import convert_to_f16, convert_to_mixed_precision
+    from autocast.modelopt.nodeclassifier import NodeRuleBase
     from autocast.plan import Plan
     from autocast.recording import record
     from autocast.report.report import Report
@@ -50,7 +51,8 @@ __all__ = [
 _MODULES = {
     **dict.fromkeys(("calibrate", "compare", "convert", "emulate"), "api"),
     "record": "recording",
-    **dict.fromkeys(("NodeRuleBase", "convert_to_f16", "convert_to_mixed_precision"), "modelopt.functions"),
+    **dict.fromkeys(("convert_to_f16", "convert_to_mixed_precision"), "modelopt.convert"),
+    "NodeRuleBase": "modelopt.nodeclassifier",
     "Plan": "plan",
     "Report": "report.report",
     "Result": "result",
@@ -59,6 +61,8 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> object:
+    if name == "modelopt":
+        return _import_module("autocast.modelopt")
     if name not in _MODULES:
         raise AttributeError(f"module 'autocast' has no attribute '{name}'")
     return getattr(_import_module(f"autocast.{_MODULES[name]}"), name)

@@ -36,6 +36,7 @@ from autocast.plan import Plan
 from autocast.report.report import Report
 from autocast.result import FolderResult, Result
 from autocast.transforms.normalize import load_graph
+from autocast.transforms.settle import load_original
 
 Texts = str | Sequence[str]
 Limits = float | Mapping[str, float] | Texts
@@ -162,7 +163,7 @@ def convert(
         options = plan.applied_to(options)
 
     with keeping_warnings():
-        source = load_graph(model)
+        source = load_original(model)
         inputs = [*input_files(model, source, calibration_data), *stored_files]
         outputs = [file_path(path, "an output") for path in (output_path, save_plan) if path is not None]
         if output_path is not None and (options.external_data or save.is_too_large(source.proto, source.weights)):
@@ -243,7 +244,7 @@ def calibrate(
     """
     options = Options.among(locals())
     first, step = (0, 1) if shard is None else syntax.parse_shard(str(shard))
-    graph = load_graph(model)
+    graph = load_original(model)
     if output_path is not None:
         check_outputs([file_path(output_path, "output_path")], input_files(model, graph, calibration_data))
 
@@ -316,7 +317,7 @@ def compare(
         converted = converted.to_proto()
 
     with keeping_warnings():
-        source = load_graph(original)
+        source = load_original(original)
         candidate = load_graph(converted)
         check_outputs(reports, [*input_files(original, source, calibration_data), *input_files(converted, candidate)])
         request = Request(source, options, name_of(original), name_of(converted), calibration_data)

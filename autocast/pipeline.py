@@ -25,6 +25,8 @@ from autocast.runtime.providers import plugin_paths
 from autocast.targets.target import target_named
 from autocast.transforms import opset
 from autocast.transforms.apply import Applied, apply
+from autocast.transforms.interface import with_interface_of
+from autocast.transforms.widen import without_the_other_format
 from autocast.verify.build_check import BuildCheck
 from autocast.verify.criteria import Criteria
 from autocast.verify.verdict import Verdict
@@ -49,7 +51,8 @@ def convert(request: Request) -> Conversion:
     source, options = request.source, request.options
     criteria = Criteria.of(options, source)
     builder = Builder.find(plugin_paths(options.trt_plugins)) if options.check_build else None
-    graph = _at_final_opset(request)
+    widened = without_the_other_format(source, options.precision)
+    graph = _at_final_opset(widened, request)
     _check_options(graph, request)
 
     evidence = gather_evidence(request, criteria)
@@ -62,6 +65,8 @@ def convert(request: Request) -> Conversion:
         outcome = _replay_plan(replace(request.plan, options=options), graph, evidence, build_check)
 
     converted = outcome.applied.converted
+    if widened is not source and options.keep_io_types:
+        converted = with_interface_of(converted, source)
     check(converted.proto, source.proto)
     if options.force_io_types:
         refusals.require_low_interface(converted, options)
@@ -82,15 +87,15 @@ def convert(request: Request) -> Conversion:
     return Conversion(converted, outcome.plan, report)
 
 
-def _at_final_opset(request: Request) -> Graph:
+def _at_final_opset(graph: Graph, request: Request) -> Graph:
     if request.plan is None:
-        return opset.raise_where_useful(request.source, request.options)
+        return opset.raise_where_useful(graph, request.options)
     if request.plan.graph != request.source.fingerprint:
         raise UsageError(
             f"{request.plan.origin} was made for another graph than {request.source_name}: their nodes or their "
             "weights' shapes differ. Convert this model with --save_plan to get a plan for it."
         )
-    return opset.at_least(request.source, request.options.opset)
+    return opset.at_least(graph, request.options.opset)
 
 
 def _check_options(graph: Graph, request: Request) -> None:
@@ -105,7 +110,7 @@ def _check_options(graph: Graph, request: Request) -> None:
 
 def _make_plan(request: Request, graph: Graph, evidence: Evidence, build_check: BuildCheck | None) -> _Outcome:
     options = request.options
-    if graph is not request.source:
+    if graph.opset != request.source.opset:
         options = replace(options, opset=graph.opset)  # so that a replay raises the opset too
     planner = Planner(graph, request.source.fingerprint, options, evidence.statistics)
     for name, reason in request.fp32_interface.items():

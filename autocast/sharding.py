@@ -17,7 +17,7 @@ from autocast.ir.graph import Graph
 from autocast.ir.load import ModelSource
 from autocast.options import Options
 from autocast.runtime.providers import select
-from autocast.transforms.normalize import load_graph
+from autocast.transforms.settle import load_original
 from autocast.verify.reference import measurable
 
 
@@ -48,4 +48,4 @@ def calibrate_on_workers(
 
 
 def _calibrate_file(path: str, data: list[str], options: Options, first: int, step: int) -> Statistics:
-    return calibrate_here(load_graph(path), data, options, first, step)
+    return calibrate_here(load_original(path), data, options, first, step)

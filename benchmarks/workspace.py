@@ -19,7 +19,7 @@ _ENVIRONMENTS = {
     "modelopt": [
         "torch==2.13.0",
         "nvidia-modelopt==0.49.0 onnx~=1.21.0 onnxruntime<1.31 cppimport lief ml_dtypes onnx-graphsurgeon "
-        "onnxconverter-common onnxscript onnxslim polygraphy",
+        "onnxconverter-common onnxscript onnxslim polygraphy safetensors scipy tqdm",
     ],
     "onnxruntime": ["onnxruntime==1.32.0 onnx sympy"],
 }

@@ -13,6 +13,7 @@ from autocast.analysis.divisors import Divisors
 from autocast.analysis.growth import Growth, growth_factors
 from autocast.analysis.masks import Mask, Sign, find_masks
 from autocast.analysis.ranges import Ranges, complete, weight_ranges
+from autocast.analysis.scales import is_folded_bias
 from autocast.analysis.state import StatePair, state_pairs
 from autocast.analysis.work import Work
 from autocast.calibration.inputs import Shape
@@ -85,6 +86,11 @@ class Facts:
     def computed(self) -> set[str]:
         """The values that depend on what some heavy operator gives."""
         return computed_values(self.graph)
+
+    @cached_property
+    def folded_biases(self) -> set[Node]:
+        """The DequantizeLinear nodes that may be FP32 beside a 16-bit operator, whose bias is then stored."""
+        return {node for node in self.constraints if is_folded_bias(self.graph, node, self.options.precision)}
 
     @cached_property
     def states(self) -> list[StatePair]:

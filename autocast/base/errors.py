@@ -40,6 +40,10 @@ class OutputError(AutocastError, OSError):
     """A file cannot be written."""
 
 
+class MissingModelError(ModelError, FileNotFoundError):
+    """No file has the model's path."""
+
+
 class NoKernelError(ModelError):
     """The model is valid, but the providers in use cannot run one of its operators."""
 

@@ -26,7 +26,7 @@ class _Formatter(logging.Formatter):
         return prefix + super().format(record)
 
 
-def configure_logging(level: int | str = logging.INFO, log_file: str | os.PathLike[str] | None = None) -> None:
+def configure_logging(level: int | str | None = logging.INFO, log_file: str | os.PathLike[str] | None = None) -> None:
     """Send this package's logs to stderr.
 
     Args:
@@ -41,7 +41,7 @@ def configure_logging(level: int | str = logging.INFO, log_file: str | os.PathLi
     if log_file is not None:
         handlers.append(_file_handler(log_file))
     _replace_handlers(handlers)
-    logger.setLevel(level)
+    logger.setLevel(logging.INFO if level is None else level)
 
 
 def _file_handler(log_file: str | os.PathLike[str]) -> logging.Handler:

@@ -15,9 +15,15 @@ from autocast.cli.application import run_application
 from autocast.options import Options
 from autocast.plan import Plan
 from autocast.recording import environment_for, recording_into
+from autocast.result import Result
 
 
-def convert(onnx_path: str, output_path: str | None, **arguments: Any) -> int:
+def convert(**arguments: Any) -> int:
+    convert_and_summarise(**arguments)
+    return 0
+
+
+def convert_and_summarise(onnx_path: str, output_path: str | None, **arguments: Any) -> Result:
     if output_path is None:
         options = Options.of(low_precision_type=arguments["low_precision_type"])
         if arguments["plan"] is not None:
@@ -25,7 +31,7 @@ def convert(onnx_path: str, output_path: str | None, **arguments: Any) -> int:
         output_path = str(default_output(onnx_path, options.precision.name))
     result = api.convert(onnx_path, output_path=output_path, **arguments)
     print(result.report)
-    return 0
+    return result
 
 
 def compare(**arguments: Any) -> int:

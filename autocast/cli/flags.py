@@ -134,7 +134,7 @@ def parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
     if command == CONVERT and words and not words[0].startswith("-"):
         hint = suggestion(words[0], _COMMANDS) or f" To convert a model, write --onnx_path {words[0]}."
         raise UsageError(f"'{words[0]}' is not a command.{hint}")
-    return command, vars(_parser(command).parse_args(words))
+    return command, vars(parser_of(command).parse_args(words))
 
 
 def _parse_record(argv: list[str]) -> dict[str, Any]:
@@ -144,7 +144,7 @@ def _parse_record(argv: list[str]) -> dict[str, Any]:
     if not application and not {"-h", "--help"}.intersection(words):
         raise UsageError("Give the application after --, as in: autocast record --output_path feeds -- python app.py")
     _refuse_unknown_flags(RECORD, words)
-    return {**vars(_parser(RECORD).parse_args(words)), "application": application}
+    return {**vars(parser_of(RECORD).parse_args(words)), "application": application}
 
 
 def flags_of(command: str) -> list[str]:
@@ -167,7 +167,7 @@ def _refuse_unknown_flags(command: str, words: Sequence[str]) -> None:
             raise UsageError(f"The flag {flag} is unknown.{suggestion(flag, known) or ' See --help.'}")
 
 
-def _parser(name: str) -> _Parser:
+def parser_of(name: str) -> _Parser:
     command = _COMMANDS[name]
     program = "autocast" if name == CONVERT else f"autocast {name}"
     required = " ".join(command.positionals).upper() or "--onnx_path MODEL --calibration_data DATA"

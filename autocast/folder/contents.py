@@ -15,7 +15,7 @@ from autocast.base.files import as_output_error
 from autocast.data.recordings import is_recording
 from autocast.ir import save
 from autocast.ir.graph import Graph
-from autocast.transforms.normalize import load_graph
+from autocast.transforms.settle import load_original
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Contents:
             names = sorted(path.relative_to(folder).as_posix() for path in _files_in(folder))
         except OSError as error:
             raise ModelError(f"{error.filename}: cannot read: {brief(error)}.") from error
-        models = {name: load_graph(folder / name) for name in names if _is_model(name)}
+        models = {name: load_original(folder / name) for name in names if _is_model(name)}
         if not models:
             raise ModelError(f"{folder}: this folder holds no .onnx file. Give a model, or the folder of an export.")
 

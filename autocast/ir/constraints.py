@@ -85,6 +85,8 @@ def unsupported_reason(graph: Graph, node: Node, options: Options, target: Kerne
     """Why the node would have no 16-bit form if the model had this opset."""
     if node.proto is None:
         return _why_interface_stays(graph, node, options, opset)
+    if node.is_tensorrt_quantizer:
+        return None
     op, precision = node.proto.op_type, options.precision
     schema = signature_of(graph, node, opset)
     types = [graph.types.get(value) for value in node.operands if value]
@@ -131,7 +133,7 @@ def _of_node(graph: Graph, node: Node, options: Options, target: Kernels) -> Con
     reason = unsupported_reason(graph, node, options, target, graph.opset)
     if reason is not None:
         return _uniform(graph, node, Constraint.FP32, reason)
-    if node.is_boundary:
+    if node.is_boundary or node.is_tensorrt_quantizer:
         return _uniform(graph, node, Constraint.FOLLOWS)
     constraints = _from_schema(graph, node, options.precision)
     if blocked and _with_blocked_in_fp32(constraints, blocked) != constraints:

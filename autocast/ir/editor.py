@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Container, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -195,15 +195,22 @@ class Editor:
                 self.rewire(consumer, position, target)
         return Gap(value, target)
 
+    def remove(self, nodes: Collection[Node], constants: Collection[str]) -> None:
+        """Drop nodes and constants that nothing reads any more."""
+        names = {node.name for node in nodes} | {self.graph.writers.get(value) for value in constants}
+        values = {*constants, *(value for node in nodes for value in node.outputs)}
+        for scope in self.scopes:
+            _remove_named(scope.node, names)
+            for listed in (scope.initializer, scope.value_info, scope.input):
+                _remove_named(listed, values)
+
     def finish(self) -> ModelProto:
         """The changed model, in topological order and with each value declared once."""
         for scope in reversed(self.scopes):
             scope.node.sort(key=self._place_of)
             listed = {value.name for value in (*scope.input, *scope.output)}
             listed |= {tensor.name for tensor in scope.initializer}
-            for position in reversed(range(len(scope.value_info))):
-                if scope.value_info[position].name in listed:
-                    del scope.value_info[position]
+            _remove_named(scope.value_info, listed)
         return self.proto
 
     def to_graph(self) -> Graph:
@@ -240,3 +247,9 @@ class Editor:
         elif value in self._initializers:
             output.type.tensor_type.elem_type = self._initializers[value].data_type
         self._declarations.setdefault(value, []).append(output)
+
+
+def _remove_named(entries: Any, names: Container[str | None]) -> None:
+    for position in reversed(range(len(entries))):
+        if entries[position].name in names:
+            del entries[position]

@@ -12,7 +12,7 @@ from typing import NamedTuple, cast
 from google.protobuf.message import DecodeError, EncodeError, Message
 from onnx import AttributeProto, ModelProto, TensorProto
 
-from autocast.base.errors import ModelError, brief
+from autocast.base.errors import MissingModelError, ModelError, brief
 from autocast.base.files import AnyPath
 from autocast.ir import wire
 from autocast.ir.protos import all_nodes
@@ -125,7 +125,8 @@ def _from_file(path: Path, weights: Weights) -> ModelProto:
             if extent.length < SMALLEST_ON_DISK:
                 embed(tensor, b"".join(weights.raw(tensor)))
     except OSError as error:
-        raise ModelError(f"cannot read: {brief(error)}. Check the path.") from error
+        error_type = MissingModelError if isinstance(error, FileNotFoundError) else ModelError
+        raise error_type(f"cannot read: {brief(error)}. Check the path.") from error
     return model
 
 

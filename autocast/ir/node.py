@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from onnx import NodeProto
 
 from autocast.ir import protos
-from autocast.ir.operators import CARRY, INPUT, OUTPUT, Effect, Operator, operator
+from autocast.ir.operators import CARRY, INPUT, OUTPUT, QUANTIZING, Effect, Operator, operator
 
 
 class Slot(NamedTuple):
@@ -40,6 +40,11 @@ class Node:
     @property
     def is_boundary(self) -> bool:
         return self.op in (INPUT, OUTPUT, CARRY)
+
+    @property
+    def is_tensorrt_quantizer(self) -> bool:
+        """These have no schema. TensorRT takes any one float type for all their float operands."""
+        return self.effect in QUANTIZING and self.op.startswith("trt.")
 
     @property
     def operands(self) -> tuple[str, ...]:

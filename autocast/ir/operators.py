@@ -196,8 +196,11 @@ _row("NonZero NonMaxSuppression", Effect.CHOOSE, is_filter=True)
 _row("Multinomial", Effect.CHOOSE, is_random=True)
 _row("Unique", Effect.OTHER, is_filter=True)
 
-_row("QuantizeLinear", Effect.QUANTIZE)
-_row("DequantizeLinear", Effect.DEQUANTIZE, type_attribute="output_dtype")
+_row("QuantizeLinear trt.QuantizeLinear trt.TRT_FP8QuantizeLinear trt.TRT_INT4QuantizeLinear", Effect.QUANTIZE)
+_row("trt.TRT_FP4DynamicQuantize trt.TRT_MXFP8DynamicQuantize", Effect.QUANTIZE)
+_row("DequantizeLinear trt.DequantizeLinear", Effect.DEQUANTIZE, type_attribute="output_dtype")
+_row("trt.TRT_FP8DequantizeLinear trt.TRT_INT4DequantizeLinear", Effect.DEQUANTIZE, type_attribute="output_dtype")
+_row("trt.TRT_MXFP8DequantizeLinear", Effect.DEQUANTIZE, type_attribute="output_dtype")
 _row("MatMulInteger ConvInteger", Effect.INTEGER_PRODUCT)
 
 _row("Resize", Effect.OTHER, sizes=(2, 3), coordinates=(1, 2), parameters=(1, 2))

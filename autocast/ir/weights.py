@@ -65,7 +65,18 @@ class Retype:
         return values.astype(numpy_type(self.onnx_type))
 
 
-Step = Scale | Clamp | Retype
+@dataclass(frozen=True)
+class KeepPositive:
+    """Raises a positive value to the least that a 16-bit element type holds. A quantization scale may not be zero."""
+
+    onnx_type: int
+
+    def __call__(self, values: Array) -> Array:
+        least = np.uint16(1).view(numpy_type(self.onnx_type)).astype(np.float32)
+        return np.where(values > 0, np.maximum(values, least), values)
+
+
+Step = Scale | Clamp | KeepPositive | Retype
 
 
 @dataclass(frozen=True)

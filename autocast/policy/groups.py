@@ -28,7 +28,8 @@ def same_type_groups(facts: Facts) -> list[Group]:
     for pair in facts.states:
         outputs = [node for node in graph.consumers(pair.output) if node.op == OUTPUT]
         groups.append(Group([graph.producers[pair.input], *outputs], "a cache"))
-    groups += [Group(nodes, "a Q/DQ group") for nodes in fusions.quantized_operators(graph)]
+    for nodes in fusions.quantized_operators(graph):
+        groups.append(Group([node for node in nodes if node not in facts.folded_biases], "a Q/DQ group"))
     groups += [Group(nodes, "a fused activation") for nodes in fusions.gated_activations(graph)]
     for producer, nodes in fusions.norm_borders(graph):
         if producer is None or producer.effect in HEAVY:

@@ -9,7 +9,7 @@ from autocast.analysis.facts import Facts
 from autocast.base.precision import Format
 from autocast.base.reasons import Heading
 from autocast.calibration.statistics import Range
-from autocast.ir.operators import BIAS, Effect
+from autocast.ir.operators import BIAS, QUANTIZING, SCALE, Effect
 from autocast.policy.pins import Pin, pin
 
 
@@ -31,7 +31,8 @@ def too_small(facts: Facts) -> Iterator[Pin]:
         if seen is None or not _keeps_few_digits(seen, precision):
             continue
         is_side_term = node.effect in (Effect.LINEAR, Effect.NORMALIZE) and value in node.inputs[BIAS:]
-        if not is_side_term:
+        is_scale = node.effect in QUANTIZING and value == node.input(SCALE) and facts.graph.is_foldable(value)
+        if not is_side_term and not is_scale:  # a scale has a rule of its own
             detail = f"'{value}' is about {seen.mean:.2g}, where {precision.label} has few digits"
             yield pin(node, Heading.TOO_SMALL, detail)
 

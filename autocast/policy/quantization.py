@@ -2,32 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
 from autocast.analysis import exactness
 from autocast.analysis.facts import Facts
+from autocast.analysis.scales import harmful_scale
 from autocast.base.reasons import Heading
 from autocast.ir.graph import Graph
 from autocast.ir.node import Node
 from autocast.ir.operators import QUANTIZING, SCALE, ZERO_POINT, Effect
-from autocast.ir.weights import Array, numpy_type
+from autocast.ir.weights import numpy_type
 from autocast.policy.pins import Pin, pin
 
 
 def scales(facts: Facts) -> Iterator[Pin]:
-    """A scale multiplies a whole tensor, so each one must keep all its digits."""
+    """A scale multiplies a whole tensor, so it stays exact where its rounding would show."""
     precision = facts.options.precision
     for node in _quantizers(facts):
-        scale = node.inputs[SCALE]
-        for values in _chunks(facts.graph, scale):
-            sizes = np.abs(values[values != 0].astype(np.float64))
-            unfit = sizes[(sizes < precision.smallest_normal) | (sizes > precision.largest)]
-            if unfit.size:
-                yield pin(
-                    node, Heading.QUANTIZATION_SCALE, f"{precision.label} cannot hold the {unfit[0]:.3g} in '{scale}'"
-                )
+        if node in facts.folded_biases:
+            detail = f"{precision.label} cannot hold this bias's scale or codes, so it is dequantized beforehand"
+            yield pin(node, Heading.QUANTIZATION_SCALE, detail)
+            continue
+        unfit = harmful_scale(facts.graph, node, precision)
+        if unfit is not None:
+            detail = f"{precision.label} cannot hold the {unfit:.3g} in '{node.inputs[SCALE]}'"
+            yield pin(node, Heading.QUANTIZATION_SCALE, detail)
 
 
 def implied_ranges(facts: Facts) -> Iterator[Pin]:
@@ -52,14 +53,6 @@ def _quantizers(facts: Facts) -> list[Node]:
     """The QuantizeLinear and DequantizeLinear nodes whose scale is fixed."""
     nodes = [node for node in facts.constraints if node.effect in QUANTIZING]
     return [node for node in nodes if facts.graph.is_foldable(node.input(SCALE))]
-
-
-def _chunks(graph: Graph, value: str) -> Iterable[Array]:
-    stored = graph.constants.get(graph.skip_copies(value))
-    if stored is not None:
-        return graph.weights.chunks(stored)
-    folded = graph.small_constant(value)
-    return [] if folded is None else [folded]
 
 
 def _largest_code(graph: Graph, node: Node) -> float:

@@ -135,10 +135,11 @@ def _warn_of_the_interface_and_data(subject: Subject, nodes: list[Section]) -> N
 def _warn_of_little_converted(subject: Subject, totals: Section, nodes: list[Section], reasons: list[Section]) -> bool:
     """Warn if less than half the work is 16-bit, and return whether that is so."""
     label = subject.options.precision.label
+    advice = speed.advice(reasons, "work")
     if all(node["precision"] == "fp32" for node in nodes) and not totals["low_share"]:
-        warn(f"No node went to {label}: the result computes what the original does.{speed.advice(reasons)}")
+        warn(f"No node went to {label}: the result computes what the original does.{advice}")
         return True
     share = 1.0 if totals["low_share"] is None else totals["low_share"] + totals["fp32_arithmetic_share"]
     if share < _LITTLE:
-        warn(f"Only {share:.0%} of the multiply-adds went to {label}, so expect little gain.{speed.advice(reasons)}")
+        warn(f"Only {share:.0%} of the multiply-adds went to {label}, so expect little gain.{advice}")
     return share < _LITTLE

@@ -77,8 +77,9 @@ def _verdict(record: Record) -> Iterator[_Row]:
     if checked["divergence"]:
         yield _Row("Breaks at", _divergence(checked["divergence"]))
     yield _Row("Verified", _method(checked))
-    if record["passed"] and not checked["random_inputs"]:
-        yield _Row("Sample", _what_the_sample_shows(min(len(checked["feeds"]), record["calibration"]["samples"])))
+    # The steps of a run are no independent draws.
+    if record["passed"] and not checked["random_inputs"] and not checked.get("longest_run"):
+        yield _Row("Sample", _what_the_sample_shows(len(checked["feeds"])))
     narrow = checked.get("with_fp16_accumulators")
     if narrow is not None and float(narrow) > float(record["tolerance"]):
         estimate = f"kernels that accumulate in FP16 would need a tolerance of about {float(narrow):.2g}"

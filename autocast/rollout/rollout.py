@@ -71,7 +71,7 @@ class Rollout:
     def feeds(self, sources: Sequence[Source]) -> Feeds:
         given = self._read(sources)
         names = listing((pair.input for pair in self._pairs), 2)
-        logger.info("The data has no %s, so that starts empty or at zero, and is fed back.", names)
+        logger.info("The data lacks the state %s. It starts empty or at zero, and is fed back.", names)
         with progress("Running the model on its own state", len(given), "sample") as step:
             if self._language is None:
                 self._stream(given, step)

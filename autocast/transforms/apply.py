@@ -12,6 +12,7 @@ from autocast.ir.operators import HEAVY, TOTALLING
 from autocast.plan import Plan
 from autocast.targets.target import target_named
 from autocast.transforms.clamp import clamp_masks
+from autocast.transforms.fold_biases import fold_integer_biases
 from autocast.transforms.fp32_arithmetic import with_fp32_arithmetic
 from autocast.transforms.insert_casts import insert_casts
 from autocast.transforms.redundant_casts import without_redundant_casts
@@ -46,6 +47,7 @@ def apply(graph: Graph, plan: Plan) -> Applied:
 
     constraints = solve(prepared, options, target_named(options.target))
     converted = insert_casts(prepared, constraints, plan.fp32, options)
+    converted = fold_integer_biases(converted, options.precision.onnx_type)
     converted = without_redundant_casts(converted, options.precision.onnx_type)
     converted = with_fp32_arithmetic(converted, plan.fp32_arithmetic, options.precision)
     return Applied(rescaled, prepared, constraints, block_broken_norms(converted))

@@ -9,6 +9,7 @@ import onnx.defs
 import onnx.shape_inference
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper
 
+from autocast.ir.operators import QUANTIZING, SCALE, Effect, operator
 from autocast.ir.protos import attribute, bodies, innermost, opsets, scopes
 from autocast.runtime.schemas import Signature, signature
 
@@ -135,6 +136,10 @@ def _output_types(node: NodeProto, types: Types, declared: Types, opset: int) ->
     """The output types of a node without subgraphs, as far as they can be found."""
     op_signature = signature(node.domain, node.op_type, opset)
     input_types = {name: _without_shape(types[name]) for name in node.input if name in types}
+    if op_signature is None and node.domain == "trt":
+        effect = operator(f"trt.{node.op_type}").effect
+        if effect in QUANTIZING:
+            return _types_of_tensorrt_quantizer(node, effect, input_types, declared)
     if op_signature is None:
         # A plugin's outputs are taken to have the type of its first input, unless the model says otherwise.
         first_type = next(iter(input_types.values()), TypeProto())
@@ -144,6 +149,15 @@ def _output_types(node: NodeProto, types: Types, declared: Types, opset: int) ->
             schema = onnx.defs.get_schema(node.op_type, opset, node.domain)
             return onnx.shape_inference.infer_node_outputs(schema, node, input_types)
     return _types_from_signature(node, op_signature, input_types, declared)
+
+
+def _types_of_tensorrt_quantizer(node: NodeProto, effect: Effect, input_types: Types, declared: Types) -> Types:
+    """Dequantized values have their scale's type. Codes have the declared one, and are else taken for bytes."""
+    if effect is Effect.QUANTIZE:
+        return {name: _tensor_type(TensorProto.UINT8) for name in node.output if name not in declared}
+    scale_type = input_types.get(node.input[SCALE], TypeProto()) if len(node.input) > SCALE else TypeProto()
+    stated = attribute(node, "output_dtype")
+    return dict.fromkeys(node.output, _tensor_type(stated) if stated else scale_type)
 
 
 def _types_from_signature(node: NodeProto, op_signature: Signature, input_types: Types, declared: Types) -> Types:

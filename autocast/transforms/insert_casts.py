@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container
+from collections.abc import Collection, Container
 from dataclasses import dataclass, field
+
+from onnx import TensorProto
 
 from autocast.base.precision import FLOAT
 from autocast.ir import protos
@@ -13,7 +15,7 @@ from autocast.ir.editor import Editor
 from autocast.ir.graph import Graph
 from autocast.ir.node import Node, Use
 from autocast.ir.operators import OUTPUT, QUANTIZING, SCALE, Effect
-from autocast.ir.weights import MAX_ELEMENTS_TO_COPY, Retype
+from autocast.ir.weights import MAX_ELEMENTS_TO_COPY, KeepPositive, Retype
 from autocast.options import Options
 
 
@@ -39,7 +41,7 @@ class _Uses:
 
 
 class _Rewriter:
-    def __init__(self, graph: Graph, constraints: Solution, low_nodes: Container[Node], options: Options) -> None:
+    def __init__(self, graph: Graph, constraints: Solution, low_nodes: Collection[Node], options: Options) -> None:
         self.editor = Editor(graph)
         self._graph = graph
         self._constraints = constraints
@@ -47,6 +49,7 @@ class _Rewriter:
         self._low_type = options.precision.onnx_type
         self._suffixes = {FLOAT: "fp32", self._low_type: options.precision.name}
         self._largest_weight = options.init_conversion_max_bytes
+        self._scales = {graph.skip_copies(node.input(SCALE)) for node in low_nodes if node.effect in QUANTIZING}
 
     def set_type_attribute(self, node: Node) -> None:
         """Make a node write 16 bits, where an attribute and not an input sets its type."""
@@ -112,7 +115,7 @@ class _Rewriter:
         name = self.editor.name(f"{value}_{self._suffixes[element_type]}")
         if self._is_worth_storing_twice(value, uses):
             tensor = self.editor.add_tensor(name, self._graph.constants[value])
-            self._graph.weights.change(tensor, Retype(element_type))
+            self._retype(value, tensor, element_type)
             self.editor.set_type(name, element_type)
         else:
             self.editor.add("Cast", [value], name, element_type, to=element_type)
@@ -129,7 +132,12 @@ class _Rewriter:
         return is_small and self._may_be_stored_low(value)
 
     def _retype_weight(self, value: str) -> None:
-        self._graph.weights.change(self.editor.tensor(value), Retype(self._low_type))
+        self._retype(value, self.editor.tensor(value), self._low_type)
+
+    def _retype(self, value: str, tensor: TensorProto, element_type: int) -> None:
+        if value in self._scales:
+            self._graph.weights.change(tensor, KeepPositive(element_type))
+        self._graph.weights.change(tensor, Retype(element_type))
 
     def _rewire(self, uses: list[Use], value: str) -> None:
         for consumer, position in uses:

@@ -29,6 +29,8 @@ def _low_interface(graph: Graph) -> dict[str, int]:
 def _retyped(graph: Graph, types: Mapping[str, int]) -> Graph:
     editor = Editor(graph)
     for value, element_type in types.items():
+        if graph.types[value] == element_type:
+            continue
         if value in graph.inputs:
             _cast_input(editor, value, element_type)
         else:

@@ -43,7 +43,7 @@ def load_graph(source: ModelSource) -> Graph:
         model = read_model(source, weights)
         return Graph(normalize(model, weights), weights, source)
     except ModelError as error:
-        raise ModelError(f"{name_of(source)}: {error}") from error
+        raise type(error)(f"{name_of(source)}: {error}") from error
 
 
 def normalize(model: ModelProto, weights: Weights) -> ModelProto:

@@ -130,6 +130,8 @@ def raise_where_useful(graph: Graph, options: Options) -> Graph:
         harm = _change_of_meaning(graph, options.opset)
         if harm:
             warn(f"With --opset {options.opset}, {harm}.")
+    if options.opset and options.opset < graph.opset:
+        warn(f"--opset {options.opset} is below the model's {graph.opset}, which is kept: an opset is never lowered.")
     graph = at_least(graph, options.opset)
 
     best = _best_opset(graph, options)

@@ -10,25 +10,22 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
-from onnx import AttributeProto
 
 from autocast.base.errors import ModelError
 from autocast.base.precision import FLOAT, FORMATS, LOW_TYPES
-from autocast.ir import protos
 from autocast.ir.editor import Editor
 from autocast.ir.graph import Graph
 from autocast.ir.node import Node
-from autocast.ir.operators import EXACT, Effect, type_attributes
-from autocast.ir.weights import Retype
+from autocast.ir.operators import EXACT, Effect
 from autocast.targets.target import Arithmetic
 from autocast.transforms import opset
+from autocast.transforms.widen import widen
 from autocast.verify.accumulation import FIRST_OPSET, Accumulation
 from autocast.verify.lowering import add_rounding
 
 NOISE_GAINS = "autocast_noise_gains"
 FP32_INSIDE = Arithmetic()
 
-_TYPE_ATTRIBUTES = {*type_attributes(), "precision", "softmax_precision", "stash_type"}
 _FORMAT_OF = {precision.onnx_type: precision for precision in FORMATS.values()}
 
 
@@ -43,7 +40,7 @@ def emulate(graph: Graph, arithmetic: Arithmetic = FP32_INSIDE, seed: int = 0, s
         with suppress(ModelError):
             graph = opset.at_least(graph, FIRST_OPSET)
     editor = Editor(graph)
-    _widen_everything(editor)
+    widen(editor, LOW_TYPES)
     inside = _Inside(editor, arithmetic, seed, switched)
 
     rounded = [value for value in graph.producers if graph.types.get(value) in LOW_TYPES]
@@ -85,19 +82,3 @@ class _Inside:
             return None
         place = self._editor.add_constant("noise_place", np.int64(self._places[node.name]))
         return self._editor.add("Gather", [self._gains, place], self._editor.name("noise_gain"))
-
-
-def _widen_everything(editor: Editor) -> None:
-    """Turn each 16-bit weight, type attribute and declaration into FP32."""
-    for tensor in protos.all_tensors(editor.proto):
-        if tensor.data_type in LOW_TYPES:
-            editor.graph.weights.change(tensor, Retype(FLOAT))
-    for node in editor.nodes.values():
-        for attribute in node.attribute:
-            if attribute.type == AttributeProto.INT and attribute.name in _TYPE_ATTRIBUTES and attribute.i in LOW_TYPES:
-                attribute.i = FLOAT
-    for scope in editor.scopes:
-        for declared in (*scope.input, *scope.value_info, *scope.output):
-            tensor_type = protos.innermost(declared.type).tensor_type
-            if tensor_type.elem_type in LOW_TYPES:
-                tensor_type.elem_type = FLOAT

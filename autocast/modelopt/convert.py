@@ -2,32 +2,26 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from onnx import ModelProto, NodeProto
+from onnx import ModelProto
 
 from autocast import api, pipeline
 from autocast.base.files import AnyPath
-from autocast.base.log import keeping_warnings
+from autocast.base.log import keeping_warnings, warn
+from autocast.base.precision import BF16
 from autocast.evidence import Request
 from autocast.ir.load import ModelSource, name_of
+from autocast.ir.operators import QUANTIZING
 from autocast.ir.save import to_proto
+from autocast.modelopt.internals import not_mirrored
 from autocast.options import NodeRule, Options
 from autocast.runtime.providers import plugin_paths
-from autocast.transforms.normalize import load_graph
+from autocast.transforms.settle import load_original
 
-
-class NodeRuleBase(ABC):
-    """A base for ``custom_rule``: write ``_check_inner``."""
-
-    @abstractmethod
-    def _check_inner(self, node: NodeProto) -> bool:
-        """Whether the node must stay in FP32."""
-
-    def check(self, node: NodeProto) -> bool:
-        return bool(self._check_inner(node))
+__getattr__ = not_mirrored("Leave an argument out, or pass None, to get its default.")
 
 
 def convert_to_mixed_precision(
@@ -91,7 +85,7 @@ def convert_to_f16(
     opset: int | None = None,
     nodes_to_exclude: Sequence[str] | None = None,
     *,
-    target: str = "any",
+    target: str | None = None,
 ) -> ModelProto:
     """Convert from the graph and its weights alone, with no data, no verification and no rescaling.
 
@@ -105,7 +99,8 @@ def convert_to_f16(
         use_standalone_type_inference: Accepted, and not needed.
         opset: Raise the opset to at least this.
         nodes_to_exclude: Keep in FP32 the nodes whose names start with a match of these regular expressions.
-        target: Whose kernels must exist, as in ``autocast.convert``.
+        target: Whose kernels must exist, as in ``autocast.convert``. For a Q/DQ model in BF16 the default is
+            "tensorrt", and otherwise "any".
     """
     options = Options.of(
         low_precision_type=low_precision_type,
@@ -120,6 +115,10 @@ def convert_to_f16(
     )
     plugin_paths(options.trt_plugins)
     with keeping_warnings():
-        request = Request(load_graph(model), options, name_of(model), "model", may_run=False)
+        source = load_original(model)
+        if target is None and options.precision == BF16 and any(node.effect in QUANTIZING for node in source.nodes):
+            warn("Only TensorRT runs Q/DQ nodes in BF16, so the result goes by its kernels. Pass target= to choose.")
+            options = replace(options, target="tensorrt")
+        request = Request(source, options, name_of(model), "model", may_run=False)
         converted = pipeline.convert(request).graph
     return to_proto(converted.proto, converted.weights)

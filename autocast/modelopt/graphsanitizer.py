@@ -1,0 +1,5 @@
+"""Internal to ModelOpt. Importing from it says what to use."""
+
+from autocast.modelopt.internals import not_mirrored
+
+__getattr__ = not_mirrored("convert_to_f16 and convert_to_mixed_precision prepare the graph themselves.")

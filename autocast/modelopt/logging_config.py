@@ -1,0 +1,5 @@
+"""The package's logger."""
+
+from autocast.base.log import configure_logging, logger
+
+__all__ = ["configure_logging", "logger"]

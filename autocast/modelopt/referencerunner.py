@@ -1,0 +1,5 @@
+"""Internal to ModelOpt. Importing from it says what to use."""
+
+from autocast.modelopt.internals import not_mirrored
+
+__getattr__ = not_mirrored("Use autocast.calibrate for the ranges, or autocast.compare for the outputs.")

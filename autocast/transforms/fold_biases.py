@@ -1,0 +1,55 @@
+"""Stores an integer bias as 16-bit values, where it had to be dequantized in FP32 and then cast.
+
+A quantizer gives a bias the product of two scales, which FP16 cannot hold. The bias itself fits well.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from onnx import TensorProto, numpy_helper
+
+from autocast.ir import protos
+from autocast.ir.editor import Editor
+from autocast.ir.graph import Graph
+from autocast.ir.node import Node
+from autocast.ir.operators import SCALE, ZERO_POINT, Effect
+from autocast.ir.weights import Array, numpy_type
+
+
+def integer_bias(graph: Graph, node: Node) -> Array | None:
+    """The values, if the node dequantizes a stored vector of 32-bit integers."""
+    if node.effect is not Effect.DEQUANTIZE or graph.types.get(node.inputs[0]) != TensorProto.INT32:
+        return None
+    stored = [graph.constants.get(graph.skip_copies(value)) for value in node.inputs if value]
+    tensors = [tensor for tensor in stored if tensor is not None and len(tensor.dims) <= 1]
+    if len(tensors) < len(stored) or node.attribute("block_size"):
+        return None
+    vectors = [np.concatenate(list(graph.weights.chunks(tensor))).astype(np.float64) for tensor in tensors]
+    if len({len(vector) for vector in vectors} - {1}) > 1:
+        return None
+    codes = vectors[0] - vectors[ZERO_POINT] if len(vectors) > ZERO_POINT else vectors[0]
+    return np.reshape(codes * vectors[SCALE], tuple(tensors[0].dims))
+
+
+def fold_integer_biases(graph: Graph, low_type: int) -> Graph:
+    folded = {}
+    for cast in graph.nodes:
+        if cast.op != "Cast" or graph.types.get(cast.outputs[0]) != low_type:
+            continue
+        source = graph.producers.get(cast.inputs[0])
+        values = None if source is None else integer_bias(graph, source)
+        if source is not None and values is not None and graph.consumers(cast.inputs[0]) == [cast]:
+            folded[source] = (cast, values)
+    if not folded:
+        return graph
+
+    editor = Editor(graph)
+    for cast, values in folded.values():
+        constant = editor.nodes[cast.name]
+        constant.op_type = "Constant"
+        del constant.input[:], constant.attribute[:]
+        protos.set_attribute(constant, "value", numpy_helper.from_array(values.astype(numpy_type(low_type))))
+    operands = {value for node in folded for value in node.operands}
+    unused = {value for value in operands if value in graph.constants and folded.keys() >= {*graph.consumers(value)}}
+    editor.remove(folded, unused)
+    return editor.to_graph()
