@@ -30,6 +30,7 @@ from autocast.evidence import Request
 from autocast.folder.contents import Contents
 from autocast.folder.convert import convert_folder
 from autocast.ir import save
+from autocast.ir.data_files import data_path
 from autocast.ir.load import ModelSource, name_of
 from autocast.options import MetricFunction, NodeRule, Options
 from autocast.plan import Plan
@@ -167,7 +168,7 @@ def convert(
         inputs = [*input_files(model, source, calibration_data), *stored_files]
         outputs = [file_path(path, "an output") for path in (output_path, save_plan) if path is not None]
         if output_path is not None and (options.external_data or save.is_too_large(source.proto, source.weights)):
-            outputs.append(save.data_path(outputs[0]))
+            outputs.append(data_path(outputs[0]))
         check_outputs([*outputs, *reports], inputs)
 
         source_path = model if isinstance(model, str | os.PathLike) else "model"
@@ -354,7 +355,7 @@ def emulate(
     if output_path is None:
         return save.to_proto(emulated.proto, emulated.weights)
     path = file_path(output_path, "output_path")
-    outputs = [path, save.data_path(path)] if save.is_too_large(emulated.proto, emulated.weights) else [path]
+    outputs = [path, data_path(path)] if save.is_too_large(emulated.proto, emulated.weights) else [path]
     check_outputs(outputs, input_files(source, converted))
     save.save(emulated.proto, emulated.weights, path, external_data=False)
     return None

@@ -74,9 +74,9 @@ class Pool:
             for future in finished:
                 try:
                     outcome = future.result(timeout=PATIENCE_SECONDS)
-                except TimeoutError:
-                    continue  # its worker died with the result, and the task runs again
                 except Exception as error:
+                    if isinstance(error, TimeoutError) and future.status != "error":
+                        continue  # its worker died with the result, and the task runs again
                     outcome = error
                 yield Finished(pending.pop(future), outcome)
             if not finished:

@@ -32,6 +32,8 @@ def compare(request: Request, converted: Graph) -> Report:
         )
 
     verdict = verifier.with_load_check(converted, verifier.verify(converted))
+    for graph in (original, converted):
+        graph.weights.check_unchanged()
     divergence = None
     if not verdict.passed and not verdict.run_failure:
         divergence = first_divergence(verifier, converted, verdict)

@@ -64,6 +64,7 @@ def convert(request: Request) -> Conversion:
     else:
         outcome = _replay_plan(replace(request.plan, options=options), graph, evidence, build_check)
 
+    source.weights.check_unchanged()  # or its failures would be blamed on the result
     converted = outcome.applied.converted
     if widened is not source and options.keep_io_types:
         converted = with_interface_of(converted, source)

@@ -12,6 +12,7 @@ from autocast.base.files import AnyPath, check_writable
 from autocast.folder.contents import Contents
 from autocast.folder.convert import FolderConversion
 from autocast.ir import save
+from autocast.ir.data_files import data_path
 from autocast.ir.graph import Graph
 from autocast.plan import Plan
 from autocast.report.report import Report
@@ -37,7 +38,7 @@ class Result:
         if self.plan.options.external_data or save.is_too_large(self._model, self._weights):
             external_data = True
         if external_data:
-            check_writable(save.data_path(path), self._inputs)
+            check_writable(data_path(path), self._inputs)
         save.save(self._model, self._weights, path, external_data=external_data)
 
     def to_proto(self) -> ModelProto:

@@ -20,6 +20,8 @@ Bytes = bytes | memoryview
 
 _MAX_NAME_IN_DRAFT = 120  # characters of an output's name that the names of its drafts repeat
 
+_scratch_files: dict[Path, int] = {}  # each with the process that made it
+
 
 def same_file(first: Path, second: Path) -> bool:
     """Whether two paths are one file, through links or letter case, or will be once it is written."""
@@ -41,8 +43,10 @@ def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
             raise OutputError(f"{path}: this is not a regular file. Choose another name.")
         if not path.parent.is_dir():
             raise OutputError(f"{path}: the folder {path.parent} does not exist. Create it first.")
-        with Drafts(path) as drafts:
-            drafts.write([])  # an empty file proves that the folder is writable
+        os.close(
+            os.open(probe := _draft_path(path), os.O_CREAT | os.O_EXCL)
+        )  # which proves that the folder is writable
+        _remove(probe)
 
 
 def check_outputs(outputs: Sequence[Path], inputs: Sequence[Path]) -> None:
@@ -74,24 +78,57 @@ def as_output_error(path: Path) -> Iterator[None]:
         raise OutputError(f"{path}: cannot write: {brief(error)}. Free some space or choose another place.") from error
 
 
+def is_utf8(path: AnyPath) -> bool:
+    """Whether a name can go into a protobuf. Python holds the bytes of any other as surrogates."""
+    return not re.search("[\ud800-\udfff]", os.fspath(path))
+
+
+def _hidden_prefix(output: Path) -> str:
+    return f".{output.name[:_MAX_NAME_IN_DRAFT]}."
+
+
+def _draft_path(output: Path) -> Path:
+    return output.with_name(f"{_hidden_prefix(output)}{secrets.token_hex(6)}.partial")
+
+
+@contextmanager
+def locked(output: Path) -> Iterator[None]:
+    """Wait until no other process or thread writes this output. The lock ends with its holder, even in a kill."""
+    from filelock import FileLock  # it takes a while to import
+
+    lock = FileLock(output.with_name(f"{_hidden_prefix(output)}lock"))
+    with as_output_error(output):
+        lock.acquire()
+    try:
+        yield
+    finally:
+        _remove(Path(lock.lock_file))
+        lock.release()
+
+
 class Drafts:
-    """Temporary files beside an output. Those that were not published are removed at the end."""
+    """Temporary files beside an output. Those that were not published are removed at the end.
+
+    It holds the output's lock meanwhile, so any other draft of that output is one of a run that was killed.
+    """
 
     def __init__(self, output: Path) -> None:
         self._output = output
-        self._prefix = f".{output.name[:_MAX_NAME_IN_DRAFT]}."
         self._paths: list[Path] = []
+        self._lock = locked(output)
 
     def __enter__(self) -> Drafts:
+        self._lock.__enter__()
         return self
 
     def __exit__(self, *_: object) -> None:
         for path in self._paths:
             _remove(path)
+        self._lock.__exit__(None, None, None)
 
     def write(self, chunks: Iterable[Bytes]) -> Path:
         """Write a new draft, flush it to the disk, and return its path."""
-        path = self._output.with_name(f"{self._prefix}{secrets.token_hex(6)}.partial")
+        path = _draft_path(self._output)
         self._paths.append(path)
         with as_output_error(self._output), path.open("xb") as file:
             file.writelines(chunks)
@@ -112,7 +149,7 @@ class Drafts:
 
     def sweep(self) -> None:
         """Mark for removal every draft of this output and of its data file, those of a killed run too."""
-        pattern = re.compile(re.escape(self._prefix) + r"(data\.)?[0-9a-f]{12}\.partial")
+        pattern = re.compile(re.escape(_hidden_prefix(self._output)) + r"(data\.)?[0-9a-f]{12}\.partial")
         with suppress(OSError):
             self._paths = [path for path in self._output.parent.iterdir() if pattern.fullmatch(path.name)]
 
@@ -146,7 +183,8 @@ class Spool:
                 handle, name = tempfile.mkstemp(prefix="autocast-", dir=folder)
                 os.close(handle)
                 self._path = Path(name).resolve()
-                weakref.finalize(self, _remove, self._path)
+                _scratch_files[self._path] = os.getpid()
+                weakref.finalize(self, _remove_scratch_file, self._path)
             with self._path.open("ab") as file:
                 padding = -file.tell() % self.ALIGNMENT
                 file.write(bytes(padding))
@@ -156,6 +194,16 @@ class Spool:
             message = f"{folder}: cannot write scratch data: {brief(error)}. Point TMPDIR at a larger disk."
             raise OutputError(message) from error
         return FilePosition(self._path, offset)
+
+
+def remove_scratch_files() -> None:
+    for path in list(_scratch_files):
+        _remove_scratch_file(path)
+
+
+def _remove_scratch_file(path: Path) -> None:
+    if _scratch_files.pop(path, None) == os.getpid():  # a forked child must leave its parent's alone
+        _remove(path)
 
 
 def _remove(path: Path) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 from autocast import api
 from autocast.base.errors import explain
 from autocast.base.log import configure_logging
+from autocast.base.signals import explain_bus_errors
 from autocast.batch import stamps
 from autocast.batch.jobs import Job
 from autocast.transforms.normalize import load_graph
@@ -46,6 +47,7 @@ def _end_with_parent() -> None:
 def main() -> None:
     job = Job(**json.loads(sys.stdin.readline()))
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    explain_bus_errors()
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
         with redirect_stdout(sys.stderr):

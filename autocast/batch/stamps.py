@@ -12,7 +12,7 @@ from autocast.base.errors import AutocastError
 from autocast.base.version import VERSION as RELEASE
 from autocast.batch.jobs import READ_KEYS, WRITTEN_KEYS, Job
 from autocast.data.paths import files_at
-from autocast.ir.save import data_path
+from autocast.ir.data_files import data_path
 
 VERSION = 1
 States = dict[str, list[int] | None]

@@ -90,8 +90,13 @@ def on_runtime(model: ModelProto, weights: Weights, backend: Backend, feeds: int
     )
     with closing(Session(*save.for_runtime(model, weights), backend, tuning)) as session:
         pool = ThreadPoolExecutor(tuning.concurrent_runs)
+
+        def run(feed: Feed) -> Outputs:
+            weights.check_unchanged()
+            return session.run(feed)
+
         try:
-            yield LoadedModel(session.run, pool if is_parallel else None)
+            yield LoadedModel(run, pool if is_parallel else None)
         finally:
             session.interrupt()
             pool.shutdown(cancel_futures=True)

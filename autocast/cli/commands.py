@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from autocast import api
 from autocast.base import stored, syntax
-from autocast.base.errors import EXIT_FAULT, EXIT_TOLERANCE, UsageError, counted
+from autocast.base.errors import EXIT_FAULT, EXIT_TOLERANCE, OutputError, UsageError, brief, counted
 from autocast.base.files import check_outputs, default_output
 from autocast.cli.application import run_application
 from autocast.options import Options
@@ -30,13 +31,13 @@ def convert_and_summarise(onnx_path: str, output_path: str | None, **arguments: 
             options = Plan.load(arguments["plan"]).options
         output_path = str(default_output(onnx_path, options.precision.name))
     result = api.convert(onnx_path, output_path=output_path, **arguments)
-    print(result.report)
+    _say(result.report)
     return result
 
 
 def compare(**arguments: Any) -> int:
     report = api.compare(**arguments)
-    print(report)
+    _say(report)
     return 0 if report.passed else EXIT_TOLERANCE
 
 
@@ -46,7 +47,7 @@ def calibrate(onnx_path: str, output_path: str | None, **arguments: Any) -> int:
         output_path = str(default_output(onnx_path, f"statistics{shard}", ".json"))
     statistics = api.calibrate(onnx_path, output_path=output_path, **arguments)
     seen = f"{counted(statistics.samples, 'sample')} in {counted(statistics.feeds, 'feed')}"
-    print(f"Calibrated {onnx_path} on {seen}, and wrote {output_path}")
+    _say(f"Calibrated {onnx_path} on {seen}, and wrote {output_path}")
     return 0
 
 
@@ -58,7 +59,7 @@ def record(output_path: str, application: list[str]) -> int:
 def emulate(model: str, output_path: str | None, target: str | None) -> int:
     output_path = output_path or str(default_output(model, "emulated"))
     api.emulate(model, output_path, target=target)
-    print(f"Wrote {output_path}, which rounds as {model} does on a GPU. It is for measuring accuracy, not speed.")
+    _say(f"Wrote {output_path}, which rounds as {model} does on a GPU. It is for measuring accuracy, not speed.")
     return 0
 
 
@@ -77,11 +78,21 @@ def batch(jobs: str, report: list[str] | None, shard: str | None, workers: int |
     job_files = [Path(path) for job in all_jobs for path in job.paths(*READ_KEYS, *WRITTEN_KEYS)]
     check_outputs(reports, [Path(jobs), *job_files])
     outcomes = run.run_jobs(all_jobs[first::step], workers, scheduler)
-    print(batch_summary.table(outcomes))
     for path in reports:
         stored.write_json(path, batch_summary.document(outcomes))
+    _say(batch_summary.table(outcomes))
     has_failure = any(outcome.status == run.FAILED for outcome in outcomes)
     return EXIT_FAULT if has_failure else 0
+
+
+def _say(summary: object) -> None:
+    try:
+        print(summary, flush=True)  # it does nothing if stdout is closed
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would try again as it exits
+        if isinstance(error, BrokenPipeError):
+            raise
+        raise OutputError(f"Cannot write the summary to stdout: {brief(error)}. All files are written.") from error
 
 
 COMMANDS: dict[str, Callable[..., int]] = {c.__name__: c for c in (convert, compare, calibrate, record, emulate, batch)}

@@ -89,7 +89,6 @@ _COMMANDS = {
     COMPARE: _Command(
         "Judge any converter's FP16 or BF16 model against its original.",
         positionals={"original": "the FP32 model", "converted": "the model to judge"},
-        settings={"calibration_data": {"nargs": 1}},  # so that it may stand before the two models
     ),
     CALIBRATE: _Command(
         "Measure the range of every tensor, for --statistics.",
@@ -134,7 +133,25 @@ def parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
     if command == CONVERT and words and not words[0].startswith("-"):
         hint = suggestion(words[0], _COMMANDS) or f" To convert a model, write --onnx_path {words[0]}."
         raise UsageError(f"'{words[0]}' is not a command.{hint}")
-    return command, vars(parser_of(command).parse_args(words))
+    parser = parser_of(command)
+    if command == COMPARE:
+        return command, _with_both_models(parser, words)
+    return command, vars(parser.parse_args(words))
+
+
+def _with_both_models(parser: _Parser, words: list[str]) -> dict[str, Any]:
+    """``-d`` takes all the words after it, so in ``-d DATA ORIGINAL CONVERTED`` the models are its last."""
+    arguments = vars(parser.parse_intermixed_args(words))
+    given = [model for model in (arguments["original"], arguments["converted"]) if model is not None]
+    data = arguments["calibration_data"] or []
+    lacking = 2 - len(given)
+    if lacking and len(data) <= lacking:
+        parser.error("give two models, ORIGINAL and CONVERTED")
+    likeliest_last = sorted(range(len(data)), key=lambda place: data[place].lower().endswith(".onnx"))
+    taken = likeliest_last[len(data) - lacking :]
+    original, converted = sorted([*given, *(data[place] for place in taken)], key=words.index)
+    rest = [word for place, word in enumerate(data) if place not in taken]
+    return arguments | {"original": original, "converted": converted, "calibration_data": rest or None}
 
 
 def _parse_record(argv: list[str]) -> dict[str, Any]:
@@ -175,7 +192,7 @@ def parser_of(name: str) -> _Parser:
     parser = _Parser(program, f"{program} {usage}", command.description, _EPILOG, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"autocast {VERSION}")
     for positional, text in command.positionals.items():
-        parser.add_argument(positional, metavar=positional.upper(), help=text)
+        parser.add_argument(positional, nargs="?" if name == COMPARE else None, metavar=positional.upper(), help=text)
 
     sections = {group: parser.add_argument_group(group) for group in Group}
     for flag_name in flags_of(name):

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import io
-import os
 import signal
 import sys
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 
 from autocast.base.errors import EXIT_SIGNALLED, explain
 from autocast.base.log import configure_logging, logger
+from autocast.base.signals import deferring_interrupts, explain_bus_errors
 from autocast.cli.flags import parse
 
 _SIGPIPE = 13  # Windows has no signal.SIGPIPE
@@ -27,24 +28,26 @@ def _terminate(*_: object) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, _terminate)
+    explain_bus_errors()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names from a model, on a narrow console
     try:
         command, arguments = parse(sys.argv[1:] if argv is None else list(argv))
         configure_logging(arguments.pop("log_level"))
-        from autocast.cli.commands import COMMANDS
+        with deferring_interrupts():
+            from autocast.cli.commands import COMMANDS
 
         code = COMMANDS[command](**arguments)
-        sys.stdout.flush()
     except KeyboardInterrupt as interrupt:
         return EXIT_SIGNALLED + (signal.SIGTERM if isinstance(interrupt, _Terminated) else signal.SIGINT)
     except BrokenPipeError:  # as under `| head`; the files are already written
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return EXIT_SIGNALLED + _SIGPIPE
     except Exception as error:
-        if isinstance(error.__cause__ or error.__context__, KeyboardInterrupt):  # an import was interrupted
+        if isinstance(error.__cause__ or error.__context__, KeyboardInterrupt):  # a later import was interrupted
             return EXIT_SIGNALLED + signal.SIGINT
         logger.debug("The traceback:", exc_info=True)
         code, message = explain(error)
-        print(f"error: {message}", file=sys.stderr)
+        if sys.stderr is not None:
+            with suppress(OSError):
+                print(f"error: {message}", file=sys.stderr)
     return code

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import secrets
 import shutil
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
@@ -11,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autocast.base.errors import ModelError, OutputError, UsageError, brief, listing
-from autocast.base.files import as_output_error
+from autocast.base.files import as_output_error, locked
 from autocast.data.recordings import is_recording
 from autocast.ir import save
 from autocast.ir.graph import Graph
@@ -35,7 +34,9 @@ class Contents:
             raise ModelError(f"{error.filename}: cannot read: {brief(error)}.") from error
         models = {name: load_original(folder / name) for name in names if _is_model(name)}
         if not models:
-            raise ModelError(f"{folder}: this folder holds no .onnx file. Give a model, or the folder of an export.")
+            raise ModelError(
+                f"{folder}: this is a folder with no .onnx file. Give a model, or the folder of an export."
+            )
 
         by_real_path = {(folder / name).resolve(): name for name in names if name not in models}
         external = {
@@ -77,9 +78,10 @@ class Contents:
     def write(self, models: Mapping[str, Graph], output: Path, external_data: bool) -> None:
         """Write the other files, with these models in place of the export's."""
         target = output.resolve()
-        draft = target.with_name(f".{target.name}.{secrets.token_hex(6)}.partial")
-        try:
-            with as_output_error(output):
+        draft = target.with_name(f".{target.name}.partial")
+        with locked(target), as_output_error(output):
+            shutil.rmtree(draft, ignore_errors=True)  # that of a run that was killed
+            try:
                 for name in (*self.others, *models):
                     (draft / name).parent.mkdir(parents=True, exist_ok=True)
                 for name in self.others:
@@ -90,8 +92,8 @@ class Contents:
                         graph.proto, graph.weights, draft / name, external_data=external_data, data_file=data_file
                     )
                 _swap(draft, target)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
 
 
 def _is_model(name: str) -> bool:
@@ -114,6 +116,7 @@ def _swap(draft: Path, target: Path) -> None:
     older = draft.with_suffix(".older")
     try:
         if target.exists():
+            shutil.rmtree(older, ignore_errors=True)
             target.rename(older)
         draft.rename(target)
     finally:

@@ -10,12 +10,12 @@ from pathlib import Path, PureWindowsPath
 from typing import NamedTuple, cast
 
 from google.protobuf.message import DecodeError, EncodeError, Message
-from onnx import AttributeProto, ModelProto, TensorProto
+from onnx import AttributeProto, GraphProto, ModelProto, TensorProto
 
 from autocast.base.errors import MissingModelError, ModelError, brief
 from autocast.base.files import AnyPath
 from autocast.ir import wire
-from autocast.ir.protos import all_nodes
+from autocast.ir.protos import all_nodes, bodies
 from autocast.ir.weights import SMALLEST_ON_DISK, Extent, Weights, embed, is_on_disk, numpy_type
 
 ModelSource = AnyPath | ModelProto
@@ -56,6 +56,8 @@ def read_model(source: ModelSource, weights: Weights) -> ModelProto:
         model = _from_file(Path(source), weights)
     if not model.graph.output or not model.opset_import:
         raise ModelError("this is not a whole ONNX model: it has no outputs or no opset. Export it again.")
+    if _depth_of(model.graph) > wire.MAX_SUBGRAPH_DEPTH:
+        raise ModelError(_TOO_DEEP)
     for node in all_nodes(model):
         for attribute in node.attribute:
             # Of all attributes, only a Constant's value may be external data.
@@ -64,8 +66,19 @@ def read_model(source: ModelSource, weights: Weights) -> ModelProto:
     return model
 
 
+def external_locations(path: Path) -> set[str]:
+    """The files that the model at this path names as its external data."""
+    tensors = _tensors_in(_read_skeleton(path).model)
+    entries = [entry for tensor in tensors for entry in tensor.external_data]
+    return {entry.value for entry in entries if entry.key == "location" and isinstance(entry.value, str)}
+
+
 def name_of(source: ModelSource) -> str:
     return "the model" if isinstance(source, ModelProto) else os.fspath(source)
+
+
+def _depth_of(graph: GraphProto) -> int:
+    return max((1 + _depth_of(body) for node in graph.node for body in bodies(node)), default=0)
 
 
 def _tensors_in(message: Message, depth: int = 0) -> Iterator[TensorProto]:

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from onnx import ModelProto, TensorProto
 
-from autocast.base.files import Bytes, Drafts, write_whole
+from autocast.base.files import Bytes, Drafts, is_utf8, write_whole
 from autocast.ir import protos, wire
+from autocast.ir.data_files import free_data_path
 from autocast.ir.weights import CHUNK_BYTES, Weights, embed, is_on_disk, point_at
 
 MAX_SINGLE_FILE = (1 << 31) - (1 << 20)  # protobuf's limit, less room for the tensors' headers
@@ -30,10 +31,6 @@ class _Span(NamedTuple):
 
     offset: int
     length: int
-
-
-def data_path(path: Path) -> Path:
-    return path.with_name(f"{path.name}.data")
 
 
 def _tensors_on_disk(model: ModelProto) -> Iterator[TensorProto]:
@@ -66,20 +63,22 @@ def save(
 ) -> None:
     """With ``data_file``, the weights go there, and not to ``data_path``."""
     if external_data or data_file or is_too_large(model, weights):
-        _save_with_data_file(model, weights, path, data_file or data_path(path))
+        _save_with_data_file(model, weights, path, data_file)
     else:
         write_whole(path, _single_file(model, weights))
 
 
 def for_runtime(model: ModelProto, weights: Weights) -> RuntimeModel:
     """The model as ONNX Runtime loads it, with its weights as external data in the files where they already lie."""
+    weights.check_unchanged()
     model = protos.copy_of(model)
     tensors = list(_tensors_on_disk(model))
     if not tensors:
         return RuntimeModel(model.SerializeToString(), None)
     extents = [weights.place(tensor) for tensor in tensors]
-    drives = {extent.path.anchor for extent in extents}
-    if len(drives) > 1:  # Windows drives share no folder
+    paths = {extent.path for extent in extents}
+    drives = {path.anchor for path in paths}
+    if len(drives) > 1 or not all(map(is_utf8, paths)):  # Windows drives share no folder, and ONNX takes only UTF-8
         extents = [weights.place(tensor, in_scratch=True) for tensor in tensors]
     files = {extent.path for extent in extents}
     folder = Path(os.path.commonpath([file.parent for file in files]))
@@ -177,10 +176,11 @@ def _pointing_at(data_file: Path, model: ModelProto, spans: list[_Span]) -> byte
     return copy.SerializeToString()
 
 
-def _save_with_data_file(model: ModelProto, weights: Weights, path: Path, data_file: Path) -> None:
+def _save_with_data_file(model: ModelProto, weights: Weights, path: Path, data_file: Path | None) -> None:
     tensors = _external_tensors(model)
     spans = _aligned_spans(tensors, weights)
     with Drafts(path) as drafts:
+        data_file = data_file or free_data_path(path)
         new_data = drafts.write(_data_file(tensors, spans, weights))
         new_model = drafts.write([_pointing_at(data_file, model, spans)])
         if path.exists() and data_file.exists():

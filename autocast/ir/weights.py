@@ -7,10 +7,12 @@ make to them. Changing a weight therefore costs nothing until it is read, a chun
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,6 +29,7 @@ SMALLEST_ON_DISK = 4096  # shape inference and ONNX Runtime need small tensors i
 MAX_ELEMENTS_TO_COPY = 16  # such a constant is stored in each form that is needed, so that fusions still see it
 CHUNK_BYTES = 1 << 20
 _MAX_MAPPED_FILES = 32
+_MAX_WATCHED_FILES = 8
 
 Array = NDArray[Any]
 
@@ -140,6 +143,10 @@ def _stamp(status: os.stat_result) -> _FileStamp:
     return _FileStamp(status.st_size, status.st_mtime_ns)
 
 
+def _changed(path: Path) -> ModelError:
+    return ModelError(f"{path}: the file has changed since it was loaded. Convert again.")
+
+
 class Weights:
     """The lazy tensors of one source model and of all that is derived from it."""
 
@@ -148,6 +155,25 @@ class Weights:
         self._placed: dict[_LazyTensor, Extent] = {}  # those that were written to scratch space
         self._stamps: dict[Path, _FileStamp] = {}
         self._spool = Spool()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Scratch space ends with its process, so the weights that lie there travel in the pickle."""
+        spilled = {lazy.source for lazy in self._tensors if lazy.source.path not in self._stamps}
+        contents = {extent: b"".join(self._read(extent)) for extent in spilled}
+        return {"tensors": self._tensors, "stamps": self._stamps, "spilled": contents}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Weights.__init__(self)
+        self._stamps = state["stamps"]
+        moved = {extent: Extent(*self._spool.append([raw]), len(raw)) for extent, raw in state["spilled"].items()}
+        self._tensors = [replace(lazy, source=moved.get(lazy.source, lazy.source)) for lazy in state["tensors"]]
+
+    def check_unchanged(self) -> None:
+        """Raise if one of the first few files was written to. A runtime that has mapped it would crash, or be wrong."""
+        for path, stamp in itertools.islice(self._stamps.items(), _MAX_WATCHED_FILES):
+            with suppress(OSError):  # a file that was removed stays mapped
+                if _stamp(path.stat()) != stamp:
+                    raise _changed(path)
 
     @property
     def files(self) -> list[Path]:
@@ -240,7 +266,7 @@ class Weights:
             with extent.path.open("rb") as file:
                 stamp_at_load = self._stamps.get(extent.path)  # the scratch file has none
                 if stamp_at_load is not None and stamp_at_load != _stamp(os.fstat(file.fileno())):
-                    raise ModelError(f"{extent.path}: the file has changed since it was loaded. Convert again.")
+                    raise _changed(extent.path)
                 file.seek(extent.offset)
                 for done in range(0, extent.length, CHUNK_BYTES):
                     yield file.read(min(CHUNK_BYTES, extent.length - done))

@@ -10,6 +10,7 @@ from typing import Any
 from onnx import helper
 
 from autocast.base.errors import ProviderError, brief
+from autocast.base.signals import deferring_interrupts
 
 _CPU_AND_GPU_WHEELS = ("onnxruntime", "onnxruntime-gpu")
 WHEELS = (*_CPU_AND_GPU_WHEELS, "onnxruntime-directml")
@@ -22,7 +23,8 @@ def onnxruntime() -> Any:
     # Official builds send telemetry unless this is set before they start.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
-        import onnxruntime as module
+        with deferring_interrupts():
+            import onnxruntime as module
 
         module.InferenceSession  # noqa: B018  (removing one of two wheels leaves an empty package)
     except (ImportError, AttributeError) as error:

@@ -31,7 +31,8 @@ _FIXES = {
     "onnxruntime-gpu wheel, and NVIDIA's libraries, which the extra 'cuda' of onnx-autocast installs.",
     "trt": "It needs an NVIDIA GPU, the onnxruntime-gpu wheel, the extra 'cuda' of onnx-autocast, and "
     "TensorRT 10's libraries on the library path.",
-    "dml": "It needs Windows, and the onnxruntime-directml wheel in place of the other ONNX Runtime wheels.",
+    "dml": "It needs Windows, and an ONNX Runtime 1.30 or later that you build with DirectML: the published DirectML "
+    "wheels are older. webgpu runs on the same GPUs, with the extra 'webgpu' of onnx-autocast.",
     "webgpu": "It needs the extra 'webgpu' of onnx-autocast, and a Vulkan, Metal or Direct3D 12 driver.",
 }
 

@@ -66,7 +66,7 @@ def _settings(folder: Path | None, tuning: Tuning) -> Any:
     settings.add_session_config_entry("session.disable_quant_qdq", "1")
     settings.add_session_config_entry("session.disable_prepacking", "0" if tuning.pack else "1")
     if folder is not None:
-        settings.add_session_config_entry(_WEIGHTS_FOLDER, str(folder))
+        settings.add_session_config_entry(_WEIGHTS_FOLDER, os.fsencode(folder))
     return settings
 
 
@@ -107,7 +107,7 @@ def run_with_defaults(model: bytes, folder: Path | None, feed: dict[str, Any], o
     if not optimise:
         settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     if folder is not None:
-        settings.add_session_config_entry(_WEIGHTS_FOLDER, str(folder))
+        settings.add_session_config_entry(_WEIGHTS_FOLDER, os.fsencode(folder))
     runner = _Runner(_create(model, settings, Backend()))
     with runner:
         _infer(runner, feed)

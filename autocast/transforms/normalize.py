@@ -92,7 +92,12 @@ def _to_dense(sparse: SparseTensorProto, weights: Weights) -> TensorProto:
             dense[tuple(indices.T)] = values
     except (IndexError, ValueError) as error:
         raise ModelError(f"the sparse weight '{name}' is damaged: {brief(error)}.") from error
-    tensor = numpy_helper.from_array(dense, name)
+    return _tensor_of(dense, name, weights)
+
+
+def _tensor_of(values: Array, name: str, weights: Weights) -> TensorProto:
+    """A tensor that is on disk if it is large, as those from the model's file are."""
+    tensor = numpy_helper.from_array(values, name)
     raw = tensor.raw_data
     if len(raw) >= SMALLEST_ON_DISK:
         weights.spill(tensor, raw)
@@ -112,8 +117,7 @@ def _make_constants_dense(scope: GraphProto, weights: Weights) -> None:
         if form == "sparse_value":
             tensor = _to_dense(attribute(node, form), weights)
         elif form in _PLAIN_CONSTANTS:
-            values = np.array(attribute(node, form), _PLAIN_CONSTANTS[form])
-            tensor = numpy_helper.from_array(values)
+            tensor = _tensor_of(np.array(attribute(node, form), _PLAIN_CONSTANTS[form]), "", weights)
         else:
             continue
         del node.attribute[:]

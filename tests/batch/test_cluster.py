@@ -92,3 +92,11 @@ def test_local_workers_get_a_gpu_each_and_listen_on_loopback_only(monkeypatch):
 def test_workers_get_paths_and_never_arrays(tmp_path):
     with pytest.raises(ValueError, match="never arrays"):
         autocast.calibrate(write_dense(tmp_path)[0], rows(), workers=2)
+
+
+def test_a_task_that_raises_a_timeout_ends(dask):
+    with (
+        cluster.connect(None, dask[0], needs_gpu=False) as pool,
+        pytest.raises(autocast.AutocastError, match="too slow"),
+    ):
+        pool.results(exec, [("raise TimeoutError('too slow')",)], needs_gpu=False)

@@ -6,7 +6,7 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 import autocast
 from tests.policy.test_rescaling import IDS, block
 from tests.support.commands import cli, refusal
-from tests.support.models import dense, parse, rows
+from tests.support.models import dense, parse, rows, write_dense
 
 
 @pytest.fixture
@@ -60,3 +60,21 @@ def test_a_model_whose_types_disagree_does_not_pass_for_its_twin():
 def test_unrelated_models_are_refused(models):
     onnx.save(parse("g (float[1] a) => (float[1] b) { b = Neg (a) }"), "other.onnx")
     assert "has the inputs 'a'" in refusal("compare", "m.onnx", "other.onnx", "-d", "c.npz")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "m.onnx o.onnx -d c.npz d.npz",
+        "-d c.npz d.npz m.onnx o.onnx",
+        "m.onnx -d c.npz d.npz o.onnx",
+        "-d c.npz m.onnx o.onnx -d d.npz",
+    ],
+)
+def test_several_data_files_may_stand_anywhere(here, words):
+    write_dense(here)
+    (here / "d.npz").write_bytes((here / "c.npz").read_bytes())
+    autocast.convert("m.onnx", "c.npz", output_path="o.onnx")
+    ended = cli("compare", *words.split())
+    assert ended.code == 0 and "Compared m.onnx with o.onnx" in ended.out and "16 samples" in ended.out
+    assert "give two models" in refusal("compare", "-d", "c.npz", "m.onnx")

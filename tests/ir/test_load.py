@@ -112,8 +112,8 @@ def nested(depth):
 def test_subgraphs_may_nest_up_to_a_stated_limit(tmp_path):
     feed = {"x": np.float32([1.1]), "c": True}
     assert autocast.convert(nested(24), feed).report.passed
-    onnx.save(nested(27), tmp_path / "deep.onnx")
-    for model in (nested(27), tmp_path / "deep.onnx"):
+    onnx.save(nested(25), tmp_path / "deep.onnx")
+    for model in (nested(25), nested(27), tmp_path / "deep.onnx"):
         with pytest.raises(ModelError, match="more than 24 deep"):
             autocast.convert(model, feed)
 
