@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from autocast.analysis.dataflow import Along, Direction, downstream, outputs_of, solve, unlabelled, upstream
+from autocast.analysis.memo import once_per_graph
 from autocast.ir.graph import Graph
 from autocast.ir.node import Node
 from autocast.ir.operators import ADDING, COPYING, DIVISOR, NUMERATOR, SCALING, Effect
@@ -47,6 +48,7 @@ class _Function(NamedTuple):
     is_gate: bool  # it has passed through a saturating function, and has not yet multiplied the argument
 
 
+@once_per_graph
 def gated_activations(graph: Graph) -> Iterator[list[Node]]:
     """x times a saturating function of x: the GELUs, and SiLU."""
     functions = _elementwise_functions(graph)
@@ -106,6 +108,7 @@ class NormBorder(NamedTuple):
     nodes: list[Node]  # the centring before the variance, and the gain and bias after it
 
 
+@once_per_graph
 def norm_borders(graph: Graph) -> Iterator[NormBorder]:
     """For each ``(x - mean(x)) / sqrt(...) * gain + bias``: the nodes on either side of its variance.
 
@@ -121,6 +124,7 @@ def norm_borders(graph: Graph) -> Iterator[NormBorder]:
         yield NormBorder(producer, centring + parameters)
 
 
+@once_per_graph
 def attention_blocks(graph: Graph) -> Iterator[list[Node]]:
     """For each ``Softmax(q @ k ...) @ v``: the nodes from the first product to the second, in order."""
 

@@ -21,6 +21,8 @@ class Work:
     def __init__(self, graph: Graph, shapes: Mapping[str, Shape]) -> None:
         self._graph = graph
         self._shapes = shapes
+        self._elements: dict[str, float] = {}
+        self._multiply_adds: dict[Node, float] = {}
 
     def known_shape(self, value: str) -> Shape | None:
         static = self._graph.static_shape(value)
@@ -28,6 +30,11 @@ class Work:
 
     def elements(self, value: str) -> float:
         """The value's number of elements, or a guess at it."""
+        if value not in self._elements:
+            self._elements[value] = self._count_elements(value)
+        return self._elements[value]
+
+    def _count_elements(self, value: str) -> float:
         shape = self.known_shape(value)
         if shape is not None:
             return math.prod(shape)
@@ -41,6 +48,11 @@ class Work:
     def multiply_adds(self, node: Node) -> float:
         if node.effect not in HEAVY:
             return 0.0
+        if node not in self._multiply_adds:
+            self._multiply_adds[node] = self._count_multiply_adds(node)
+        return self._multiply_adds[node]
+
+    def _count_multiply_adds(self, node: Node) -> float:
         is_transposed = node.op == "ConvTranspose"  # its work goes by its input, and not by its result
         counted = node.inputs[0] if is_transposed else next(filter(None, node.outputs), "")
         weight = self.known_shape(node.input(WEIGHT) or node.inputs[0])

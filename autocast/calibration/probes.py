@@ -18,6 +18,11 @@ from autocast.ir.operators import REARRANGING
 
 SHAPE_END = -1
 
+_REDUCTIONS = ("ReduceMin", "ReduceMax", "ReduceL1")
+_AXES_AS_AN_INPUT = 18  # the opset
+_MOST_ELEMENTS_TO_STACK, _MOST_IN_A_STACK = 4096, 128
+_FEWEST_NODES_TO_STACK = 1000
+
 
 class _Quantity(NamedTuple):
     over_iterations: str  # the operator that combines a loop's readings
@@ -74,6 +79,8 @@ class _Prober:
         self._editor = editor
         self._graph = editor.graph
         self._flat_shape = editor.add_constant("probe_flat", np.array([-1], np.int64))
+        # Stacking relies on declared shapes, which may be wrong, so it is kept for the graphs that gain from it.
+        self._may_stack = len(self._graph.nodes) >= _FEWEST_NODES_TO_STACK and self._graph.opset >= 11
         self._count_constants: dict[int, str] = {}
         self._tensors_in: dict[int, list[str]] = defaultdict(list)
         self._control_flow_in: dict[int, list[Node]] = defaultdict(list)
@@ -86,9 +93,7 @@ class _Prober:
 
     def probe_scope(self, scope: int) -> Readings:
         """The readings of a scope's tensors, and of those in the subgraphs under it."""
-        parts = []
-        if self._tensors_in[scope]:
-            parts.append(self._probe_tensors(scope))
+        parts = list(self._probe_tensors(scope))
         for owner in self._control_flow_in[scope]:
             if owner.op == "If":
                 parts += self._out_of_branches(owner)
@@ -113,11 +118,39 @@ class _Prober:
     def _concat(self, scope: int, vectors: Sequence[str]) -> str:
         return self._add("Concat", scope, *vectors, axis=0)
 
-    def _probe_tensors(self, scope: int) -> Readings:
-        tensors = self._tensors_in[scope]
+    def _probe_tensors(self, scope: int) -> Iterator[Readings]:
+        """A node costs more than a small tensor's arithmetic, so those of one shape share their probes."""
+        alone: list[str] = []
+        by_shape: dict[tuple[int, ...], list[str]] = defaultdict(list)
+        for value in self._tensors_in[scope]:
+            shape = self._graph.static_shape(value)
+            if shape and 0 < math.prod(shape) <= _MOST_ELEMENTS_TO_STACK and self._may_stack:
+                by_shape[shape].append(value)
+            else:
+                alone.append(value)
+        for shape, values in by_shape.items():
+            for start in range(0, len(values), _MOST_IN_A_STACK):
+                yield self._probe_stack(scope, values[start : start + _MOST_IN_A_STACK], math.prod(shape))
+        if alone:
+            yield self._probe_each(scope, alone)
+
+    def _probe_stack(self, scope: int, tensors: list[str], elements: int) -> Readings:
+        editor = self._editor
+        shape = editor.add_constant("probe_rows", np.array([len(tensors), elements], np.int64))
+        rows = self._add("Reshape", scope, self._concat(scope, tensors), shape)
+        vectors = []
+        for reduction in _REDUCTIONS:
+            if self._graph.opset < _AXES_AS_AN_INPUT:
+                vectors.append(self._add(reduction, scope, rows, axes=[-1], keepdims=0))
+            else:
+                vectors.append(self._add(reduction, scope, rows, self._flat_shape, keepdims=0))
+        counts = editor.add_constant("probe_counts", np.full(len(tensors), elements, np.float32))
+        return Readings(tensors, [*vectors, self._add("Identity", scope, counts)])
+
+    def _probe_each(self, scope: int, tensors: list[str]) -> Readings:
         flats = [self._add("Reshape", scope, value, self._flat_shape) for value in tensors]
         vectors = []
-        for reduction in ("ReduceMin", "ReduceMax", "ReduceL1"):
+        for reduction in _REDUCTIONS:
             vectors.append(self._concat(scope, [self._add(reduction, scope, flat) for flat in flats]))
         counts = [self._count(scope, value, flat) for value, flat in zip(tensors, flats, strict=True)]
         vectors.append(self._add("Cast", scope, self._concat(scope, counts), to=FLOAT))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import signal
 import sys
@@ -14,6 +15,7 @@ from autocast.base.log import configure_logging, logger
 from autocast.base.signals import deferring_interrupts, explain_bus_errors
 from autocast.cli.flags import parse
 
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # at Python's 700, collecting takes a third of the time for a large graph
 _SIGPIPE = 13  # Windows has no signal.SIGPIPE
 
 
@@ -29,6 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, _terminate)
     explain_bus_errors()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names from a model, on a narrow console
     try:

@@ -48,6 +48,7 @@ class Graph:
         self.writers: dict[str, str] = {}  # the name of the proto node that writes each value
         self._owners: dict[int, Node] = {}
         self._shapes: dict[str, DeclaredShape | None] = {}
+        self._static_shapes: dict[str, tuple[int, ...] | None] = {}
         self._names = Names(node.name for node in protos.all_nodes(proto))
 
         main = proto.graph
@@ -123,10 +124,11 @@ class Graph:
         return self._shapes.get(value)
 
     def static_shape(self, value: str) -> tuple[int, ...] | None:
-        shape = self.shape(value)
-        if shape is None or not all(isinstance(size, int) for size in shape):
-            return None
-        return cast(tuple[int, ...], shape)
+        if value not in self._static_shapes:
+            shape = self.shape(value)
+            is_static = shape is not None and all(isinstance(size, int) for size in shape)
+            self._static_shapes[value] = cast(tuple[int, ...], shape) if is_static else None
+        return self._static_shapes[value]
 
     def is_copy(self, node: Node) -> bool:
         """Whether the node gives its input unchanged: an Identity, or a Cast to the type that it already has."""

@@ -26,8 +26,9 @@ def scopes(graph: GraphProto) -> Iterator[GraphProto]:
     """A graph, then every graph nested in it."""
     yield graph
     for node in graph.node:
-        for body in bodies(node):
-            yield from scopes(body)
+        if node.attribute:
+            for body in bodies(node):
+                yield from scopes(body)
 
 
 def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
