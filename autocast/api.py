@@ -26,9 +26,11 @@ from autocast.base.errors import UsageError
 from autocast.base.files import AnyPath, check_outputs, default_output, same_file
 from autocast.base.log import keeping_warnings
 from autocast.calibration.statistics import Statistics, incomplete_shards
+from autocast.data.objects import data_files
 from autocast.evidence import Request
 from autocast.folder.contents import Contents
 from autocast.folder.convert import convert_folder
+from autocast.folder.writing import check_folder, write_folder
 from autocast.ir import save
 from autocast.ir.data_files import data_path
 from autocast.ir.load import ModelSource, name_of
@@ -192,16 +194,15 @@ def _convert_folder(
     output = default_output(folder, options.precision.name) if output_path is None else folder_path(output_path)
     with keeping_warnings():
         contents = Contents.read(folder)
-        inputs = [file for name, graph in contents.models.items() for file in input_files(folder / name, graph, data)]
-        inputs += [folder / name for name in contents.others]
+        inputs = [*contents.files, *data_files(data)]
         if output_path is not None:
-            contents.check_output(output, reports)
+            check_folder(contents, output, reports)
         is_in_the_output = {path: output_path is not None and same_file(path.parent, output) for path in reports}
         check_outputs([path for path in reports if not is_in_the_output[path]], inputs)
         conversion = convert_folder(contents, data, options, output)
     if output_path is not None:
-        contents.check_output(output, reports)
-        contents.write(conversion.models, output, options.external_data)
+        check_folder(contents, output, reports)
+        write_folder(contents, conversion.models, output, options.external_data)
     for path in reports:
         conversion.report.save(path)
     return FolderResult(contents, conversion, options.external_data)
@@ -344,9 +345,9 @@ def emulate(
     options = Options.among(locals())
     if is_folder(model):
         contents, folder = Contents.read(Path(model)), folder_path(output_path)
-        contents.check_output(folder)
+        check_folder(contents, folder)
         models = {name: emulating.emulated_model(graph, name, options) for name, graph in contents.models.items()}
-        contents.write(models, folder, external_data=False)
+        write_folder(contents, models, folder, external_data=False)
         return None
 
     source = model.to_proto() if isinstance(model, Result) else model

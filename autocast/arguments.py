@@ -11,8 +11,7 @@ from autocast.base.errors import UsageError, listing
 from autocast.base.files import AnyPath
 from autocast.base.log import warn
 from autocast.calibration.statistics import Statistics
-from autocast.data.objects import named_paths
-from autocast.data.paths import files_at
+from autocast.data.objects import data_files
 from autocast.ir.graph import Graph
 from autocast.report.report import check_suffix
 
@@ -44,7 +43,7 @@ def is_folder(model: object) -> TypeGuard[AnyPath]:
 
 def folder_path(given: object) -> Path:
     if not isinstance(given, str | os.PathLike) or not os.fspath(given):
-        raise UsageError(f"The path of a folder cannot be {given!r:.60}.")
+        raise UsageError(f"A folder of models needs an output_path that names a folder, not {given!r:.60}.")
     if Path(given).suffix.lower() == ".onnx":
         raise UsageError(
             f"{given}: a folder of models gives a folder. Name one, or give a single .onnx file as the model."
@@ -76,5 +75,4 @@ def merged_statistics(given: list[Any]) -> Statistics | None:
 
 def input_files(model: object, graph: Graph, data: Any = None) -> list[Path]:
     """Every file of a model and its data, none of which may be overwritten."""
-    data_files = [file for text in named_paths(data) for file in files_at(text)]
-    return [*paths_among(model), *graph.weights.files, *data_files]
+    return [*paths_among(model), *graph.weights.files, *data_files(data)]

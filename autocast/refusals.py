@@ -26,6 +26,10 @@ def refuse_or_warn(request: Request, verdict: Section) -> None:
         raise ModelError(f"{request.source_name}: {why}. This is no matter of accuracy, so no tolerance would help.")
     if request.plan is not None:
         raise ToleranceError(f"With {request.plan.origin}, {why}. Or convert without the plan.")
+    if not options.forces_nodes_low and options.metric is not None:
+        raise ToleranceError(
+            f"Even in FP32, {why}. A metric must be an error: 0 for equal outputs, and larger for worse ones."
+        )
     if not options.forces_nodes_low:
         raise ToleranceError(
             f"Even in FP32, {why}. The cause is not precision, but a change of opset, "

@@ -11,6 +11,7 @@ from autocast.base.errors import UsageError
 from autocast.base.files import AnyPath, check_writable
 from autocast.folder.contents import Contents
 from autocast.folder.convert import FolderConversion
+from autocast.folder.writing import check_folder, write_folder
 from autocast.ir import save
 from autocast.ir.data_files import data_path
 from autocast.ir.graph import Graph
@@ -57,8 +58,8 @@ class FolderResult(Result):
 
     def save(self, path: AnyPath, *, external_data: bool = False) -> None:
         """Write the whole folder to ``path``."""
-        self._contents.check_output(Path(path))
-        self._contents.write(self._models, Path(path), external_data or self._external_data)
+        check_folder(self._contents, Path(path))
+        write_folder(self._contents, self._models, Path(path), external_data or self._external_data)
 
     def to_proto(self) -> ModelProto:
         raise UsageError("A folder holds several models, so it is no one proto. Save it, and load the part you need.")

@@ -31,7 +31,7 @@ def test_the_examples_run_in_order(page, here):
             Path(block["note"].removeprefix("file: ")).write_text(block["text"])
         else:
             for words in map(shlex.split, block["text"].replace("\\\n", " ").splitlines()):
-                assert words[:3] == ["python", "-m", "autocast"]
+                assert words[:2] == ["python", "-m"] and words[2] in ("autocast", "autocast.modelopt")
                 ended = cli(*words[3:])
                 assert ended.code == 0 and "FAILED" not in ended.out, ended
 
@@ -43,7 +43,9 @@ def test_links_lead_to_files_and_headings(page):
         assert target.is_file(), file
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [heading.lower().replace(",", "").replace(" ", "-") for heading in headings]
+            assert anchor in [
+                heading.lower().replace(",", "").replace("'", "").replace(" ", "-") for heading in headings
+            ]
 
 
 def test_the_reference_names_every_flag_and_public_name():

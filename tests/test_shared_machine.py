@@ -100,3 +100,12 @@ def test_a_closed_or_full_stdout_is_no_fault_of_ours(here, redirection, code):
     assert ended.stderr == (
         "error: Cannot write the summary to stdout: No space left on device. All files are written.\n" if code else ""
     )
+
+
+@pytest.mark.parametrize("link", [os.link, os.symlink])
+def test_a_linked_result_keeps_its_weights(here, link):
+    converted(0).save("o.onnx", external_data=True)
+    os.rename("o.onnx", "v1.onnx")
+    link("v1.onnx", "o.onnx")
+    converted(1).save("o.onnx", external_data=True)
+    assert values("v1.onnx") == values(converted(0).to_proto())

@@ -8,11 +8,11 @@ import numpy as np
 
 from autocast.analysis.dataflow import Along, downstream, outputs_of
 from autocast.base.precision import Format
+from autocast.ir.biases import integer_bias
 from autocast.ir.graph import Graph
 from autocast.ir.node import Node
 from autocast.ir.operators import ADDING, PASSING, QUANTIZING, SCALE, SCALING, Effect
 from autocast.ir.weights import Array, KeepPositive, Retype
-from autocast.transforms.fold_biases import integer_bias
 
 _HARMLESS_ERROR = 2.0**-10  # twice what rounding any tensor to FP16 may do
 _LEAST_PEAK = 1 / 8  # of the smallest normal number. Below it even 8-bit codes give a tensor with few digits

@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 
 from autocast.base.errors import EXIT_SIGNALLED, UsageError, brief
 
+_PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+
 
 def run_application(command: Sequence[str], environment: Mapping[str, str]) -> int:
     try:
         child = subprocess.Popen(command, env=environment, close_fds=False)
     except OSError as error:
-        raise UsageError(f"Cannot run '{command[0]}': {brief(error)}. Give the command after --.") from error
-    # A terminal sends Ctrl-C to the application too, which decides what that means.
-    handlers = {
-        signal.SIGINT: signal.signal(signal.SIGINT, lambda *_: None),
-        signal.SIGTERM: signal.signal(signal.SIGTERM, lambda *_: child.terminate()),
-    }
+        raise UsageError(
+            f"Cannot run '{command[0]}': {brief(error)}. Write the command as a shell takes it, without quotes "
+            "around it, as in: -- python app.py"
+        ) from error
+
+    def pass_on(number: int, _: object) -> None:
+        # A terminal sends Ctrl-C to the application by itself.
+        if number != signal.SIGINT or not any(map(os.isatty, range(3))):
+            child.send_signal(number)
+
+    numbers = [getattr(signal, name) for name in _PASSED_ON if hasattr(signal, name)]
+    handlers = {number: signal.signal(number, pass_on) for number in numbers}
     try:
         code = child.wait()
     finally:

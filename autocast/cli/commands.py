@@ -52,14 +52,14 @@ def calibrate(onnx_path: str, output_path: str | None, **arguments: Any) -> int:
 
 
 def record(output_path: str, application: list[str]) -> int:
-    with recording_into(output_path) as folder:
-        return run_application(application, os.environ | environment_for(folder))
+    with recording_into(output_path) as prefix:
+        return run_application(application, os.environ | environment_for(prefix))
 
 
 def emulate(model: str, output_path: str | None, target: str | None) -> int:
     output_path = output_path or str(default_output(model, "emulated"))
     api.emulate(model, output_path, target=target)
-    _say(f"Wrote {output_path}, which rounds as {model} does on a GPU. It is for measuring accuracy, not speed.")
+    _say(f"Wrote {output_path}, the emulation of {model}. It is for measuring accuracy on a CPU, not speed.")
     return 0
 
 

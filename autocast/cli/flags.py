@@ -132,6 +132,8 @@ def parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
     _refuse_unknown_flags(command, words)
     if command == CONVERT and words and not words[0].startswith("-"):
         hint = suggestion(words[0], _COMMANDS) or f" To convert a model, write --onnx_path {words[0]}."
+        if words[0].endswith(".toml"):
+            hint = f" To run a job file, write: autocast batch {words[0]}"
         raise UsageError(f"'{words[0]}' is not a command.{hint}")
     parser = parser_of(command)
     if command == COMPARE:
@@ -180,6 +182,8 @@ def _refuse_unknown_flags(command: str, words: Sequence[str]) -> None:
     known = [f"--{name}" for name in (*flags_of(command), "help", "version")]
     for word in words:
         flag = word.partition("=")[0]
+        if flag.startswith("--") and flag[2:] in _FLAGS and flag not in known:
+            raise UsageError(f"'{command}' does not take {flag}. Its {parser_of(command).format_usage().strip()}")
         if flag.startswith("--") and word != "--" and flag not in known:
             raise UsageError(f"The flag {flag} is unknown.{suggestion(flag, known) or ' See --help.'}")
 

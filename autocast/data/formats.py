@@ -227,7 +227,8 @@ def _detect_format(path: Path) -> str:
         return ".npz"
     if suffix not in READERS:
         raise CalibrationDataError(
-            f"{path}: this kind of file is not read (and pickles never are). Use one of {', '.join(READERS)}."
+            f"{path}: this kind of file is not read (and pickles never are). Use one of {', '.join(READERS)}, "
+            "JPEG or PNG."
         )
     return suffix
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,11 @@ def named_paths(data: Any) -> list[str]:
     if not all(isinstance(item, str | os.PathLike) for item in items):
         return []
     return [os.fspath(item) for item in items]
+
+
+def data_files(data: Any) -> list[Path]:
+    """The files that would be read."""
+    return [file for text in named_paths(data) for file in paths.files_at(text)]
 
 
 def label_of(data: Any) -> str:
@@ -104,7 +110,9 @@ def _from_item(item: Any, label: str, context: Context, *, must_copy: bool) -> S
         return Source(label, {position: column(value, position) for position, value in enumerate(item)})
     if _is_array(item) or isinstance(item, list):
         return Source(label, {0: column(item, 0)})
-    raise CalibrationDataError(f"{label} is a {type(item).__name__}. Give a dict from input names to arrays.")
+    raise CalibrationDataError(
+        f"{label} is a {type(item).__name__}. Give a dict from input names to arrays, or the paths of files."
+    )
 
 
 def _is_one_source(data: Any, context: Context) -> bool:

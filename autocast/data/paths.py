@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from autocast.base import stored
-from autocast.base.errors import CalibrationDataError, brief, listing
+from autocast.base.errors import CalibrationDataError, brief, counted, listing
 from autocast.base.log import logger, warn
 from autocast.base.scripts import script_of
 from autocast.data.columns import Column, Source
@@ -19,6 +19,7 @@ from autocast.data.recordings import NotRecordedError, is_index, is_recording
 from autocast.recorder.index import INDEX
 
 _PICKLES = (".pt", ".pth", ".pkl", ".pickle")
+_OTHER_IMAGES = (".bmp", ".gif", ".heic", ".tif", ".tiff", ".webp")
 _START_OF_JSON = 4096
 _SORTED_DIGITS = 24  # numbers in names are padded to this width for sorting
 
@@ -109,12 +110,21 @@ def _find_data_files(text: str, takes_images: bool) -> list[Path]:
         warn(f"{text}: passing over {listing(pickles)}, because pickles are never loaded.")
     data_files = [file for file in files if _is_data(file)]
     images = [file for file in files if is_image(file)]
+    arrays = [file for file in data_files if _may_hold_arrays(file)] if images else []
+    if takes_images:
+        passed_over = [file.name for file in files if file.suffix.lower() in _OTHER_IMAGES or file in arrays]
+        if passed_over:
+            warn(f"{text}: passing over {listing(dict.fromkeys(passed_over))}: --preprocess takes JPEG and PNG files.")
     if images and takes_images:
         return images
-    if images and not any(_may_hold_arrays(file) for file in data_files):
+    if images and not arrays:
         raise unprepared_images_error(text)
+    if images:
+        warn(f"{text}: passing over {counted(len(images), 'image')}, since --preprocess is not given.")
     if not data_files:
-        raise CalibrationDataError(f"{text}: there is no data file here. Looked for {', '.join(READERS)}.")
+        raise CalibrationDataError(
+            f"{text}: there is no data file here. Looked for {', '.join(READERS)}, JPEG and PNG."
+        )
     return data_files
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from autocast.base import stored
 from autocast.base.errors import UsageError
+from autocast.base.log import warn
 
 CONFIG = "preprocessor_config.json"
 _BILINEAR, _BICUBIC, _LAST_FILTER = 2, 3, 5  # Pillow's numbers
@@ -27,6 +28,8 @@ _BY_SHORTER_SIDE = (
     "Mobile",
     "Yolos",
 )
+# These give the same arrays as Hugging Face's own code.
+_COMPARED = ("Beit", "Bit", "Blip", "CLIP", "ConvNext", "DeiT", "Detr", "MobileNet", "MobileViT", "Siglip", "ViT")
 _KNOWN_STEPS = {"do_resize", "do_center_crop", "do_rescale", "do_normalize", "do_flip_channel_order", "do_pad"}
 _HARMLESS_STEPS = {"do_convert_rgb", "do_convert_annotations", "do_reduce_labels"}
 
@@ -98,7 +101,14 @@ def preprocessing_named(text: str) -> Preprocessing:
         is_step = key.startswith("do_") or key in ("keep_aspect_ratio", "pad_size", "rescale_offset", "include_top")
         if is_step and entry.value and key not in _KNOWN_STEPS | _HARMLESS_STEPS:
             entry.refuse("is a step that autocast cannot do. Run the processor yourself, and save its arrays as .npz.")
+    processor = _processor(config)
+    if processor and not processor.startswith(_COMPARED):
+        warn(f"{path}: a {processor} may do more than its file says. Compare its arrays, or save them as .npz.")
     return _with_normalisation(_geometry(config), config)
+
+
+def _processor(config: stored.Entry) -> str:
+    return str(config.value.get("image_processor_type") or config.value.get("feature_extractor_type") or "")
 
 
 def _says(config: stored.Entry, key: str, default: bool) -> bool:
@@ -109,7 +119,7 @@ def _geometry(config: stored.Entry) -> Preprocessing:
     crop = _sides(config["crop_size"]) if _says(config, "do_center_crop", False) else None
     if not _says(config, "do_resize", True):
         return Preprocessing(Fit.NONE, crop=crop)
-    processor = str(config.value.get("image_processor_type") or config.value.get("feature_extractor_type"))
+    processor = _processor(config)
     usual_filter = _BICUBIC if processor.startswith(("Bit", "CLIP")) else _BILINEAR
     resample = _whole(config["resample"], 0, _LAST_FILTER) if "resample" in config.value else usual_filter
 

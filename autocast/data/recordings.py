@@ -1,10 +1,9 @@
-"""Reads a recording, merges what its processes wrote, and finds a model's feeds in it."""
+"""Reads a recording, and finds a model's feeds in it."""
 
 from __future__ import annotations
 
 import os
 import re
-import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -40,9 +39,9 @@ class Recording:
     files: dict[str, Path]  # of the arrays, by digest
 
     @staticmethod
-    def open(folder: Path) -> Recording:
-        """With the calls of any process that has not been merged, as after a kill."""
-        homes = [folder, *(path.parent for path in folder.glob(f"{PROCESS_PREFIX}*/{INDEX}"))]
+    def open(folder: Path, prefix: str = PROCESS_PREFIX) -> Recording:
+        """With the calls in the folders of processes that have this prefix. After a kill, some are left."""
+        homes = [folder, *(path.parent for path in folder.glob(f"{prefix}*/{INDEX}"))]
         files = {path.stem: path for home in reversed(homes) for path in (home / ARRAYS).glob("*.npy")}
         try:
             earlier, *processes = (_read_index(home / INDEX, files) for home in homes)
@@ -51,35 +50,17 @@ class Recording:
         # Processes start in no fixed order, so their content decides.
         return Recording(folder, _merged([earlier, *sorted(processes, key=Index.text)]), files)
 
-    def consolidate(self) -> None:
-        """Make one index and one folder of arrays of what the processes wrote. It is whole at every step."""
-        arrays = self.folder / ARRAYS
-        arrays.mkdir(exist_ok=True)
-        for digest in {tensor.digest for tensor in self.index.tensors()}:
-            os.replace(self.files[digest], arrays / self.files[digest].name)
-        self.index.write(self.folder)
-        for home in self.folder.glob(f"{PROCESS_PREFIX}*"):
-            shutil.rmtree(home, ignore_errors=True)
-
     def find(self, graph: Graph) -> str | None:
         """The digest under which the model was recorded: by its bytes, or else by its name and its interface."""
-        source = graph.source
-        assert source is not None
-        is_proto = isinstance(source, ModelProto)
-        digest = model_digest(source.SerializeToString() if isinstance(source, ModelProto) else source)
+        name, digest = _identity(graph)
         if digest in self.index.models:
             return digest
-        name = "" if isinstance(source, ModelProto) else os.path.basename(source)
         alike = []
         for digest, model in self.index.models.items():
             has_the_interface = model.outputs == graph.outputs and set(model.inputs) <= set(graph.inputs)
-            if has_the_interface and (is_proto or model.name in (name, "")):
+            if has_the_interface and (model.name == name or not model.name or not name):
                 alike.append(digest)
-        if len(alike) != 1:
-            return None
-        if not is_proto:
-            warn(f"{self.folder} was recorded from other bytes than {name}. It has the same interface, so it is used.")
-        return alike[0]
+        return alike[0] if len(alike) == 1 else None
 
     def sources(self, digest: str) -> Iterator[Source]:
         model = self.index.models[digest]
@@ -106,7 +87,18 @@ def read_recording(folder: Path, graph: Graph) -> Iterator[Source]:
             f"{folder}: this model did not run while that was recorded. It has the feeds of {names or 'no model'}. "
             "Record a run that uses it, or convert the whole folder, whose parts share their feeds."
         )
+    name, own_digest = _identity(graph)
+    if digest != own_digest:
+        warn(f"{folder} was recorded from other bytes than {name or 'this model'}, but has its interface. It is used.")
     return recording.sources(digest)
+
+
+def _identity(graph: Graph) -> tuple[str, str]:
+    """The name of the model's file, if it has one, and its digest."""
+    assert graph.source is not None
+    if isinstance(graph.source, ModelProto):
+        return "", model_digest(graph.source.SerializeToString())
+    return os.path.basename(graph.source), model_digest(graph.source)
 
 
 def _merged(indexes: Sequence[Index]) -> Index:

@@ -24,10 +24,14 @@ class Runs:
     def start_of(self, feed: int) -> int:
         return self.starts[bisect.bisect_right(self.starts, feed) - 1]
 
-    def leading_to(self, feeds: Iterable[int]) -> list[range]:
-        """The steps that must run for these feeds to have their state."""
-        last_of = {self.start_of(feed): feed for feed in sorted(feeds)}
-        return [range(start, last + 1) for start, last in last_of.items()]
+    def leading_to(self, feeds: Iterable[int], verified: Iterable[int]) -> list[range]:
+        """The stretches of consecutive ``verified`` steps that end in these feeds."""
+        first_of: dict[int, int] = {}
+        for feed in sorted(verified):
+            continues = feed - 1 in first_of and feed != self.start_of(feed)
+            first_of[feed] = first_of[feed - 1] if continues else feed
+        last_of = {first_of[feed]: feed for feed in sorted(feeds)}
+        return [range(first, last + 1) for first, last in last_of.items()]
 
 
 def next_state(pairs: Pairs, previous: Feed, outputs: Mapping[str, Any]) -> Feed:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from autocast.base.errors import CalibrationDataError, ModelError
@@ -14,8 +13,7 @@ from autocast.data.columns import Column, Source
 from autocast.data.feeds import Feeds
 from autocast.data.inputs import Input, inputs_of
 from autocast.data.layout import fits
-from autocast.data.objects import named_paths
-from autocast.data.paths import files_at
+from autocast.data.objects import data_files
 from autocast.data.recordings import Recording, is_index
 from autocast.ir.graph import Graph
 from autocast.recorder.index import Link
@@ -36,7 +34,7 @@ class FolderData:
         self.data = data
         self._models = models
         self._backend = backend
-        files: list[Path] = [file for text in named_paths(data) for file in files_at(text)]
+        files = data_files(data)
         self._recordings = [Recording.open(file.parent) for file in files if is_index(file)]
         self._is_only_recordings = bool(files) and len(files) == len(self._recordings)
         # For each recording, the digest of each part that ran.

@@ -23,7 +23,7 @@ def free_data_path(path: Path) -> Path:
         raise OutputError(f"{path}: ONNX can only name external data in UTF-8, which this name is not. Choose another.")
     if not usual.exists():
         return usual
-    others = [file for file in path.parent.iterdir() if _may_be_a_model(file) and not same_file(file, path)]
+    others = [file for file in path.parent.iterdir() if _may_be_a_model(file) and not _follows(file, path)]
     owners = {file: model for model in sorted(others) for file in _files_of(model)}
     if usual.resolve() not in owners:
         return usual
@@ -34,6 +34,11 @@ def free_data_path(path: Path) -> Path:
     free = next(file for file in unused if file.resolve() not in owners)
     warn(f"{owners[usual.resolve()].name} needs {usual.name}, so the weights of {path.name} go to {free.name}.")
     return free
+
+
+def _follows(file: Path, output: Path) -> bool:
+    """Whether the file is the output, or a link that will lead to the new one."""
+    return file == output or (file.is_symlink() and not output.is_symlink() and same_file(file, output))
 
 
 def _may_be_a_model(file: Path) -> bool:

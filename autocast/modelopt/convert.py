@@ -21,7 +21,10 @@ from autocast.options import NodeRule, Options
 from autocast.runtime.providers import plugin_paths
 from autocast.transforms.settle import load_original
 
-__getattr__ = not_mirrored("Leave an argument out, or pass None, to get its default.")
+__getattr__ = not_mirrored(
+    "DEFAULT_(DATA|INIT)_MAX|PrecisionConverter|NodeClassifier",
+    "Leave an argument out, or pass None, to get its default.",
+)
 
 
 def convert_to_mixed_precision(

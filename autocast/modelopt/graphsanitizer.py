@@ -2,4 +2,6 @@
 
 from autocast.modelopt.internals import not_mirrored
 
-__getattr__ = not_mirrored("convert_to_f16 and convert_to_mixed_precision prepare the graph themselves.")
+__getattr__ = not_mirrored(
+    "GraphSanitizer", "convert_to_f16 and convert_to_mixed_precision prepare the graph themselves."
+)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import NoReturn
 
 
-def not_mirrored(advice: str) -> Callable[[str], NoReturn]:
-    """A module's ``__getattr__``. It raises ``ImportError``, because an import would drop any other's message."""
+def not_mirrored(names: str, advice: str) -> Callable[[str], NoReturn]:
+    """A module's ``__getattr__``, for ModelOpt's ``names``. An import shows only an ``ImportError``'s text."""
 
     def refuse(name: str) -> NoReturn:
-        if name.startswith("_"):
+        if not re.fullmatch(names, name):
             raise AttributeError(name)
         raise ImportError(f"'{name}' is internal to ModelOpt, and autocast does not mirror it. {advice}")
 

@@ -8,7 +8,10 @@ from onnx import NodeProto
 
 from autocast.modelopt.internals import not_mirrored
 
-__getattr__ = not_mirrored("Use nodes_to_exclude, op_types_to_exclude or data_max, or a NodeRuleBase as custom_rule.")
+__getattr__ = not_mirrored(
+    "NodeClassifier|.+Rule|.+OpTypes",
+    "Use nodes_to_exclude, op_types_to_exclude or data_max, or a NodeRuleBase as custom_rule.",
+)
 
 
 class NodeRuleBase(ABC):

@@ -2,4 +2,4 @@
 
 from autocast.modelopt.internals import not_mirrored
 
-__getattr__ = not_mirrored("Use convert_to_f16, whose nodes_to_exclude chooses the FP32 nodes.")
+__getattr__ = not_mirrored("PrecisionConverter", "Use convert_to_f16, whose nodes_to_exclude chooses the FP32 nodes.")

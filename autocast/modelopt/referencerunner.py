@@ -2,4 +2,6 @@
 
 from autocast.modelopt.internals import not_mirrored
 
-__getattr__ = not_mirrored("Use autocast.calibrate for the ranges, or autocast.compare for the outputs.")
+__getattr__ = not_mirrored(
+    "ReferenceRunner|TensorStats", "Use autocast.calibrate for the ranges, or autocast.compare for the outputs."
+)

@@ -2,4 +2,6 @@
 
 from autocast.modelopt.internals import not_mirrored
 
-__getattr__ = not_mirrored("Use convert_to_f16 or convert_to_mixed_precision, or the onnx package itself.")
+__getattr__ = not_mirrored(
+    "(get|setup|walk|clear)_[a-z_]+", "Use convert_to_f16 or convert_to_mixed_precision, or the onnx package itself."
+)

@@ -10,15 +10,15 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-FOLDER_VARIABLE = "AUTOCAST_RECORDING"
+PREFIX_VARIABLE = "AUTOCAST_RECORDING"  # how the path of each process's own folder begins
 _SESSION_MODULE = "onnxruntime.capi.onnxruntime_inference_collection"
 
 
 class Activation:
-    """Records into ``folder`` from now until ``stop``. Until ONNX Runtime is imported, it waits as an import hook."""
+    """Records from now until ``stop``. Until ONNX Runtime is imported, it waits as an import hook."""
 
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
         self._undo: list[Callable[[], None]] = []
         if _SESSION_MODULE in sys.modules:
             self._start(sys.modules[_SESSION_MODULE])
@@ -53,10 +53,10 @@ class Activation:
         from .hooks import Hooks
         from .writer import Recorder
 
-        recorder = Recorder(self._folder)
+        recorder = Recorder(self._prefix)
         self._undo += [recorder.close, Hooks(module, recorder).remove]
 
 
 def record_as_the_environment_says() -> None:
-    if FOLDER_VARIABLE in os.environ:
-        Activation(os.environ[FOLDER_VARIABLE])
+    if PREFIX_VARIABLE in os.environ:
+        Activation(os.environ[PREFIX_VARIABLE])

@@ -8,6 +8,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -28,15 +29,43 @@ class _Pointer(NamedTuple):
     buffer_ptr: int
 
 
+@dataclass
+class _Bound:
+    """What an ``IOBinding`` holds. Its methods are named as the binding's are, and take the same arguments."""
+
+    inputs: dict[str, Any] = field(default_factory=dict)
+    outputs: dict[str, None] = field(default_factory=dict)  # as an ordered set
+
+    def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
+        self.inputs[name] = arr_on_cpu
+
+    def bind_ortvalue_input(self, name: str, ortvalue: Any) -> None:
+        self.inputs[name] = ortvalue
+
+    def bind_input(self, name: str, *positional: Any, **named: Any) -> None:
+        self.inputs[name] = _Pointer(*positional, **named)
+
+    def bind_output(self, name: str, *_: Any, **__: Any) -> None:
+        self.outputs[name] = None
+
+    bind_ortvalue_output = bind_output
+
+    def clear_binding_inputs(self) -> None:
+        self.inputs.clear()
+
+    def clear_binding_outputs(self) -> None:
+        self.outputs.clear()
+
+
 class Hooks:
     def __init__(self, module: ModuleType, recorder: Recorder) -> None:
         self._recorder = recorder
         self._originals: list[tuple[type, str, Any]] = []
-        self._bound: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+        self._bound: weakref.WeakKeyDictionary[Any, _Bound] = weakref.WeakKeyDictionary()
         self._has_complained = False
         for name in ("run", "run_async", "run_with_ort_values", "run_with_iobinding", "run_with_ortvaluevector"):
             self._replace(module.Session, name, self._recording)
-        for name in ("bind_cpu_input", "bind_ortvalue_input", "bind_input", "clear_binding_inputs"):
+        for name in (name for name in vars(_Bound) if name.startswith(("bind_", "clear_"))):
             self._replace(module.IOBinding, name, self._noting_the_binding)
 
     def remove(self) -> None:
@@ -53,55 +82,58 @@ class Hooks:
         signature = inspect.signature(method)
 
         def run(session: Any, *positional: Any, **named: Any) -> Any:
-            # Copied first, because a bound output may share its buffer with an input.
-            feed, failure = None, None
-            try:
+            # The feed is copied first, because a bound output may share its buffer with an input.
+            feed = None
+            with self._harmless() as failures:
                 arguments = signature.bind(session, *positional, **named).arguments
                 feed = _copy_feed(session, self._given_inputs(arguments))
-            except Exception as error:
-                failure = error
             result = method(session, *positional, **named)  # a call that fails is not recorded
-            with self._harmless():
-                if feed is None:
-                    raise failure or ValueError
-                self._recorder.add(session, feed, _float_outputs(session, arguments, result))
+            if feed is not None:
+                with self._harmless() as failures:
+                    self._recorder.add(session, feed, _float_arrays(self._outputs(session, arguments, result)))
+            self._complain(failures)
             return result
 
         return run
 
     def _noting_the_binding(self, method: Any) -> Any:
-        signature = inspect.signature(method)
-
         def bind(binding: Any, *positional: Any, **named: Any) -> Any:
             result = method(binding, *positional, **named)
-            with self._harmless():
-                _, *given = signature.bind(binding, *positional, **named).arguments.values()
-                inputs = self._bound.setdefault(binding, {})
-                if given:
-                    name, *value = given
-                    inputs[name] = value[0] if len(value) == 1 else _Pointer(*value)
-                else:
-                    inputs.clear()
+            with self._harmless() as failures:
+                getattr(self._bound.setdefault(binding, _Bound()), method.__name__)(*positional, **named)
+            self._complain(failures)
             return result
 
         return bind
 
     def _given_inputs(self, arguments: dict[str, Any]) -> dict[str, Any]:
         if "iobinding" in arguments:
-            return self._bound.get(arguments["iobinding"], {})
+            return self._bound.get(arguments["iobinding"], _Bound()).inputs
         if "feeds" in arguments:
             return {name: arguments["feeds"][place] for place, name in enumerate(arguments["feed_names"])}
         return dict(arguments["input_feed"] if "input_feed" in arguments else arguments["input_dict_ort_values"])
 
+    def _outputs(self, session: Any, arguments: dict[str, Any], result: Any) -> dict[str, Any]:
+        """By name, where the call shows them."""
+        if "iobinding" in arguments:
+            binding = arguments["iobinding"]
+            return dict(zip(self._bound.get(binding, _Bound()).outputs, binding.get_outputs()))
+        names = arguments.get("output_names") or [value.name for value in session.get_outputs()]
+        return dict(zip(names, result or ()))
+
     @contextmanager
-    def _harmless(self) -> Iterator[None]:
-        """No failure of the recorder may reach the application."""
+    def _harmless(self) -> Iterator[list[Exception]]:
+        """No failure of the recorder may reach the application. It goes into the list."""
+        failures: list[Exception] = []
         try:
-            yield
+            yield failures
         except Exception as error:
-            if not self._has_complained:
-                print(f"warning: autocast could not record a call: {error}", file=sys.stderr)
+            failures.append(error)
+
+    def _complain(self, failures: list[Exception]) -> None:
+        if failures and not self._has_complained:
             self._has_complained = True
+            print(f"warning: autocast could not record a call: {failures[0]}", file=sys.stderr)
 
 
 def _copy_feed(session: Any, given: dict[str, Any]) -> dict[str, Any]:
@@ -141,15 +173,9 @@ def _read_pointer(session: Any, pointer: _Pointer) -> Any:
     return binding.copy_outputs_to_cpu()[0]
 
 
-def _float_outputs(session: Any, arguments: dict[str, Any], result: Any) -> dict[str, Any]:
-    """By name, where the call shows them."""
-    names = arguments.get("output_names") or [value.name for value in session.get_outputs()]
-    if "iobinding" in arguments:
-        binding = arguments["iobinding"]
-        names = list(getattr(binding, "_bound_outputs", ()))
-        result = binding.get_outputs()
+def _float_arrays(values: dict[str, Any]) -> dict[str, Any]:
     outputs = {}
-    for name, value in zip(names, result or ()):
+    for name, value in values.items():
         if not isinstance(value, np.ndarray) and hasattr(value, "data_type") and value.data_type() == "tensor(float)":
             value = value.numpy()
         if isinstance(value, np.ndarray) and value.dtype.kind == "f":

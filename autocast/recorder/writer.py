@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from .calls import call_of, choose
-from .index import ARRAYS, PROCESS_PREFIX, Index, Model, array_path, model_digest
+from .index import ARRAYS, Index, Model, array_path, model_digest
 from .links import LinkFinder
 
 # Writing after every call would slow a quick model down. A kill loses only what came since the last write.
@@ -23,8 +23,8 @@ _SECONDS_BETWEEN_WRITES = 1.0
 
 
 class Recorder:
-    def __init__(self, recording: str) -> None:
-        self._recording = recording
+    def __init__(self, prefix: str) -> None:
+        self._prefix = Path(prefix)
         self._digests: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # by session
         self._links = LinkFinder()
         self._is_closed = False
@@ -50,7 +50,7 @@ class Recorder:
             self._index.links.update(self._links.links_into(digest, feed))
             self._links.note_outputs(digest, outputs)
 
-            if model.total_calls <= _CALLS_WRITTEN_AT_ONCE:
+            if model.total_calls <= _CALLS_WRITTEN_AT_ONCE or _is_a_worker():
                 self._write()
             elif self._timer is None:
                 self._timer = threading.Timer(_SECONDS_BETWEEN_WRITES, self._write_what_is_left)
@@ -86,15 +86,18 @@ class Recorder:
             self._timer.cancel()
             self._timer = None
         if self._folder is None:
-            self._folder = Path(tempfile.mkdtemp(prefix=PROCESS_PREFIX, dir=self._recording))
+            self._folder = Path(tempfile.mkdtemp(prefix=self._prefix.name, dir=self._prefix.parent))
             (self._folder / ARRAYS).mkdir()
-            if "multiprocessing.util" in sys.modules:  # its children end without running atexit's functions
-                sys.modules["multiprocessing.util"].Finalize(None, self.close, exitpriority=0)
         for tensor in self._index.tensors():
             if tensor.values is not None:
                 _save(array_path(self._folder, tensor), tensor.values)
                 tensor.values = None
         self._index.write(self._folder)
+
+
+def _is_a_worker() -> bool:
+    """A pool ends its workers with a signal, so they get no chance to write what is left."""
+    return "multiprocessing" in sys.modules and sys.modules["multiprocessing"].parent_process() is not None
 
 
 def _digest_of(session: Any) -> str:

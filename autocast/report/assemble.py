@@ -136,6 +136,9 @@ def _warn_of_little_converted(subject: Subject, totals: Section, nodes: list[Sec
     """Warn if less than half the work is 16-bit, and return whether that is so."""
     label = subject.options.precision.label
     advice = speed.advice(reasons, "work")
+    if not nodes and totals["low_share"]:
+        warn("The model has no FP32 node, so it is converted already. Give the original.")
+        return True
     if all(node["precision"] == "fp32" for node in nodes) and not totals["low_share"]:
         warn(f"No node went to {label}: the result computes what the original does.{advice}")
         return True

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from autocast.base.errors import counted
+from autocast.base.errors import counted, listing
 from autocast.base.reasons import Reason
 from autocast.report.failure import Record, describe, failure
 
@@ -37,6 +37,10 @@ def _folder_lines(record: Record) -> list[str]:
         if part["borrowed_from"]:
             rows.append(_Row("Data", f"it never ran, so it borrowed the feeds of {part['borrowed_from']}"))
         lines += [part["name"], *(f"  {row.label:<10}{row.text}" for row in rows)]
+    if len(record["parts"]) > 1:
+        lines.append(
+            "Each part was judged alone. To judge them chained, run your application on 'autocast emulate' of it."
+        )
     return lines
 
 
@@ -166,6 +170,12 @@ def _totals(record: Record) -> Iterator[_Row]:
     if widened:
         work = f"{totals['fp32_arithmetic_share']:.1%} of multiply-adds"
         yield _Row("", f"{widened:,} of those nodes ({work}) compute in FP32 on 16-bit tensors and weights")
+    low_inputs = [name for name, kind in totals["inputs"].items() if kind == precision]
+    if low_inputs and record["kind"] == "conversion":
+        yield _Row(
+            "Inputs",
+            f"callers must now give {listing(low_inputs, 1)} in {precision.upper()}; --keep_io_types avoids that",
+        )
     yield _Row("Weights", f"{_size(totals['weight_bytes']['before'])} -> {_size(totals['weight_bytes']['after'])}")
     if totals["opset"]["before"] != totals["opset"]["after"]:
         yield _Row("Opset", f"{totals['opset']['before']} -> {totals['opset']['after']}")

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from autocast.analysis.state import state_pairs
+from autocast.base.log import warn
 from autocast.data.feeds import Feeds
 from autocast.ir.graph import Graph
 from autocast.report.record import Section
@@ -34,6 +35,10 @@ def verified(
     """``reachable_tolerance`` is that of the most accurate plan that was tried, if that is another."""
     feeds = verifier.reference.feeds
     metric = verifier.criteria.metric
+    if metric is not None and verdict.feed_errors and statistics.fmean(verdict.feed_errors) < -verdict.tolerance:
+        warn(
+            f"The metric {metric.name} is negative, which passes. It must be larger for worse outputs: check its sign."
+        )
     times = None if verdict.run_failure else measure_times(verifier, converted)
     details = {
         "method": verifier.runner.name,
@@ -59,7 +64,9 @@ def verified(
             for feed, error in zip(verdict.feeds, verdict.feed_errors, strict=True)
         ],
         "state": [pair._asdict() for pair in state_pairs(verifier.reference.graph, given_states)],
-        "longest_run": None if feeds.runs is None else max(map(len, feeds.runs.leading_to(verdict.feeds))),
+        "longest_run": None
+        if feeds.runs is None
+        else max(map(len, feeds.runs.leading_to(verdict.feeds, verdict.feeds))),
         "divergence": None if divergence is None else asdict(divergence),
     }
     return {

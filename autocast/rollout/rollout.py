@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from autocast.analysis.state import StatePair, fed_back_pairs
 from autocast.base import syntax
-from autocast.base.errors import RunError, listing, suggestion
+from autocast.base.errors import CalibrationDataError, RunError, listing, suggestion
 from autocast.base.files import Spool
 from autocast.base.log import logger, progress, warn
 from autocast.calibration.sessions import Outputs
@@ -29,14 +30,17 @@ class Statefulness:
 
     pairs: Sequence[StatePair]
     language: LanguageModel | None
+    named: Collection[str]  # the inputs that --state names
 
     @staticmethod
     def of(graph: Graph, options: Options) -> Statefulness:
         named = [name for _, name in syntax.parse_states(options.state, graph.outputs)]
         pairs = fed_back_pairs(graph, options.state)
         pairs = [pair for pair in pairs if pair.input in named or _can_start_from_nothing(graph, pair)]
-        one_for_each_input = list({pair.input: pair for pair in reversed(pairs)}.values())[::-1]
-        return Statefulness(one_for_each_input, LanguageModel.of(graph, pairs) if pairs else None)
+        by_input: dict[str, StatePair] = {}
+        for pair in pairs:
+            by_input.setdefault(pair.input, pair)
+        return Statefulness(list(by_input.values()), LanguageModel.of(graph, pairs) if pairs else None, named)
 
     @property
     def inputs(self) -> set[str]:
@@ -51,7 +55,7 @@ class Statefulness:
             return []
         lacking = [pair for pair in self.pairs if pair.input not in source.columns]
         unused = [key for key in source.columns if isinstance(key, str) and key not in graph.inputs]
-        is_misspelt = any(suggestion(pair.input, unused) for pair in lacking)
+        is_misspelt = any(suggestion(pair.input, unused) for pair in lacking if pair.input not in self.named)
         return [] if is_misspelt else lacking
 
 
@@ -69,6 +73,7 @@ class Rollout:
         self._starts: list[int] = []
 
     def feeds(self, sources: Sequence[Source]) -> Feeds:
+        self._refuse_a_mixture(sources)
         given = self._read(sources)
         names = listing((pair.input for pair in self._pairs), 2)
         logger.info("The data lacks the state %s. It starts empty or at zero, and is fed back.", names)
@@ -81,6 +86,14 @@ class Rollout:
                     step()
         given.close()
         return Feeds(self._graph, self._sources, runs=Runs(self._pairs, self._starts, len(self._sources)))
+
+    def _refuse_a_mixture(self, sources: Sequence[Source]) -> None:
+        for source, pair in itertools.product(sources, self._pairs):
+            if pair.input in source.columns:
+                raise CalibrationDataError(
+                    f"{source.label} has the state '{pair.input}', but {sources[0].label} lacks it. "
+                    "Give it in all of the data, or in none."
+                )
 
     def _read(self, sources: Sequence[Source]) -> Feeds:
         derived = [] if self._language is None else self._language.derived
@@ -124,7 +137,8 @@ class Rollout:
             names = listing((pair.input for pair in self._pairs), 2)
             raise RunError(
                 f"{label}: the original model fails when {names} starts empty or at zero and is fed back: {error}. "
-                "Give the first shapes in --input_shapes, name the pairs with --state, or record your application."
+                "Check the data's values and lengths. Else give fewer --steps, the state's first shapes in "
+                "--input_shapes, or its pairs in --state; or record your application."
             ) from error
 
     def _spooled(self, feed: Feed) -> dict[str | int, Column | list[Column]]:

@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from autocast.analysis.dataflow import Along, downstream, unlabelled
 from autocast.analysis.state import StatePair
 from autocast.data.inputs import Feed, Input, inputs_of
 from autocast.ir.graph import Graph
+from autocast.ir.operators import PASSING, Effect
 from autocast.ir.weights import Array
 
 # Nothing in a graph says which integers are tokens, so exporters' naming habits decide.
@@ -46,6 +48,7 @@ class LanguageModel:
 
         outputs = [name for name in graph.outputs if name not in states and graph.is_float(name)]
         logits = [name for name in outputs if _LOGITS.search(name)]
+        tokens = [spec for spec in tokens if _is_looked_up(graph, spec.name)]
         if not tokens or not outputs:
             return None
         length = (tokens[0].shape or ())[1]
@@ -99,3 +102,13 @@ class LanguageModel:
 
     def _flags(self, has_cache: bool) -> Feed:
         return {spec.name: np.full([1] * len(spec.shape or ()), has_cache) for spec in self.flags}
+
+
+def _is_looked_up(graph: Graph, name: str) -> bool:
+    """Whether the integers pick rows of a table."""
+    passing = PASSING | {Effect.BOUND}
+    values = downstream(graph, unlabelled([name]), lambda node: node.effect in passing, Along.DATA).values
+    uses = [use for value in values for use in graph.uses(value)]
+    return any(
+        (node.op.startswith("Gather") and position == 1) or node.op.startswith("Embed") for node, position in uses
+    )

@@ -15,6 +15,7 @@ from autocast.ir.editor import Editor
 from autocast.ir.graph import Graph
 from autocast.ir.load import ModelSource
 from autocast.ir.node import Node
+from autocast.ir.operators import CARRY
 from autocast.transforms.normalize import load_graph, normalize
 
 _SETTLED_TYPES = (FLOAT, *LOW_TYPES)
@@ -27,7 +28,9 @@ def load_original(source: ModelSource) -> Graph:
         return graph
     settler = _Settler(graph)
     for node in graph.nodes:
-        if node.proto is not None and not node.bodies and not node.is_boundary:
+        if node.op == CARRY:
+            settler.restore_operands(node)
+        elif node.proto is not None and not node.bodies:
             settler.settle(node)
     if not settler.mixed:
         return graph
@@ -46,7 +49,7 @@ class _Settler:
 
     def settle(self, node: Node) -> None:
         schema = signature_of(self._graph, node)
-        if schema is None or not schema.standard:
+        if schema is None:
             return
         positions_of = defaultdict(list)
         for position, value in enumerate(node.inputs):
@@ -62,6 +65,18 @@ class _Settler:
             for position, value in enumerate(node.outputs):
                 if value and schema.output(position) == variable:
                     self._types[value] = FLOAT if len(types) > 1 else min(types)
+
+    def restore_operands(self, carry: Node) -> None:
+        """What crosses the border of a subgraph keeps the type that it has on the other side."""
+        declared = self._graph.types.get(carry.outputs[-1]) if carry.outputs else None
+        for position, value in enumerate(carry.inputs):
+            if declared in _SETTLED_TYPES and self._types.get(value) not in (declared, None):
+                owner = carry.slot(position).owner
+                scope = owner if isinstance(owner, int) else carry.scope
+                name = self.editor.name(f"{value}_settled")
+                self.editor.rewire(
+                    carry, position, self.editor.add("Cast", [value], name, declared, scope, to=declared)
+                )
 
     def restore_outputs(self) -> None:
         """Each output keeps the type that the model declares."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from autocast.data.runs import Runs
 from autocast.ir.graph import Graph
 
 FEWEST_FEEDS = 64
+_MOST_STRETCHES = 24
 
 # Work is counted in multiply-adds, and other costs as the multiply-adds that take as long on a CPU.
 _BUDGET = 2e11
@@ -39,15 +40,23 @@ def choose_feeds(feeds: Feeds, most: int, statistics: Statistics) -> list[int]:
     """Up to ``most`` feeds: those that set the extreme ranges, and an even spread of the rest."""
     if len(feeds) <= most:
         return list(range(len(feeds)))
-    chosen = _extremes_and_a_spread(len(feeds), most, statistics)
-    return sorted(chosen if feeds.runs is None else _whole_runs(feeds.runs, chosen, most))
+    if feeds.runs is None:
+        return sorted(_extremes_and_a_spread(len(feeds), most, statistics))
+    wanted = _extremes_and_a_spread(len(feeds), min(most, _MOST_STRETCHES), statistics)
+    return sorted(_runs_and_stretches(feeds.runs, wanted, most))
 
 
-def _whole_runs(runs: Runs, wanted: Iterable[int], most: int) -> list[int]:
-    """A step needs all those before it, and drift shows last. So runs are taken whole, and only the last is cut."""
+def _runs_and_stretches(runs: Runs, wanted: Sequence[int], most: int) -> list[int]:
+    """Drift shows late, so half the budget goes to whole runs. The rest goes to stretches from all over the data."""
     by_start = {run.start: run for run in runs.each()}
     starts = dict.fromkeys([*map(runs.start_of, wanted), *by_start])
-    return [feed for start in starts for feed in by_start[start]][:most]
+    in_whole_runs = [feed for start in starts for feed in by_start[start]]
+
+    length = max(most // 2 // _MOST_STRETCHES, 1)
+    last_steps = [by_start[start][-1] for start in list(starts)[: _MOST_STRETCHES // 4]]
+    ends = [*last_steps, *wanted]
+    in_stretches = [feed for end in ends for feed in range(max(end - length + 1, runs.start_of(end)), end + 1)]
+    return list(dict.fromkeys([*in_whole_runs[: math.ceil(most / 2)], *in_stretches, *in_whole_runs]))[:most]
 
 
 def _extremes_and_a_spread(count: int, most: int, statistics: Statistics) -> list[int]:

@@ -13,11 +13,11 @@ Result = tuple[int, Outputs | RunError]  # of the feed with that index
 
 
 def on_its_own_state(
-    loaded: LoadedModel, runs: Runs, indices: Sequence[int], feed_at: Callable[[int], Feed]
+    loaded: LoadedModel, runs: Runs, indices: Sequence[int], verified: Sequence[int], feed_at: Callable[[int], Feed]
 ) -> Iterator[Result]:
-    """The results of these feeds. The steps that lead to them run too."""
+    """The results of these feeds. The verified steps before them run too, the first on the original's state."""
     wanted = set(indices)
-    for steps in runs.leading_to(indices):
+    for steps in runs.leading_to(indices, verified):
         state: Feed = {}
         for index in steps:
             feed = feed_at(index) | state

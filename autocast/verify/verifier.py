@@ -117,7 +117,7 @@ class Verifier:
         if runs is None:
             results: Iterable[Result] = zip(indices, loaded.run_each(map(feed, indices)), strict=True)
         else:
-            results = on_its_own_state(loaded, runs, indices, feed)
+            results = on_its_own_state(loaded, runs, indices, self.indices, feed)
         for index, outputs in results:
             if isinstance(outputs, RunError):
                 message = f"it fails on {self.reference.feeds.label(index)}: {outputs}"

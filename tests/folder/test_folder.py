@@ -131,3 +131,14 @@ def test_a_batch_converts_a_folder_once(here):
     for status in ("done", "skipped"):
         assert cli("batch", "jobs.toml", "--report", "b.json").code == 0
         assert json.loads((here / "b.json").read_text())["jobs"][0]["status"] == status
+
+
+def test_originals_edited_copies_and_linked_inputs_are_not_replaced(here):
+    export(here)
+    autocast.convert("export", "feeds", output_path="out")
+    assert "would lose 'encoder.onnx'" in refusal("emulate", "out", "--output_path", "export")
+    (here / "view").mkdir()
+    (here / "view/encoder.onnx").symlink_to(here / "out/encoder.onnx")
+    assert "overlaps" in refusal("--onnx_path", "view", "--output_path", "out")
+    (here / "out/tokenizer.json").write_text('{"edited": true}')
+    assert "would lose 'tokenizer.json'" in refusal("--onnx_path", "export", "-d", "feeds", "--output_path", "out")

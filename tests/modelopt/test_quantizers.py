@@ -6,7 +6,7 @@ import pytest
 
 import autocast
 from tests.cases.kit import Draw
-from tests.support.models import dense, halved, low_nodes, measure, parse, rows, types, weight
+from tests.support.models import dense, halved, low_nodes, measure, parse, rows, run, types, weight
 
 FP32, FP16, BF16 = 1, 10, 16
 IMAGE = {"x": Draw(1).normal(1, 8, 16, 16)}
@@ -109,3 +109,19 @@ def test_an_fp16_model_goes_to_bf16(keep_io_types, interface):
         BF16,
         interface,
     )
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "a = Add (p, bias)  y = com.microsoft.Gelu (a)",
+        """a = Add (p, bias)  y = If (c) <then_branch = t () => (float[4,16] u) { u = Relu (a) },
+            else_branch = e () => (float[4,16] v) { v = Add (p, bias) }>""",
+    ],
+)
+def test_settling_reaches_branches_and_contrib_operators(rest):
+    text = f"g (float[4,16] x, bool c) => (float[4,16] y) {{ xh = Cast <to = 10> (x)  p = MatMul (xh, w)  {rest} }}"
+    model = parse(text, {"w": Draw().matrix().astype(np.float16), "bias": Draw().normal(16)}, domain="com.microsoft")
+    converted = autocast.convert_to_f16(model)
+    onnx.checker.check_model(converted, full_check=True)
+    assert run(converted, {**rows(4), "c": np.array(False)})[0].dtype == np.float32

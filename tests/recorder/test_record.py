@@ -171,3 +171,25 @@ def test_what_is_wrong_gets_one_message(here):
     (here / "feeds/recording.json").write_text(json.dumps(index))
     shutil.rmtree("feeds/arrays")
     assert "Copy the whole recording" in refusal("--onnx_path", "m.onnx", "-d", "feeds")
+
+
+def test_the_workers_of_a_pool_lose_no_call():
+    record("""
+        import multiprocessing
+        def work(value):
+            s.run(None, {"x": x(value)})
+        with multiprocessing.Pool(1) as pool:
+            pool.map(work, range(100))""")
+    assert 99 in values()
+
+
+def test_two_runs_may_record_into_one_folder_and_the_applications_files_stay(here):
+    running = session("m.onnx")
+    with autocast.record("feeds"):
+        running.run(None, {"x": np.full((1, 16), 1, np.float32)})
+        record("s.run(None, {'x': x(2)})")
+        running.run(None, {"x": np.full((1, 16), 3, np.float32)})
+    assert sorted(values()) == [1, 2, 3]
+    with autocast.record("out"):
+        (here / "out/results.csv").write_text("mine")
+    assert os.listdir("out") == ["results.csv"]

@@ -95,7 +95,19 @@ def test_drift_shows_and_the_search_removes_it():
     assert autocast.compare(model, autocast.convert(model, {"x": x}), {"x": x}).passed
 
 
-def test_a_limit_on_verified_feeds_takes_whole_runs():
-    checked = autocast.convert(decoder(), np.arange(24).reshape(6, 4), steps=3, verify_samples=8).report.to_dict()
+def test_a_quiet_clip_after_a_long_one_is_verified_too():
+    model = stream()
+    checked = autocast.convert(model, [rows(300), rows(10, scale=0.01)], verify_samples=64).report.to_dict()
     verified = [entry["feed"] for entry in checked["verification"]["feeds"]]
-    assert [feed % 4 for feed in verified] == [0, 1, 2, 3] * 2
+    assert len(verified) == 64 and {299, 309} <= set(verified) and checked["verification"]["longest_run"] >= 22
+
+
+def test_data_that_has_the_state_only_in_part_is_refused():
+    with pytest.raises(autocast.CalibrationDataError, match="has the state 'state', but"):
+        autocast.convert(stream(), [rows(2), {**rows(2), "state": rows(2)["x"]}])
+
+
+def test_integer_audio_is_no_prompt():
+    text = """g (int16[1,T] pcm, float[1,1] state) => (float[1,T] y, float[1,1] state_out) {
+        x = Cast <to = 1> (pcm)  y = Add (x, state)  state_out = Tanh (state) }"""
+    assert [feed["pcm"].tolist() for feed in feeds_of(parse(text), np.int16([[1, 2], [3, 4]]))] == [[[1, 2]], [[3, 4]]]

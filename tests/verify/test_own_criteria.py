@@ -153,3 +153,10 @@ def test_a_forced_interface_is_16_bit_where_a_rule_only_feared_for_it(caplog):
 def test_a_forced_interface_that_overflows_is_an_error(verify_samples):
     with pytest.raises(ToleranceError, match="force_io_types"):
         autocast.convert(LARGE, rows(scale=1e6), force_io_types=True, verify_samples=verify_samples)
+
+
+def test_a_metric_with_the_wrong_sign_or_sense_is_pointed_out(caplog):
+    autocast.convert(dense(), rows(), metric=lambda *_: -5.0)
+    assert "check its sign" in caplog.text
+    with pytest.raises(autocast.ToleranceError, match="0 for equal outputs"):
+        autocast.convert(dense(), rows(), metric=lambda *_: 1.0)

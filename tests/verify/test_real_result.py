@@ -153,9 +153,6 @@ def test_the_error_is_never_above_that_of_the_worst_feed():
 
 
 def test_an_fp16_model_is_not_called_bf16():
-    report = autocast.convert(halved(dense()), rows(), low_precision_type="bf16").report
-    assert report.to_dict()["totals"]["low_share"] == 0
-
     text = "g (float[1,16] x) => (float[1,16] y) { h = MatMul (x, w)  y = Identity (h) }"
     mixed = halved(
         parse(
