@@ -108,8 +108,10 @@ def downstream(
     nodes: dict[Node, T] = {}
 
     def transfer(node: Node, labels: Mapping[str, T]) -> dict[str, T]:
+        if not passes(node):
+            return {}
         reached = [value for value in _connected_inputs(graph, node, along) if value in labels]
-        if not reached or not passes(node):
+        if not reached:
             return {}
         label = nodes.setdefault(node, labels[reached[0]])
         return dict.fromkeys(filter(None, node.outputs), label)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from autocast.analysis.dataflow import Along, downstream, unlabelled, upstream
+from autocast.analysis.memo import once_per_graph
 from autocast.base import syntax
 from autocast.base.errors import UsageError, listing, suggestion
 from autocast.base.precision import FLOAT
@@ -127,9 +128,11 @@ def _same_rank(graph: Graph, first: str, second: str) -> bool:
 
 def _successors(graph: Graph, name: str) -> list[str]:
     """The outputs that hold this input with more appended, or the state that an operator makes of it."""
-    copies = downstream(graph, unlabelled([name]), _passes_values, Along.DATA).values
     shape = graph.shape(name) or ()
     can_grow = not all(isinstance(size, int) for size in shape[1:])
+    if not can_grow and not _stateful_operators(graph):
+        return []
+    copies = downstream(graph, unlabelled([name]), _passes_values, Along.DATA).values
     updated: list[str] = []
     for value in copies:
         for node, position in graph.uses(value):
@@ -139,6 +142,11 @@ def _successors(graph: Graph, name: str) -> list[str]:
                 updated += node.outputs
     reached = downstream(graph, unlabelled(filter(None, updated)), _passes_values, Along.DATA).values
     return sorted(output for output in set(graph.floats(graph.outputs)) if output in reached)
+
+
+@once_per_graph
+def _stateful_operators(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.operator.states]
 
 
 def _passes_values(node: Node) -> bool:

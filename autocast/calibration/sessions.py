@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +16,7 @@ from onnx import ModelProto
 from autocast.base.errors import RunError
 from autocast.data.inputs import Feed
 from autocast.ir import protos, save
-from autocast.ir.operators import operator
+from autocast.ir.operators import HEAVY, Effect, operator
 from autocast.ir.weights import Weights
 from autocast.runtime.providers import CPU, Backend
 from autocast.runtime.schemas import signature
@@ -30,8 +31,10 @@ _PLUGIN_DOMAIN = "trt.plugins"
 _CONCURRENT_RUNS = 2
 # Packing weights for the CPU copies them, and pays off only over several runs.
 _FEWEST_RUNS_TO_PACK, _MOST_BYTES_TO_PACK = 8, 1 << 30
-# The optimiser's time grows faster than the graph, and beyond this it costs more than it saves.
-_MOST_NODES_TO_OPTIMISE = 20_000
+# The optimiser's time grows faster than the graph. From the first size it pays off only over many runs, or where it
+# folds a large weight, and from the second never.
+_MANY_NODES, _MOST_NODES_TO_OPTIMISE = 2500, 20_000
+_MANY_RUNS, _LARGE_WEIGHT = 200, 1 << 20
 
 
 class LoadedModel:
@@ -73,6 +76,17 @@ def with_plugin_domain(model: ModelProto) -> ModelProto:
     return model
 
 
+def _is_worth_optimising(model: ModelProto, nodes: int, feeds: int) -> bool:
+    if nodes > _MOST_NODES_TO_OPTIMISE:
+        return False
+    if nodes <= _MANY_NODES or feeds >= _MANY_RUNS:
+        return True
+    tensors = [tensor for scope in protos.scopes(model.graph) for tensor in scope.initializer]
+    large = {tensor.name for tensor in tensors if math.prod(tensor.dims) >= _LARGE_WEIGHT}
+    consumers = [node for node in protos.all_nodes(model) if not large.isdisjoint(node.input)]
+    return any(operator(node.op_type).effect not in {*HEAVY, Effect.SELECT} for node in consumers)
+
+
 @contextmanager
 def on_runtime(model: ModelProto, weights: Weights, backend: Backend, feeds: int = 1) -> Iterator[LoadedModel]:
     """Load a model in ONNX Runtime. ``feeds`` is how many are going to be run in a row."""
@@ -84,8 +98,9 @@ def on_runtime(model: ModelProto, weights: Weights, backend: Backend, feeds: int
     is_random = any(operator(op).is_random for op in set(ops))
     is_parallel = feeds > 1 and backend.providers == (CPU,) and not is_random
     tuning = Tuning(
-        optimise=len(ops) <= _MOST_NODES_TO_OPTIMISE and not backend.unoptimised,
+        optimise=not backend.unoptimised and _is_worth_optimising(model, len(ops), feeds),
         pack=feeds >= _FEWEST_RUNS_TO_PACK and save.bytes_on_disk(model, weights) <= _MOST_BYTES_TO_PACK,
+        pool_memory=feeds > 1,
         concurrent_runs=_CONCURRENT_RUNS if is_parallel else 1,
     )
     with closing(Session(*save.for_runtime(model, weights), backend, tuning)) as session:

@@ -6,7 +6,8 @@ import math
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Literal
@@ -124,12 +125,30 @@ def spooled(values: Array, spool: Spool) -> Column:
     return OnDisk(Header(values.shape, values.dtype), path, offset, spool)
 
 
+class SharedFile:
+    """A file that is opened once for all its columns. Opening reads its list of arrays, which may be long."""
+
+    def __init__(self, opener: Callable[[], AbstractContextManager[Any]]) -> None:
+        self._opener = opener
+        self._stack = ExitStack()
+        self._handle: Any = None
+
+    def get(self) -> Any:
+        if self._handle is None:
+            self._handle = self._stack.enter_context(self._opener())
+        return self._handle
+
+    def close(self) -> None:
+        self._stack.close()
+        self._handle = None
+
+
 class Compressed(Column):
     """A compressed member of a zip archive. It streams by rows, or is unpacked where it cannot."""
 
-    def __init__(self, header: Header, path: Path, member: str, offset: int, spool: Spool) -> None:
+    def __init__(self, header: Header, archive: SharedFile, member: str, offset: int, spool: Spool) -> None:
         super().__init__(header)
-        self._path = path
+        self._archive = archive
         self._member = member
         self._offset = offset  # of the values, within the member
         self._spool = spool
@@ -140,9 +159,9 @@ class Compressed(Column):
         if self._unpacked is not None:
             return self._unpacked.read(rows, axis)
         if self._stream is None:
-            with zipfile.ZipFile(self._path) as archive:
-                self._stream = archive.open(self._member)  # it keeps the file open by itself
+            self._stream = self._archive.get().open(self._member)
         stream = self._stream
+        assert stream is not None
         if _is_contiguous(self.header, rows, axis):
             return _read_contiguous(stream, self._offset, self.header, rows, axis)
         stream.seek(self._offset)
@@ -154,3 +173,4 @@ class Compressed(Column):
         if self._stream is not None:
             self._stream.close()
             self._stream = None
+        self._archive.close()

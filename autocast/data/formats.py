@@ -20,11 +20,11 @@ from onnx import numpy_helper
 from autocast.base.errors import AutocastError, CalibrationDataError, brief
 from autocast.base.files import Spool
 from autocast.data import npy
-from autocast.data.columns import READ_ERRORS, Column, Header, Source, select, spooled
+from autocast.data.columns import READ_ERRORS, Column, Header, SharedFile, Source, select, spooled
 from autocast.data.inputs import Input, inputs_of
 from autocast.data.recordings import is_index, read_recording
 from autocast.ir.graph import Graph
-from autocast.ir.weights import Array
+from autocast.ir.weights import CHUNK_BYTES, Array
 from autocast.options import Options
 
 MAX_JSON_BYTES = 512 << 20
@@ -72,18 +72,23 @@ def _npz(path: Path, context: Context) -> Iterator[Source]:
 
 
 class _Safetensor(Column):
-    def __init__(self, header: Header, path: Path, name: str) -> None:
+    def __init__(self, header: Header, file: SharedFile, name: str) -> None:
         super().__init__(header)
-        self._path = path
+        self._file = file
         self._name = name
 
     def read(self, rows: slice | None = None, axis: int = 0) -> Array:
-        from safetensors import safe_open
+        file = self._file.get()
+        if rows is None or not self.header.bytes:
+            values = file.get_tensor(self._name)[select(rows, axis)]
+        else:
+            values = file.get_slice(self._name)[select(rows, axis)]
+        if self.header.bytes > CHUNK_BYTES:
+            self.close()  # the file is mapped, and the pages that were read must not add up
+        return np.asarray(values)
 
-        with safe_open(self._path, "numpy") as file:
-            if rows is None or not self.header.bytes:
-                return np.asarray(file.get_tensor(self._name)[select(rows, axis)])
-            return np.asarray(file.get_slice(self._name)[select(rows, axis)])
+    def close(self) -> None:
+        self._file.close()
 
 
 def _safetensors_dtype(code: str, path: Path) -> np.dtype[Any]:
@@ -101,13 +106,14 @@ def _safetensors(path: Path, _: Context) -> Iterator[Source]:
     from safetensors import SafetensorError, safe_open
 
     columns: dict[str | int, Column] = {}
+    shared = SharedFile(lambda: safe_open(path, "numpy"))
     try:
         with safe_open(path, "numpy") as file:
             for name in file.keys():  # noqa: SIM118
                 tensor = file.get_slice(name)
                 dtype = _safetensors_dtype(tensor.get_dtype(), path)
                 header = Header(tuple(tensor.get_shape()), dtype)
-                columns[name] = _Safetensor(header, path, name)
+                columns[name] = _Safetensor(header, shared, name)
     except SafetensorError as error:
         raise ValueError(str(error)) from error
     yield Source(str(path), columns)

@@ -15,7 +15,7 @@ import numpy as np
 
 from autocast.base.errors import CalibrationDataError
 from autocast.base.files import Spool
-from autocast.data.columns import Column, Compressed, Header, OnDisk
+from autocast.data.columns import Column, Compressed, Header, OnDisk, SharedFile
 from autocast.ir.weights import Array
 
 MAX_HEADER_BYTES = 10_000
@@ -82,6 +82,7 @@ def open_npz(path: Path, spool: Spool, is_wanted: Callable[[str], bool]) -> dict
     A member that is not wanted may hold anything. Only its name is kept, for a note or a suggestion.
     """
     columns: dict[str, Column | list[Column]] = {}
+    shared = SharedFile(lambda: zipfile.ZipFile(path))
     with path.open("rb") as file, zipfile.ZipFile(file) as archive:
         for member in archive.infolist():
             name = member.filename
@@ -100,7 +101,7 @@ def open_npz(path: Path, spool: Spool, is_wanted: Callable[[str], bool]) -> dict
             with archive.open(member) as stream:
                 header, offset = read_header(stream, size, f"{path}: '{key}'")
             if is_compressed:
-                columns[key] = Compressed(header, path, name, offset, spool)
+                columns[key] = Compressed(header, shared, name, offset, spool)
             else:
                 columns[key] = OnDisk(header, path, _content_offset(file, member) + offset)
     return columns

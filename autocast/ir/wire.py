@@ -37,6 +37,8 @@ _CHILDREN = {
     "node": {5: "attribute"},  # attribute
     "attribute": {5: "tensor", 6: "graph", 11: "graph"},  # t, g, graphs
 }
+# An attribute with floats, ints or strings holds no tensor, and may have millions of them, each a field.
+_LISTS_OF_AN_ATTRIBUTE = (7, 8, 9)
 
 
 class WireError(ValueError):
@@ -119,6 +121,8 @@ def replace_tensors(
         pieces: list[Sized] = []
         copied_up_to = start
         for field in fields(buffer, start, end):
+            if kind == "attribute" and field.number in _LISTS_OF_AN_ATTRIBUTE:
+                break
             child = _CHILDREN[kind].get(field.number)
             if child is None or field.wire_type != LENGTH_DELIMITED or not matters(field):
                 continue

@@ -19,6 +19,7 @@ _NO_KERNEL = re.compile(r"NOT_IMPLEMENTED|not a registered function/op|No Op reg
 _CPP_LOCATION = re.compile(r"/onnxruntime_src/\S+:\d+ (?:.*?\)(?: const)? (?:\[with .*?\] )?)?")
 _STATUS_PREFIX = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : ")
 _MAX_THREADS = 32
+_WIDENS_WEIGHTS = "FuseFp16InitializerToFp32NodeTransformer"
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
@@ -27,6 +28,7 @@ class Tuning:
     optimise: bool  # whether ONNX Runtime optimises the graph
     pack: bool  # whether it prepacks the weights
     concurrent_runs: int  # how many runs go on at once
+    pool_memory: bool = False  # whether it keeps freed memory for later runs
 
 
 def _cores() -> int:
@@ -57,6 +59,7 @@ def _settings(folder: Path | None, tuning: Tuning) -> Any:
     settings.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     # Planning memory for each new input shape takes time that is quadratic in the probes. DirectML forbids it.
     settings.enable_mem_pattern = False
+    settings.enable_cpu_mem_arena = tuning.pool_memory
     threads = min(_cores(), _MAX_THREADS)
     other_runs = tuning.concurrent_runs - 1  # each of them brings a thread of its own
     settings.intra_op_num_threads = max(threads - other_runs, 1)
@@ -99,11 +102,16 @@ def _load(model: bytes, folder: Path | None, backend: Backend, tuning: Tuning) -
 
 
 def run_with_defaults(model: bytes, folder: Path | None, feed: dict[str, Any], optimise: bool = True) -> None:
-    """Load a model on the CPU as an application would, with none of this module's tuning, and run one feed."""
+    """Load a model with the default optimisations and memory plan, as an application would, and run one feed."""
     ort = onnxruntime()
     settings = ort.SessionOptions()
     settings.log_severity_level = FATAL_ONLY
     settings.intra_op_num_threads = min(_cores(), _MAX_THREADS)
+    # These two copy all the weights, which makes many runs quicker but cannot make one fail.
+    settings.add_session_config_entry("session.disable_prepacking", "1")
+    settings.add_session_config_entry("optimization.disable_specified_optimizers", _WIDENS_WEIGHTS)
+    settings.enable_cpu_mem_arena = False
+    settings.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     if not optimise:
         settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     if folder is not None:

@@ -25,12 +25,12 @@ from autocast.transforms.infer_types import annotate
 
 MAX_DENSE_ELEMENTS = 1 << 28
 _ADDED_OPSET = 13
-# The attributes with which a Constant can hold plain numbers, and the type of those.
+# The attributes with which a Constant can hold plain numbers, with the field and the type of those.
 _PLAIN_CONSTANTS = {
-    "value_float": np.float32,
-    "value_floats": np.float32,
-    "value_int": np.int64,
-    "value_ints": np.int64,
+    "value_float": ("f", np.float32),
+    "value_floats": ("floats", np.float32),
+    "value_int": ("i", np.int64),
+    "value_ints": ("ints", np.int64),
 }
 
 
@@ -117,7 +117,8 @@ def _make_constants_dense(scope: GraphProto, weights: Weights) -> None:
         if form == "sparse_value":
             tensor = _to_dense(attribute(node, form), weights)
         elif form in _PLAIN_CONSTANTS:
-            tensor = _tensor_of(np.array(attribute(node, form), _PLAIN_CONSTANTS[form]), "", weights)
+            field, dtype = _PLAIN_CONSTANTS[form]
+            tensor = _tensor_of(np.array(getattr(node.attribute[0], field), dtype), "", weights)
         else:
             continue
         del node.attribute[:]

@@ -24,12 +24,13 @@ from autocast.ir.editor import Editor
 from autocast.ir.graph import WHOLE_TYPES, Graph
 from autocast.ir.node import Node
 from autocast.ir.operators import WEIGHT
+from autocast.ir.weights import Array
 from autocast.verify.lowering import add_rounding
 
 FIRST_OPSET = 11
 _TABLE_SIZE = 8191  # a prime, so that the noise does not line up with a tensor's rows
 _VARIANCE_OF_A_ROUNDING = 0.045  # relative to the square of the value, in units of the format's largest spacing
-_INT64 = TensorProto.INT64
+_INT64, _BOOL = TensorProto.INT64, TensorProto.BOOL
 
 
 class Accumulation:
@@ -40,6 +41,8 @@ class Accumulation:
         self._seed = seed
         self._signs = ""
         self._feed_offset = ""
+        self._constants: dict[tuple[object, ...], str] = {}
+        self._sizes: dict[tuple[str, int], tuple[str, str]] = {}
 
     def add_noise(
         self, node: Node, inputs: list[str], result: str, precision: Format, terms_per_rounding: int, gain: str | None
@@ -100,24 +103,30 @@ class Accumulation:
             finite = self._add("Clip", 0, flat, self._constant(-1e6), self._constant(1e6))
             scattered = self._add("Sin", 0, self._add("Mul", 0, finite, self._constant(1e3)))
             digest = self._add("Mul", 0, self._add("ReduceL1", 0, scattered), self._constant(1e3))
-            self._feed_offset = self._add("Cast", 0, digest, to=_INT64)
+            self._feed_offset = self._add(
+                "Mod", 0, self._add("Cast", 0, digest, to=_INT64), self._integers([_TABLE_SIZE])
+            )
 
     def _random_signs(self, like: str, node: Node, purpose: str) -> str:
         """A tensor of 1 and -1 with the shape of ``like``: a stretch of the table, repeated as needed."""
         scope = node.scope
         table_size = self._integers([_TABLE_SIZE])
-        own_offset = self._integers([zlib.crc32(f"{node.name} {purpose}".encode())])
-        start = self._add("Mod", scope, self._add("Add", scope, self._feed_offset, own_offset), table_size)
-        # Reshape reads a size of 0 as "as it is", so an empty axis gets one element here, which broadcasts.
-        shape = self._add("Shape", scope, like)
-        is_empty = self._add("Equal", scope, shape, self._integers(0))
-        shape = self._add("Where", scope, is_empty, self._integers(1), shape)
-        count = self._add("ReduceProd", scope, self._add("Concat", scope, shape, self._integers([1]), axis=0))
-
+        own_offset = self._integers([zlib.crc32(f"{node.name} {purpose}".encode()) % _TABLE_SIZE])
+        start = self._add("Add", scope, self._feed_offset, own_offset)
+        shape, count = self._shape_and_count(like, scope)
         end = self._add("Add", scope, start, count)
-        repeats = self._add("Add", scope, self._add("Div", scope, end, table_size), self._integers([1]))
+        repeats = self._add("Div", scope, self._add("Add", scope, end, table_size), table_size)
         stretch = self._add("Slice", scope, self._add("Tile", scope, self._signs, repeats), start, end)
         return self._add("Reshape", scope, stretch, shape)
+
+    def _shape_and_count(self, value: str, scope: int) -> tuple[str, str]:
+        """Reshape reads a size of 0 as "as it is", so an empty axis gets one element here, which broadcasts."""
+        if (value, scope) not in self._sizes:
+            shape = self._add("Shape", scope, value)
+            shape = self._add("Where", scope, self._add("Cast", scope, shape, to=_BOOL), shape, self._integers(1))
+            count = self._add("ReduceProd", scope, self._add("Concat", scope, shape, self._integers([1]), axis=0))
+            self._sizes[value, scope] = shape, count
+        return self._sizes[value, scope]
 
     def _dimension(self, value: str, axis: int, scope: int) -> str:
         size = self._add("Gather", scope, self._add("Shape", scope, value), self._integers(axis))
@@ -132,10 +141,16 @@ class Accumulation:
         return target
 
     def _constant(self, number: float) -> str:
-        return self._editor.add_constant("noise", np.float32(number))
+        return self._shared(np.array(number, np.float32))
 
     def _integers(self, numbers: int | list[int]) -> str:
-        return self._editor.add_constant("noise", np.array(numbers, np.int64))
+        return self._shared(np.array(numbers, np.int64))
+
+    def _shared(self, values: Array) -> str:
+        key = (values.dtype.kind, values.shape, values.tobytes())
+        if key not in self._constants:
+            self._constants[key] = self._editor.add_constant("noise", values)
+        return self._constants[key]
 
     def _add(self, op: str, scope: int, *inputs: str, **attributes: Any) -> str:
         return self._editor.add(op, inputs, self._editor.name("noise"), scope=scope, **attributes)

@@ -9,7 +9,8 @@ import numpy as np
 
 from autocast.ir.weights import Array
 
-_ELEMENTS_AT_ONCE = 1 << 15  # so that the FP64 copy stays in the cache
+_ELEMENTS_AT_ONCE = 1 << 17  # so that the copy stays in the cache
+_LEAST_MEAN_SQUARE = 1e-16
 _LONGEST_SLICED_AXIS = 1 << 18
 
 
@@ -81,6 +82,15 @@ def moments(values: Array, minus: Array | None = None, counted: Array | None = N
     """The moments of ``values - minus``, over the elements that ``counted`` marks."""
     if not values.size:
         return NOTHING
+    # An error needs few digits, so a large one is summed in FP32, unless its squares leave that range.
+    if minus is not None and values.size > _ELEMENTS_AT_ONCE and values.dtype == np.float32:
+        quick = _moments_in(np.float32, values, minus, counted)
+        if _LEAST_MEAN_SQUARE < quick.mean_square < math.inf:
+            return quick
+    return _moments_in(np.float64, values, minus, counted)
+
+
+def _moments_in(dtype: type[np.floating], values: Array, minus: Array | None, counted: Array | None) -> Moments:
     shape = values.shape
     width = shape[-1] if shape else 1
     table = (values.size // width, width)
@@ -98,9 +108,7 @@ def moments(values: Array, minus: Array | None = None, counted: Array | None = N
     with np.errstate(all="ignore"):
         for start in range(0, table[0], step):
             some = slice(start, start + step)
-            block = values[some].astype(np.float64)
-            if minus is not None:
-                block -= minus[some]
+            block = values[some].astype(dtype) if minus is None else np.subtract(values[some], minus[some], dtype=dtype)
             if counted is not None:
                 block[~counted[some]] = 0
             rows.total[some] = np.einsum("ij->i", block)

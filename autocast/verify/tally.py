@@ -19,6 +19,8 @@ from autocast.verify.reference import Reference
 from autocast.verify.verdict import DecisionErrors, Finding, OutputErrors, View
 from autocast.verify.views import ALLOWANCE, allowance, difference, finer_views, relative
 
+_ELEMENTS_AT_ONCE = 1 << 16
+
 
 class OutputTally:
     """With ``is_final`` it also gathers the figures that only the report and the choice of steering feeds need."""
@@ -121,11 +123,18 @@ class OutputTally:
 
 
 def _cosine(first: Array, second: Array) -> float | None:
-    def dot(a: Array, b: Array) -> float:
-        return float(np.einsum("i,i", a, b, dtype=np.float64, casting="same_kind"))
-
-    lengths = math.sqrt(dot(first, first)) * math.sqrt(dot(second, second))
-    return min(dot(first, second) / lengths, 1.0) if lengths else None
+    """From the difference, whose sums keep enough digits in FP32 too."""
+    size = along = error = 0.0
+    dtype = first.dtype if first.size > _ELEMENTS_AT_ONCE and first.dtype == np.float32 else np.dtype(np.float64)
+    with np.errstate(all="ignore"):
+        for start in range(0, first.size, _ELEMENTS_AT_ONCE):
+            wanted = first[start : start + _ELEMENTS_AT_ONCE].astype(dtype, copy=False)
+            off = second[start : start + _ELEMENTS_AT_ONCE] - wanted
+            size += float(np.einsum("i,i", wanted, wanted))
+            along += float(np.einsum("i,i", wanted, off))
+            error += float(np.einsum("i,i", off, off))
+    lengths = math.sqrt(size) * math.sqrt(max(size + 2 * along + error, 0.0))
+    return min((size + along) / lengths, 1.0) if 0 < lengths < math.inf else None
 
 
 class DecisionTally:

@@ -26,7 +26,7 @@ from autocast.verify.reference import Reference
 from autocast.verify.runners import Emulator, Runner, Workload
 from autocast.verify.verdict import Verdict, failed_run
 
-_FEEDS_FOR_AN_ESTIMATE = 3
+_FEEDS_FOR_AN_ESTIMATE = 2
 
 
 class Verifier:
@@ -39,6 +39,7 @@ class Verifier:
         self.criteria = criteria
         self.baseline = Baseline(reference, indices)
         self._has_measured_noise = False
+        self._is_brief = False  # for so few runs that optimising the graph takes longer than they do
 
     def with_criteria(self, criteria: Criteria) -> Verifier:
         other = copy.copy(self)
@@ -83,6 +84,7 @@ class Verifier:
         narrow = copy.copy(self)
         narrow.runner = replace(runner, arithmetic=replace(runner.arithmetic, terms_per_rounding=1))
         narrow.indices = self.indices[:: math.ceil(len(self.indices) / _FEEDS_FOR_AN_ESTIMATE)]
+        narrow._is_brief = True
         verdict = narrow._run_all_feeds(converted)
         return None if verdict.run_failure else verdict.needed_tolerance
 
@@ -93,7 +95,8 @@ class Verifier:
 
     def load(self, graph: Graph, replays: Sequence[Replay]) -> AbstractContextManager[LoadedModel]:
         feeds = (self.feed(index, replays) for index in self.indices)
-        return self.runner.load(graph, Workload(feeds, len(self.indices), self.reference.backend))
+        backend = replace(self.reference.backend, unoptimised=True) if self._is_brief else self.reference.backend
+        return self.runner.load(graph, Workload(feeds, len(self.indices), backend))
 
     def feed(self, index: int, replays: Sequence[Replay]) -> Feed:
         choices = {replay.given: self.reference.choice(index, replay.decision) for replay in replays}

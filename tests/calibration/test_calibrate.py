@@ -122,3 +122,14 @@ def test_the_probes_of_a_loop_never_reduce_over_its_trips():
 
     feeds = [{"x": np.float32([1, -2]), "n": np.array(trips)} for trips in (0, 3)]
     assert autocast.calibrate(parse(text), feeds).to_dict()["ranges"]["next"]["min"] == -16
+
+
+@pytest.mark.parametrize("opset", [13, 18])
+def test_small_tensors_that_share_their_probes_keep_their_own_ranges(opset):
+    body = " ".join(f"x{i + 1} = Add (x{i}, one)" for i in range(1100))
+    model = parse(f"g (float[1,2] x0) => (float[1,2] x1100) <float one = {{1}}> {{ {body} }}", opset=opset)
+    ranges = autocast.calibrate(model, np.float32([[0, 2]])).to_dict()["ranges"]
+    assert all(
+        (ranges[f"x{i}"]["min"], ranges[f"x{i}"]["max"], ranges[f"x{i}"]["mean"]) == (i, i + 2, i + 1)
+        for i in range(1101)
+    )

@@ -4,6 +4,7 @@ import os
 import zipfile
 
 import ml_dtypes
+import zipfile
 import numpy as np
 import onnx
 import pytest
@@ -81,7 +82,8 @@ def test_bf16_data_is_read_from_npz_and_safetensors(tmp_path):
 def test_a_named_script_is_run_with_its_neighbours_importable(tmp_path):
     (tmp_path / "neighbour_of_loader.py").write_text("VALUE = 3")
     (tmp_path / "loader.py").write_text(
-        "import numpy as np\ndef load_data():\n    from neighbour_of_loader import VALUE\n"
+        "import zipfile
+import numpy as np\ndef load_data():\n    from neighbour_of_loader import VALUE\n"
         "    yield {'x': np.full((1, 16), VALUE)}\ndef broken():\n    raise KeyError('no disk')\n"
     )
     assert samples(str(tmp_path / "loader.py")).tolist() == [[3] * 16]
@@ -154,3 +156,13 @@ def test_past_a_limit_the_refusal_needs_no_memory(tmp_path, name, words):
         env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
     )
     assert ended.code == 2 and words in ended.err, ended.err
+
+
+def test_an_archive_is_opened_once_for_all_its_inputs(tmp_path, monkeypatch):
+    names = [f"x{number}" for number in range(20)]
+    model = parse(f"g ({', '.join(f'float[1,2] {name}' for name in names)}) => (float[1,2] y) {{ y = Sum ({', '.join(names)}) }}")
+    np.savez_compressed(tmp_path / "c.npz", **dict.fromkeys(names, np.ones((3, 2))))
+    feeds, opened, original = read_feeds(load_graph(model), tmp_path / "c.npz"), [], zipfile.ZipFile
+    monkeypatch.setattr(zipfile, "ZipFile", lambda path: opened.append(path) or original(path))
+    feeds.check(range(3))
+    assert len(opened) == 1

@@ -7,6 +7,7 @@ from onnx import helper
 
 import autocast
 from autocast import ModelError
+from autocast.transforms.normalize import load_graph
 from tests.support.commands import refusal
 from tests.support.models import dense, parse, rows, write_dense
 
@@ -134,3 +135,11 @@ def test_a_source_that_changes_before_saving_is_noticed(tmp_path):
     with pytest.raises(ModelError, match="has changed"):
         result.save(tmp_path / "out.onnx")
     assert not (tmp_path / "out.onnx").exists()
+
+
+def test_a_weight_in_value_floats_leaves_the_proto_as_one_in_a_tensor_does(tmp_path):
+    model = parse("g (float[2000] x) => (float[2000] y) { w = Constant <value_floats = [1.0]> ()  y = Mul (x, w) }")
+    model.graph.node[0].attribute[0].floats[:] = range(2000)
+    onnx.save(model, tmp_path / "m.onnx")
+    graph = load_graph(tmp_path / "m.onnx")
+    assert graph.proto.ByteSize() < 1000 and next(graph.weights.chunks(graph.constants["w"]))[1999] == 1999
