@@ -4,7 +4,6 @@ import os
 import zipfile
 
 import ml_dtypes
-import zipfile
 import numpy as np
 import onnx
 import pytest
@@ -15,7 +14,7 @@ from autocast import CalibrationDataError
 from autocast.transforms.normalize import load_graph
 from tests.data import forms
 from tests.support.commands import process
-from tests.support.models import dense, measure, read_feeds, rows
+from tests.support.models import dense, measure, parse, read_feeds, rows
 
 ACCEPTED = [name for name, form in forms.FORMS.items() if not form.refusal_names]
 REFUSED = [name for name, form in forms.FORMS.items() if form.refusal_names]
@@ -82,8 +81,7 @@ def test_bf16_data_is_read_from_npz_and_safetensors(tmp_path):
 def test_a_named_script_is_run_with_its_neighbours_importable(tmp_path):
     (tmp_path / "neighbour_of_loader.py").write_text("VALUE = 3")
     (tmp_path / "loader.py").write_text(
-        "import zipfile
-import numpy as np\ndef load_data():\n    from neighbour_of_loader import VALUE\n"
+        "import numpy as np\ndef load_data():\n    from neighbour_of_loader import VALUE\n"
         "    yield {'x': np.full((1, 16), VALUE)}\ndef broken():\n    raise KeyError('no disk')\n"
     )
     assert samples(str(tmp_path / "loader.py")).tolist() == [[3] * 16]
@@ -160,7 +158,9 @@ def test_past_a_limit_the_refusal_needs_no_memory(tmp_path, name, words):
 
 def test_an_archive_is_opened_once_for_all_its_inputs(tmp_path, monkeypatch):
     names = [f"x{number}" for number in range(20)]
-    model = parse(f"g ({', '.join(f'float[1,2] {name}' for name in names)}) => (float[1,2] y) {{ y = Sum ({', '.join(names)}) }}")
+    model = parse(
+        f"g ({', '.join(f'float[1,2] {name}' for name in names)}) => (float[1,2] y) {{ y = Sum ({', '.join(names)}) }}"
+    )
     np.savez_compressed(tmp_path / "c.npz", **dict.fromkeys(names, np.ones((3, 2))))
     feeds, opened, original = read_feeds(load_graph(model), tmp_path / "c.npz"), [], zipfile.ZipFile
     monkeypatch.setattr(zipfile, "ZipFile", lambda path: opened.append(path) or original(path))
