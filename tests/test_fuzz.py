@@ -3,9 +3,11 @@
 FUZZ_EXAMPLES sets how many inputs each test tries.
 """
 
+import copy
 import io
 import json
 import os
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +16,7 @@ import onnx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 from safetensors.numpy import save as safetensors_bytes
 
 import autocast
@@ -22,6 +25,7 @@ from autocast.batch.jobs import KEYS, read_jobs
 from autocast.options import Options
 from autocast.transforms.normalize import load_graph
 from tests.cases import flow
+from tests.data.test_images import PIXELS, taking
 from tests.support.models import SAMPLE, dense, read_feeds, rows
 
 STORED = Path(__file__).parent / "stored"
@@ -97,7 +101,7 @@ def test_model_files(folder, model, edits):
 
 @fuzz
 @given(
-    st.sampled_from(["input_shapes", "val_range", "trt_plugins_precision", "providers", "nodes_to_exclude"]),
+    st.sampled_from(["input_shapes", "val_range", "trt_plugins_precision", "providers", "nodes_to_exclude", "state"]),
     st.text("x:[],-.019e*( fp16nai²", max_size=14),
 )
 def test_flags(flag, text):
@@ -130,3 +134,39 @@ def test_job_files(folder, key, value, edits):
     with suppress(UnicodeError):
         (folder / "jobs.toml").write_bytes(damaged(text.encode(), edits))
     only_our_errors(lambda: read_jobs(folder / "jobs.toml"))
+
+
+@fuzz
+@given(data=st.data())
+def test_recordings(folder, data):
+    shutil.copytree(STORED / "recording-1", folder / "feeds", dirs_exist_ok=True)
+    document = with_one_value_changed(json.loads((folder / "feeds/recording.json").read_text()), data)
+    (folder / "feeds/recording.json").write_text(json.dumps(document))
+    only_our_errors(lambda: read_feeds(load_graph(SAMPLE), folder / "feeds").check([0]))
+
+
+def image_bytes(kind):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(PIXELS).save(saved := io.BytesIO(), kind, exif=exif)
+    return saved.getvalue()
+
+
+@fuzz
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["png", "jpeg"])
+@given(edits=EDITS)
+def test_images(folder, kind, edits):
+    (folder / f"a.{kind}").write_bytes(damaged(image_bytes(kind), edits))
+    only_our_errors(lambda: read_feeds(load_graph(taking()), folder / f"a.{kind}", preprocess="yolo"))
+
+
+@fuzz
+@pytest.mark.filterwarnings("ignore")
+@given(data=st.data(), size=st.sampled_from([8, {"shortest_edge": 8, "longest_edge": 9}, {"height": 8, "width": 9}]))
+def test_processor_files(folder, data, size):
+    config = {"size": copy.copy(size), "crop_pct": 0.9, "resample": 3, "do_center_crop": False, "crop_size": 8}
+    config |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "rescale_factor": 0.1, "image_processor_type": "CLIP"}
+    (folder / "p.json").write_text(json.dumps(with_one_value_changed(config, data)))
+    (folder / "b.png").write_bytes(image_bytes("png"))
+    only_our_errors(lambda: read_feeds(load_graph(taking()), folder / "b.png", preprocess=folder / "p.json").check([0]))

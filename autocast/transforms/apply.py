@@ -15,6 +15,7 @@ from autocast.transforms.clamp import clamp_masks
 from autocast.transforms.fold_biases import fold_integer_biases
 from autocast.transforms.fp32_arithmetic import with_fp32_arithmetic
 from autocast.transforms.insert_casts import insert_casts
+from autocast.transforms.recurrent import separate_casts_from_recurrences
 from autocast.transforms.redundant_casts import without_redundant_casts
 from autocast.transforms.rescale import Rescaled, rescale
 from autocast.transforms.unfuse import block_broken_norms
@@ -45,11 +46,14 @@ def apply(graph: Graph, plan: Plan) -> Applied:
     _require_names(plan, "fp32_arithmetic", plan.fp32_arithmetic, heavy, "product or sum")
     prepared = clamp_masks(graph, plan.masks, options.precision.mask_limit)
 
-    constraints = solve(prepared, options, target_named(options.target))
+    target = target_named(options.target)
+    constraints = solve(prepared, options, target)
     converted = insert_casts(prepared, constraints, plan.fp32, options)
     converted = fold_integer_biases(converted, options.precision.onnx_type)
     converted = without_redundant_casts(converted, options.precision.onnx_type)
     converted = with_fp32_arithmetic(converted, plan.fp32_arithmetic, options.precision)
+    if target.includes_tensorrt:
+        converted = separate_casts_from_recurrences(converted)
     return Applied(rescaled, prepared, constraints, block_broken_norms(converted))
 
 

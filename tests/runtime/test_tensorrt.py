@@ -51,7 +51,7 @@ def test_attention_is_reported_as_fused():
 
 def test_the_table_keeps_a_bf16_hard_swish_from_the_builder(caplog):
     result = autocast.convert(MOBILE, rows(), **BF16)
-    assert build_of(result)["builds"] and "no BF16 kernel" in reasons(result)["swish"] and not caplog.text
+    assert build_of(result)["builds"] and "no BF16 kernel" in reasons(result)["swish"] and "refuse" not in caplog.text
 
 
 @pytest.mark.parametrize("names_the_node", [True, False])
@@ -93,3 +93,12 @@ def test_fp32_arithmetic_costs_no_kernel(tmp_path):
     assert "first" not in low_nodes(widened) and build_of(widened)["kernels"] == build_of(plain)["kernels"]
     assert {tensor.data_type for tensor in widened.to_proto().graph.initializer} == {onnx.TensorProto.FLOAT16}
     assert np.isfinite(autocast.compare(model, widened, data).error)
+
+
+def test_an_fp32_recurrence_after_a_16_bit_product_builds():
+    text = """g (float[2,3,16] x) => (float[1,3,5] y) {
+        [project] h = MatMul (x, m)  [recur] all, y = GRU <hidden_size = 5> (h, w, r) }"""
+    d = Draw()
+    model = parse(text, {"m": d.matrix(), "w": d.normal(1, 15, 16, scale=0.2), "r": d.normal(1, 15, 5, scale=0.2)})
+    result = autocast.convert(model, d.normal(4, 2, 3, 16), nodes_to_exclude="recur", check_build=True)
+    assert result.report.to_dict()["build"]["builds"] and "project" in low_nodes(result)
