@@ -22,7 +22,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--folder", type=Path, default=".benchmarks", help="for environments, models and results")
     parser.add_argument("--parts", nargs="+", choices=_PARTS, default=list(_PARTS))
-    parser.add_argument("--models", nargs="+", choices=peers.MODELS, default=peers.MODELS)
+    parser.add_argument("--models", nargs="+", choices=(*peers.MODELS, *peers.MORE_MODELS), default=peers.MODELS)
     arguments = parser.parse_args()
     space = Workspace(arguments.folder.absolute())
     for part in arguments.parts:

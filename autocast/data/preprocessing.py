@@ -126,7 +126,7 @@ def _geometry(config: stored.Entry) -> Preprocessing:
     size = config["size"]
     if isinstance(size.value, dict) and "shortest_edge" in size.value:
         shortest, longest = size["shortest_edge"], size["longest_edge"] if size.value.get("longest_edge") else None
-    elif isinstance(size.value, int) and processor.startswith(_BY_SHORTER_SIDE):
+    elif isinstance(size.value, int | float) and processor.startswith(_BY_SHORTER_SIDE):
         shortest, longest = size, config["max_size"] if "max_size" in config.value else None
     else:
         return Preprocessing(Fit.STRETCH, _sides(size), crop=crop, filter=resample)
@@ -173,6 +173,7 @@ def _side(entry: stored.Entry) -> int:
 
 
 def _whole(entry: stored.Entry, least: int, most: int) -> int:
-    if not least <= entry.of(int) <= most:
-        entry.refuse(f"must lie between {least} and {most}.")
-    return entry.of(int)
+    number = entry.number()
+    if not number.is_integer() or not least <= number <= most:
+        entry.refuse(f"must be a whole number from {least} to {most}.")
+    return int(number)

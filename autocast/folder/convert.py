@@ -86,12 +86,8 @@ def _convert_each(contents: Contents, shared: FolderData, options: Options, outp
         )
 
     for name in (name for name in requests if name not in parts):
-        why = (
-            f"the data does not fit it ({misfits[name]})"
-            if name in misfits
-            else "it never ran, and no sibling's feeds fit"
-        )
-        warn(f"{name} is converted by the rules alone, and is not verified: {why}.")
+        why = "the data does not fit it" if name in misfits else "it never ran, and no sibling's feeds fit"
+        warn(f"{name} is converted by the rules alone, and is not verified: {why}. {misfits.get(name, '')}".strip())
         request = replace(requests[name], may_run=False, why_no_run=why)
         parts[name] = _Part(request, _convert(request))
     return {name: parts[name] for name in requests}

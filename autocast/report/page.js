@@ -76,14 +76,14 @@ function showVerdict() {
   const kept = nodes.filter((node) => node.precision === "fp32").length;
   const measured = verification?.measured_seconds;
   const figures = [
-    ...(report.speed ?? []).map((s) => [`Estimated speed-up, ${s.runtime}`, `${s.estimated_speedup.toFixed(2)}×`]),
+    ...(report.speed ?? []).map((s) => [`Estimated speed-up, ${s.runtime.replace(/ONNX Runtime's | provider/g, "")}`, `${s.estimated_speedup.toFixed(2)}×`]),
     ...(measured ? [[`Measured speed-up, ${verification.method}`, `${(measured.before / measured.after).toFixed(2)}×`]] : []),
     [`Multiply-adds in ${LOW}`, percent(totals.low_share)],
     ["Nodes in FP32", `${kept.toLocaleString("en")} of ${nodes.length.toLocaleString("en")}`],
     ["Casts", totals.casts.toLocaleString("en")],
     [`Weights, from ${size(totals.weight_bytes.before)}`, size(totals.weight_bytes.after)],
   ];
-  if (report.rescaling) figures.push(["Weights rescaled", Object.keys(report.rescaling.weights).length]);
+  if (Object.keys(report.rescaling?.weights ?? {}).length) figures.push(["Weights rescaled", Object.keys(report.rescaling.weights).length]);
   for (const [label, value] of figures) {
     const card = add(byId("figures"), "div");
     add(card, "dt", label);
@@ -177,6 +177,7 @@ function showRanges() {
     const tip = `${node.name} (${node.op_type}) reaches ${figure(value)}`;
     return { node, value, tip, colour: node.precision === "fp32" ? "fp32" : "low" };
   });
+  byId("layers").hidden = bars.length === 0;
   // A mask near -3e38 would flatten all the rest.
   const highest = bars.reduce((most, bar) => (bar.value < 1e14 ? Math.max(most, bar.value) : most), 1e5);
   const marks = [[limits.largest, `largest ${LOW}`], [limits.smallest_normal, "smallest normal"]];
@@ -205,6 +206,10 @@ function showAccuracy() {
       [output.worst_sample + (output.fault ? `: ${output.fault}` : ""), "text"],
       figure(output.cosine_similarity, 7), percent(output.top1_agreement),
     ]));
+  const { atol, rtol } = report.options;
+  const criteria = [verification.metric ? `the metric ${verification.metric}` : "each view of each output, within its limit"];
+  if (atol != null || rtol != null) criteria.push(`each element, within atol ${JSON.stringify(atol)} or rtol ${JSON.stringify(rtol)}`);
+  byId("criteria").textContent = `The criteria: ${criteria.join("; and ")}.`;
   fillTable("findings", ["View", "Of", "Where", "Error", "Limit"],
     (verification.findings ?? []).slice(0, 8).map((f) => [
       f.view, [f.subject, "name"], [f.detail, "text"], [figure(f.error), Number(f.severity) > 1 ? "fp32" : ""], figure(f.limit),

@@ -51,7 +51,11 @@ def test_attention_is_reported_as_fused():
 
 def test_the_table_keeps_a_bf16_hard_swish_from_the_builder(caplog):
     result = autocast.convert(MOBILE, rows(), **BF16)
-    assert build_of(result)["builds"] and "no BF16 kernel" in reasons(result)["swish"] and "refuse" not in caplog.text
+    assert (
+        build_of(result)["builds"]
+        and "no BF16 kernel" in reasons(result)["swish"]
+        and "fails otherwise" not in caplog.text
+    )
 
 
 @pytest.mark.parametrize("names_the_node", [True, False])
