@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from autocast.ir.check import check
 from autocast.ir.graph import Graph
 from autocast.plan import Plan
 from autocast.policy import overrides
+from autocast.policy.min_cut import load_solver
 from autocast.policy.planner import Planner
 from autocast.report import assemble, engine, verification
 from autocast.report.report import Report
@@ -55,7 +57,9 @@ def convert(request: Request) -> Conversion:
     graph = _at_final_opset(widened, request)
     _check_options(graph, request)
 
-    evidence = gather_evidence(request, criteria)
+    with ThreadPoolExecutor(1) as meanwhile:  # ONNX Runtime loads a model on one core
+        meanwhile.submit(load_solver)
+        evidence = gather_evidence(request, criteria)
     seen = InputStatistics() if evidence.statistics is None else evidence.statistics.inputs
     shapes = profile(source, seen, options.profile_shapes)
     build_check = None if builder is None else BuildCheck(builder, source, shapes)

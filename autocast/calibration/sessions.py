@@ -14,6 +14,7 @@ from typing import Any
 from onnx import ModelProto
 
 from autocast.base.errors import RunError
+from autocast.calibration.transposes import LARGE_WEIGHT, with_fused_transposes
 from autocast.data.inputs import Feed
 from autocast.ir import protos, save
 from autocast.ir.operators import HEAVY, Effect, operator
@@ -34,7 +35,7 @@ _FEWEST_RUNS_TO_PACK, _MOST_BYTES_TO_PACK = 8, 1 << 30
 # The optimiser's time grows faster than the graph. From the first size it pays off only over many runs, or where it
 # folds a large weight, and from the second never.
 _MANY_NODES, _MOST_NODES_TO_OPTIMISE = 2500, 20_000
-_MANY_RUNS, _LARGE_WEIGHT = 200, 1 << 20
+_MANY_RUNS = 200
 
 
 class LoadedModel:
@@ -82,7 +83,7 @@ def _is_worth_optimising(model: ModelProto, nodes: int, feeds: int) -> bool:
     if nodes <= _MANY_NODES or feeds >= _MANY_RUNS:
         return True
     tensors = [tensor for scope in protos.scopes(model.graph) for tensor in scope.initializer]
-    large = {tensor.name for tensor in tensors if math.prod(tensor.dims) >= _LARGE_WEIGHT}
+    large = {tensor.name for tensor in tensors if math.prod(tensor.dims) >= LARGE_WEIGHT}
     consumers = [node for node in protos.all_nodes(model) if not large.isdisjoint(node.input)]
     return any(operator(node.op_type).effect not in {*HEAVY, Effect.SELECT} for node in consumers)
 
@@ -92,14 +93,16 @@ def on_runtime(model: ModelProto, weights: Weights, backend: Backend, feeds: int
     """Load a model in ONNX Runtime. ``feeds`` is how many are going to be run in a row."""
     if any(provider.kind == "trt" for provider in backend.providers):
         model = with_plugin_domain(model)
+    if backend.providers == (CPU,):
+        model = with_fused_transposes(model)
     ops = [node.op_type for node in protos.all_nodes(model)]
-    feeds = 1 if backend.unoptimised else feeds
+    is_tuned = feeds > 1 and not backend.unoptimised
     # A seeded generator moves on with each run, so the runs must keep their order.
     is_random = any(operator(op).is_random for op in set(ops))
-    is_parallel = feeds > 1 and backend.providers == (CPU,) and not is_random
+    is_parallel = is_tuned and backend.providers == (CPU,) and not is_random
     tuning = Tuning(
         optimise=not backend.unoptimised and _is_worth_optimising(model, len(ops), feeds),
-        pack=feeds >= _FEWEST_RUNS_TO_PACK and save.bytes_on_disk(model, weights) <= _MOST_BYTES_TO_PACK,
+        pack=is_tuned and feeds >= _FEWEST_RUNS_TO_PACK and save.bytes_on_disk(model, weights) <= _MOST_BYTES_TO_PACK,
         pool_memory=feeds > 1,
         concurrent_runs=_CONCURRENT_RUNS if is_parallel else 1,
     )

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from importlib import import_module
 
 import numpy as np
-from scipy.sparse import csgraph, csr_array
 
 LOW, FP32 = 0, 1  # the source and the sink
 
 # SciPy's capacities are 32-bit integers.
 _TOTAL_CAPACITY = 1 << 28
 _UNCUTTABLE = 1 << 30
+
+
+def load_solver() -> None:
+    """Import SciPy, which takes long enough to be worth doing while something else goes on."""
+    import_module("scipy.sparse.csgraph")
 
 
 class Network:
@@ -60,6 +65,8 @@ class Network:
         """The smallest FP32 side of a minimum cut."""
         if not self._costs:
             return {FP32}
+        from scipy.sparse import csgraph, csr_array  # see load_solver
+
         tails, heads = np.array(list(self._costs), np.int32).T
         network = csr_array((self._capacities(), (tails, heads)), shape=(self._count, self._count))
         residual = network - csgraph.maximum_flow(network, LOW, FP32).flow

@@ -42,6 +42,7 @@ class Accumulation:
         self._signs = ""
         self._feed_offset = ""
         self._constants: dict[tuple[object, ...], str] = {}
+        self._signed: dict[tuple[str, int], str] = {}
         self._sizes: dict[tuple[str, int], tuple[str, str]] = {}
 
     def add_noise(
@@ -53,7 +54,7 @@ class Accumulation:
         scope = node.scope
         varying = WEIGHT if self._editor.graph.is_foldable(node.inputs[0]) else 0
         operands = inputs[:2]
-        operands[varying] = self._add("Mul", scope, inputs[varying], self._random_signs(inputs[varying], node, "terms"))
+        operands[varying] = self._with_random_signs(inputs[varying], node)
         spread = self._add(node.op, scope, *operands, **_attributes(node))
 
         squares = self._add("Mul", scope, result, result)
@@ -61,8 +62,7 @@ class Accumulation:
         wander = self._add("Sqrt", scope, self._add("Add", scope, twice, self._add("Mul", scope, spread, spread)))
 
         spacing = 2.0 ** (1 - precision.significant_bits)
-        per_term = self._constant(_VARIANCE_OF_A_ROUNDING * spacing**2 / terms_per_rounding / 6)
-        deviation = self._add("Sqrt", scope, self._add("Mul", scope, self._terms(node, inputs), per_term))
+        deviation = self._deviation(node, inputs, _VARIANCE_OF_A_ROUNDING * spacing**2 / terms_per_rounding / 6)
         if gain is not None:
             deviation = self._add("Mul", scope, deviation, gain)
         signed = self._add("Mul", scope, wander, self._random_signs(result, node, "result"))
@@ -77,6 +77,21 @@ class Accumulation:
             count = self._add("Div", scope, self._size(operand, scope), self._size(result, scope))
         total = self._rounded(self._add("Mul", scope, result, count), precision)
         return self._add("Div", scope, total, self._rounded(count, precision))
+
+    def _with_random_signs(self, operand: str, node: Node) -> str:
+        """Nodes that read one operand, as an attention block's three projections do, share this."""
+        key = (operand, node.scope)
+        if key not in self._signed:
+            self._signed[key] = self._add("Mul", node.scope, operand, self._random_signs(operand, node, "terms"))
+        return self._signed[key]
+
+    def _deviation(self, node: Node, inputs: list[str], variance_per_term: float) -> str:
+        """The noise's size, relative to how far the partial sums wander."""
+        weight_shape = self._editor.graph.static_shape(node.inputs[WEIGHT]) or ()
+        if node.op == "MatMul" and len(weight_shape) > 1:
+            return self._constant(math.sqrt(variance_per_term * weight_shape[-2]))  # the commonest case needs no nodes
+        variance = self._add("Mul", node.scope, self._terms(node, inputs), self._constant(variance_per_term))
+        return self._add("Sqrt", node.scope, variance)
 
     def _terms(self, node: Node, inputs: list[str]) -> str:
         """How many terms each result sums, as a scalar."""
