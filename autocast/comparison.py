@@ -31,7 +31,7 @@ def compare(request: Request, converted: Graph) -> Report:
             subject, verification.unverified(evidence.why_unverified, criteria.tolerance), converted
         )
 
-    verdict = verifier.with_load_check(converted, verifier.verify(converted))
+    verdict = verifier.with_load_check(converted, verifier.verify(converted), as_written=True)
     for graph in (original, converted):
         graph.weights.check_unchanged()
     divergence = None

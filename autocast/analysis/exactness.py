@@ -117,6 +117,22 @@ def logged_probabilities(graph: Graph) -> dict[Node, Node]:
     return first | between.nodes | {node: node for node in logs}
 
 
+def inverted_probabilities(graph: Graph) -> dict[Node, Node]:
+    """The nodes from a Sigmoid to a divisor, as in odds or a depth from a disparity, each with that division."""
+
+    def passes(node: Node) -> bool:
+        varying = [value for value in graph.floats(node.inputs) if not graph.is_foldable(value)]
+        return node.effect in _IN_A_LIKELIHOOD - TOTALLING and len(varying) == 1
+
+    sigmoids = [node for node in graph.nodes if node.operator.gives_probabilities and node.effect is Effect.SATURATE]
+    probable = downstream(graph, outputs_of(sigmoids), passes, Along.FLOATS)
+    divisors = {node.inputs[DIVISOR]: node for node in graph.nodes if node.effect is Effect.DIVIDE}
+    divisors |= {node.inputs[0]: node for node in graph.nodes if node.operator.power == -1}
+    sinks = {value: node for value, node in divisors.items() if value in probable.values}
+    on_the_way = {*sigmoids, *probable.nodes}
+    return {node: node for node in sinks.values()} | upstream(graph, sinks, on_the_way.__contains__, Along.FLOATS).nodes
+
+
 def distant_standardizations(graph: Graph, most_deviations: float) -> Iterator[tuple[Node, list[Node]]]:
     """Each subtraction of a fixed mean that lies far outside its fixed deviation, with the nodes that feed it."""
     for division in graph.nodes:

@@ -14,7 +14,7 @@ from autocast.analysis.growth import Growth, growth_factors
 from autocast.analysis.masks import Mask, Sign, find_masks
 from autocast.analysis.ranges import Ranges, complete, weight_ranges
 from autocast.analysis.scales import is_folded_bias
-from autocast.analysis.state import StatePair, state_pairs
+from autocast.analysis.state import Accumulator, StatePair, accumulators, state_pairs
 from autocast.analysis.work import Work
 from autocast.calibration.inputs import Shape
 from autocast.calibration.statistics import Statistics
@@ -80,7 +80,7 @@ class Facts:
     @cached_property
     def growth(self) -> Mapping[str, Growth]:
         """For the values that grow faster than the inputs do, how fast."""
-        return growth_factors(self.graph, self.ranges, self.work)
+        return growth_factors(self.graph, self.ranges, self.work, [total.state for total in self.accumulators])
 
     @cached_property
     def computed(self) -> set[str]:
@@ -95,6 +95,10 @@ class Facts:
     @cached_property
     def states(self) -> list[StatePair]:
         return state_pairs(self.graph, self.options.state)
+
+    @cached_property
+    def accumulators(self) -> list[Accumulator]:
+        return list(accumulators(self.graph, self.states))
 
     @cached_property
     def ranges_with_masks(self) -> Ranges:

@@ -11,6 +11,8 @@ from autocast.ir.graph import Graph
 from autocast.ir.node import Node
 from autocast.ir.operators import DIVISOR, Effect
 
+LONG_SEQUENCE = 32_768
+LARGE_IMAGE = 1 << 20  # pixels, or samples of audio
 _RANGE_LIMIT = 1
 
 
@@ -21,6 +23,13 @@ def positions_needing_digits(graph: Graph) -> dict[Node, Node]:
     sinks = float_inputs_of(graph, consumers)
     before = upstream(graph, sinks, lambda node: any(value in growing for value in node.outputs), Along.FLOATS)
     return {node: node for node in consumers} | before.nodes
+
+
+def most_positions(graph: Graph) -> int:
+    """How many tokens or pixels a product may have to sum over. An image has two axes that may be free."""
+    shapes = (graph.shape(name) or () for name in graph.floats(graph.inputs))
+    is_free = (len(shape) >= 4 and sum(not isinstance(size, int) for size in shape[1:]) >= 2 for shape in shapes)
+    return LARGE_IMAGE if any(is_free) else LONG_SEQUENCE
 
 
 def sums_a_free_axis(graph: Graph, reduction: Node) -> bool:

@@ -13,7 +13,7 @@ from autocast.base.errors import UsageError, listing, suggestion
 from autocast.base.precision import FLOAT
 from autocast.ir.graph import Graph
 from autocast.ir.node import Node
-from autocast.ir.operators import ADDING, CARRY, INPUT, PASSING, Effect
+from autocast.ir.operators import ADDING, BIAS, CARRY, INPUT, PASSING, Effect
 
 # Nothing in a graph says what its caller feeds back, so exporters' naming habits are evidence too.
 _DIRECTION_WORD = re.compile(r"past|present|prev|next|new|input|output|in|out")
@@ -35,6 +35,7 @@ def state_pairs(graph: Graph, given: Sequence[str] = ()) -> list[StatePair]:
     """Key-value caches and recurrent states. ``given`` are the entries of ``--state``."""
     stated = _given_pairs(graph, given)
     named = _pairs_by_name(graph, graph.floats)
+    named = {name: output for name, output in _unnamed_totals(graph).items() if output not in named.values()} | named
     pairs = []
     for name in graph.floats(graph.inputs):
         if name in stated:
@@ -73,22 +74,50 @@ def accumulators(graph: Graph, pairs: Sequence[StatePair]) -> Iterator[Accumulat
     for carry in graph.nodes:
         if carry.op == CARRY and len(carry.inputs) > 1 and graph.enters_subgraph(carry):
             state = carry.outputs[0]
-            cycle = _nodes_between(graph, state, carry.inputs[1:], _within(graph.scope_of[state]))
-            if any(node.effect in ADDING for node in cycle):
+            cycle = _total_between(graph, state, carry.inputs[1:], graph.scope_of[state])
+            if cycle:
                 yield Accumulator(state, [carry, *cycle])
     for pair in pairs:
-        cycle = _nodes_between(graph, pair.input, [pair.output], _within(0))
-        if any(node.effect in ADDING for node in cycle):
+        cycle = _total_between(graph, pair.input, [pair.output], 0)
+        if cycle:
             yield Accumulator(pair.input, [graph.producers[pair.input], *cycle])
 
 
-def _within(scope: int) -> Callable[[Node], bool]:
-    return lambda node: node.effect in _IN_A_TOTAL and node.scope >= scope
+def _total_between(graph: Graph, start: str, ends: Iterable[str], scope: int) -> list[Node]:
+    """The light nodes from ``start`` to ``ends``, if one of them adds to it."""
 
+    def passes(node: Node) -> bool:
+        return _is_in_a_total(graph, node) and node.scope >= scope
 
-def _nodes_between(graph: Graph, start: str, ends: Iterable[str], passes: Callable[[Node], bool]) -> list[Node]:
     after_start = downstream(graph, unlabelled([start]), passes, Along.DATA).nodes
-    return list(upstream(graph, unlabelled(ends), after_start.__contains__, Along.DATA).nodes)
+    between = list(upstream(graph, unlabelled(ends), after_start.__contains__, Along.DATA).nodes)
+    return between if any(node.effect in ADDING or node.op == "Gemm" for node in between) else []
+
+
+def _is_in_a_total(graph: Graph, node: Node) -> bool:
+    """Exporters write ``state + a @ b`` as one Gemm."""
+    is_fused_sum = node.op == "Gemm" and bool(node.input(BIAS)) and not graph.is_foldable(node.inputs[BIAS])
+    return node.effect in _IN_A_TOTAL or is_fused_sum
+
+
+def _unnamed_totals(graph: Graph) -> dict[str, str]:
+    """Inputs that come out again with something added, beside the model's first input and output."""
+    inputs = [name for name in graph.floats(graph.inputs[1:]) if name not in graph.defaults]
+    outputs = graph.floats(graph.outputs[1:])
+    if not inputs or not outputs:
+        return {}
+
+    def keeps_all_of_it(node: Node) -> bool:
+        return node.effect in (Effect.ADD, Effect.VIEW) or (node.op == "Gemm" and _is_in_a_total(graph, node))
+
+    input_of = downstream(graph, {name: name for name in inputs}, keeps_all_of_it, Along.DATA).values
+    found = {}
+    for output in outputs:
+        name = input_of.get(output)
+        is_alike = name is not None and graph.shape(name) is not None and graph.shape(name) == graph.shape(output)
+        if name is not None and is_alike and _total_between(graph, name, [output], 0):
+            found[name] = output
+    return found
 
 
 def _pairs_by_name(graph: Graph, of_the_type: Callable[[Iterable[str]], list[str]]) -> dict[str, str]:

@@ -15,7 +15,7 @@ from onnx import AttributeProto, GraphProto, ModelProto, TensorProto
 from autocast.base.errors import MissingModelError, ModelError, brief
 from autocast.base.files import AnyPath
 from autocast.ir import wire
-from autocast.ir.protos import all_nodes, bodies
+from autocast.ir.protos import all_nodes, all_tensors, bodies
 from autocast.ir.weights import SMALLEST_ON_DISK, Extent, Weights, embed, is_on_disk, numpy_type
 
 ModelSource = AnyPath | ModelProto
@@ -63,6 +63,16 @@ def read_model(source: ModelSource, weights: Weights) -> ModelProto:
             # Of all attributes, only a Constant's value may be external data.
             if node.op_type != "Constant" and attribute.type == AttributeProto.TENSOR and is_on_disk(attribute.t):
                 embed(attribute.t, b"".join(weights.raw(attribute.t)))
+    return model
+
+
+def read_as_written(source: ModelSource, weights: Weights) -> ModelProto:
+    """The same, ready for a runtime without being normalized: sparse tensors and functions hold their own values."""
+    model = read_model(source, weights)
+    mappable = {tensor.external_data[0].value for tensor in all_tensors(model) if is_on_disk(tensor)}
+    for tensor in _tensors_in(model):
+        if is_on_disk(tensor) and tensor.external_data[0].value not in mappable:
+            embed(tensor, b"".join(weights.raw(tensor)))
     return model
 
 

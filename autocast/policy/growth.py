@@ -6,14 +6,13 @@ from collections.abc import Iterator
 
 from autocast.analysis import lengths, levels
 from autocast.analysis.facts import Facts
-from autocast.analysis.growth import LONG_SEQUENCE, reaching_weights
+from autocast.analysis.growth import differences_of_long_sums, reaching_weights
 from autocast.analysis.magnitude import HEADROOM
 from autocast.base.reasons import Heading
 from autocast.ir.node import Node
 from autocast.ir.operators import Effect
 from autocast.policy.pins import Pin, pin
 
-_LARGE_IMAGE = 1 << 20  # pixels
 _USUAL_MEAN = 16  # where none was measured
 
 
@@ -42,7 +41,7 @@ def large_means(facts: Facts) -> Iterator[Pin]:
         if node.effect is not Effect.AVERAGE:
             continue
         is_free = lengths.averages_a_free_axis(facts.graph, node)
-        terms = _LARGE_IMAGE if is_free else facts.work.depth(node) or 1
+        terms = lengths.LARGE_IMAGE if is_free else facts.work.depth(node) or 1
         mean = facts.ranges.get(node.outputs[0])
         largest_term = _USUAL_MEAN if mean is None else mean.peak * HEADROOM
         if terms * max(largest_term, 1) > precision.largest:
@@ -70,11 +69,27 @@ def growing_products(facts: Facts) -> Iterator[Pin]:
     ranges, largest = facts.ranges, facts.options.precision.largest
     grown = {value: growth for value, growth in facts.growth.items() if value in ranges}
     overflowing = {value: growth for value, growth in grown.items() if ranges[value].peak * growth.factor > largest}
-    beyond_help = reaching_weights(facts.graph, grown)
+    beyond_help = reaching_weights(facts.graph, overflowing)
     for node, value in facts.convertible_operands():
         if value in overflowing and node not in beyond_help and not facts.may_overflow_harmlessly(value):
-            detail = f"on larger or longer inputs '{value}' may overflow, through the product '{grown[value].cause}'"
+            detail = f"on larger or longer inputs '{value}' may overflow, through '{grown[value].cause}'"
             yield pin(node, Heading.TOO_LARGE, detail)
+
+
+def cancelling_sums(facts: Facts) -> Iterator[Pin]:
+    """The difference of two long sums lies in digits that they lose as they grow."""
+    for node, subtraction in differences_of_long_sums(facts.graph, facts.growth).items():
+        yield pin(node, Heading.RUNNING_SUM, f"it takes a sum that grows with the input to '{subtraction.name}'")
+
+
+def shrinking_inverses(facts: Facts) -> Iterator[Pin]:
+    """The inverse of a long sum falls below the smallest normal number."""
+    for node, value in facts.convertible_operands():
+        growth, seen = facts.growth.get(value), facts.ranges.get(value)
+        if growth is None or seen is None or growth.with_length >= 1:
+            continue
+        if 0 < seen.mean * growth.with_length < facts.options.precision.smallest_normal:
+            yield pin(node, Heading.TOO_SMALL, f"on longer inputs '{value}' may vanish, through '{growth.cause}'")
 
 
 def shrinking_products(facts: Facts) -> Iterator[Pin]:
@@ -106,4 +121,4 @@ def _may_overflow_when_longer(facts: Facts, node: Node) -> bool:
         return False
     total = facts.ranges.get(node.outputs[0])
     terms = facts.work.depth(node)
-    return total is None or terms is None or total.peak / terms * LONG_SEQUENCE > facts.options.precision.largest
+    return total is None or terms is None or total.peak / terms * lengths.LARGE_IMAGE > facts.options.precision.largest

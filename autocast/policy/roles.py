@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from autocast.analysis import exactness, outputs, state
+from autocast.analysis import exactness, outputs
 from autocast.analysis.dependence import learned_values
 from autocast.analysis.facts import Facts
 from autocast.analysis.lengths import growing_values
@@ -48,9 +48,11 @@ def whole_numbers(facts: Facts) -> Iterator[Pin]:
 
 
 def log_probabilities(facts: Facts) -> Iterator[Pin]:
-    """A confident model's probabilities round to 0 and 1, and their logarithms are then infinite."""
+    """A confident model's probabilities round to 0 and 1, and their logarithms and inverses are then infinite."""
     for node, log in exactness.logged_probabilities(facts.graph).items():
         yield pin(node, Heading.GUARD, f"it takes a probability to the Log '{log.name}'")
+    for node, division in exactness.inverted_probabilities(facts.graph).items():
+        yield pin(node, Heading.GUARD, f"it takes a probability to the divisor of '{division.name}'")
 
 
 def running_sums(facts: Facts) -> Iterator[Pin]:
@@ -60,7 +62,7 @@ def running_sums(facts: Facts) -> Iterator[Pin]:
             yield pin(node, Heading.RUNNING_SUM, f"{node.op} rounds each step")
         elif node.operator.has_narrow_intermediates:
             yield pin(node, Heading.RUNNING_SUM, f"{node.op} would hold its exponentials or squares in 16 bits")
-    for name, nodes in state.accumulators(facts.graph, facts.states):
+    for name, nodes in facts.accumulators:
         yield from pin_all(nodes, Heading.RUNNING_SUM, f"'{name}' adds up from step to step")
 
 

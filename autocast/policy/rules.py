@@ -22,6 +22,8 @@ RULES: tuple[Rule, ...] = (
     limits.too_large,
     growth.possible_overflows,
     growth.growing_products,
+    growth.cancelling_sums,
+    growth.shrinking_inverses,
     growth.shrinking_products,
     growth.flat_inputs,
     limits.too_small,

@@ -17,6 +17,7 @@ _PHRASES = {
     View.SCALE: "the part of '{subject}' that has a scale of its own ({detail}) is off by {error}",
     View.SLICE: "one slice of '{subject}' ({detail}) is off by {error}",
     View.VARIATION: "'{subject}' is off by {error} of its variation ({detail})",
+    View.CHANGE: "'{subject}' is off by {error} of how much it changes from feed to feed",
     View.FLIPS: "'{subject}' {detail}, which is {error} of the rarer outcome",
     View.METRIC: "the metric {subject} is {error}",
 }

@@ -14,6 +14,7 @@ from autocast.base.precision import BFLOAT16, FLOAT16
 from autocast.data.inputs import Feed
 from autocast.ir import protos, save
 from autocast.ir.graph import Graph
+from autocast.ir.load import read_as_written
 from autocast.runtime.session import run_with_defaults
 from autocast.transforms.interface import with_fp32_interface
 
@@ -24,9 +25,10 @@ class LoadCheck:
     why_skipped: str | None = None
 
 
-def load_check(converted: Graph, original: Graph, feed: Feed) -> LoadCheck:
+def load_check(converted: Graph, original: Graph, feed: Feed, as_written: bool = False) -> LoadCheck:
+    """``as_written`` loads the user's own file, because normalizing mends faults such as stale types."""
     try:
-        _run(converted, feed)
+        _run(converted, feed, as_written=as_written)
     except (ModelError, RunError) as error:
         if isinstance(error, NoKernelError) and not _runs(converted, feed, optimise=False):
             return LoadCheck(why_skipped="the CPU provider has no kernels for its types")
@@ -44,9 +46,15 @@ def _runs(graph: Graph, feed: Feed, optimise: bool) -> bool:
     return True
 
 
-def _run(graph: Graph, feed: Feed, optimise: bool = True) -> None:
+def _run(graph: Graph, feed: Feed, optimise: bool = True, as_written: bool = False) -> None:
     if any(graph.types.get(value) == BFLOAT16 for value in (*graph.inputs, *graph.outputs)):
         graph = with_fp32_interface(graph)
+    model = read_as_written(graph.source, graph.weights) if as_written and graph.source is not None else graph.proto
+    run_with_defaults(*save.for_runtime(model, graph.weights), _narrowed(feed, graph), optimise)
+
+
+def _narrowed(feed: Feed, graph: Graph) -> Feed:
+    """The feed, in FP16 where the model takes that."""
     narrowed = dict(feed)
     for name, value in feed.items():
         if protos.innermost(graph.declared[name]).tensor_type.elem_type == FLOAT16:
@@ -54,4 +62,4 @@ def _run(graph: Graph, feed: Feed, optimise: bool = True) -> None:
                 narrowed[name] = (
                     [item.astype(np.float16) for item in value] if isinstance(value, list) else value.astype(np.float16)
                 )
-    run_with_defaults(*save.for_runtime(graph.proto, graph.weights), narrowed, optimise)
+    return narrowed

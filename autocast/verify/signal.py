@@ -16,13 +16,14 @@ import numpy as np
 from autocast.base.precision import FP16
 from autocast.ir.weights import Array
 from autocast.verify.fills import fill_threshold, real_values
-from autocast.verify.moments import NOTHING, Moments, moments
+from autocast.verify.moments import NOTHING, Moments, Sums, moments
 
 _SCALE_GAP = 8  # slices whose sizes differ by this factor, with none between, are of different scales
 _LONGEST_FIELD_AXIS = 1024
 _LONGEST_RECORD = 16  # along such an axis each scale is a quantity of its own, and its offset is no signal
 _NEGLIGIBLE = 1e-3  # of a probability or a score
 _FEWEST_VALUES = 8  # for a statistic that chance does not dominate
+_FEWEST_FEEDS = 4
 _CONSTANT_BELOW = 1e-5  # a variation this small beside the mean is FP32's own noise
 _FINEST_VARIATION = 2.0**-10
 
@@ -43,6 +44,33 @@ class AxisSignal:
     whole: Array  # marks the slices that hold only whole numbers
 
 
+class _Pattern:
+    """What all feeds share, such as a detector's anchors: each element's mean, while the shape stays the same."""
+
+    def __init__(self) -> None:
+        self._total: Array | None = None
+        self._feeds = 0
+
+    def add(self, tensor: Array) -> None:
+        if not self._feeds:
+            self._total = tensor.astype(np.float64)
+        elif self._total is not None and self._total.shape == tensor.shape:
+            self._total += tensor
+        else:
+            self._total = None
+        self._feeds += 1
+
+    def change(self, pooled: Moments) -> float | None:
+        """The variance around the pattern. ``None`` if the feeds are too few, or give the same within rounding."""
+        if self._total is None or self._feeds < _FEWEST_FEEDS or pooled.count < _FEWEST_VALUES:
+            return None
+        flat = self._total.reshape(-1)
+        shared = float(np.einsum("i,i", flat, flat)) / self._feeds
+        variance = (pooled.squares - shared) / pooled.count * self._feeds / (self._feeds - 1)
+        finest = pooled.mean_square * _FINEST_VARIATION**2
+        return max(variance, 4 * finest) if variance > finest else None
+
+
 class Signal:
     """``may_hold_whole_numbers`` says whether the graph passes indices or counts into the tensor."""
 
@@ -53,8 +81,10 @@ class Signal:
         self.may_hold_whole_numbers = may_hold_whole_numbers
         self._zeros = NOTHING  # the moments of flags: 1 where a value is zero
         self._fractions = NOTHING  # and where it is not whole
+        pattern = _Pattern()
         for feed, tensor in tensors:
-            self._add(feed, tensor)
+            self._add(feed, tensor, pattern)
+        self.change = pattern.change(self.pooled)  # the variance from feed to feed, if errors can be held against it
 
     def feed_size(self, feed: int, floor: float = 0.0) -> float:
         """The mean square that one feed's error is measured against: its own, unless that is near zero."""
@@ -89,12 +119,13 @@ class Signal:
         sizes = [feed.mean_square for feed in self.feeds.values() if feed.values]
         return float(np.quantile(sizes, 0.75, method="lower")) if sizes else 0.0
 
-    def _add(self, feed: int, tensor: Array) -> None:
+    def _add(self, feed: int, tensor: Array, pattern: _Pattern) -> None:
         threshold = fill_threshold(tensor)
         real = real_values(tensor, threshold)
         own = moments(tensor, counted=real)
         self.feeds[feed] = FeedSignal(threshold, own.count, own.mean_square)
         self.pooled += own
+        pattern.add(tensor if real is None else np.where(real, tensor, 0))
         self.has_values |= bool(tensor.size)
         zeros = tensor == 0
         if zeros.any():
@@ -106,8 +137,9 @@ class Signal:
         sums = self.pooled.slices[axis]
         overall = self.pooled.mean_square
         non_zero = sums.count - _totals(self._zeros, axis)
-        # A slice with few values, or few that are not zero, may be small by chance.
-        by_chance = overall * 0.25 ** np.clip(non_zero, 0, 64)
+        # A slice with few values, few that are not zero, or only repeats of one, may be small by chance.
+        distinct = non_zero / len(self.feeds) if _only_repeats(sums) else non_zero
+        by_chance = overall * 0.25 ** np.clip(distinct, 0, 64)
         varying = np.maximum(sums.variance, sums.mean_square / 64)
         whole = self.may_hold_whole_numbers & (_totals(self._fractions, axis) == 0) & (non_zero >= 1)
 
@@ -128,6 +160,13 @@ class Signal:
         if len(floored) > _LONGEST_RECORD:
             return size
         return _usable_variance(size - offset, size, count) or size
+
+
+def _only_repeats(sums: Sums) -> bool:
+    """Whether nine in ten of many slices hardly vary, as when all feeds are copies of one sample."""
+    is_live = sums.squares > 0
+    is_varying = sums.variance > sums.mean_square / 32**2
+    return bool(is_live.sum() > _LONGEST_RECORD and is_varying.sum() < is_live.sum() / 10)
 
 
 def _totals(flags: Moments, axis: int) -> Array | float:

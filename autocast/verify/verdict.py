@@ -17,6 +17,7 @@ class View(StrEnum):
     SCALE = "scale"
     SLICE = "slice"
     VARIATION = "variation"
+    CHANGE = "change"
     FLIPS = "flips"
     ELEMENTS = "elements"
     METRIC = "metric"

@@ -63,11 +63,11 @@ class Verifier:
         self.baseline = Baseline(self.reference, self.indices)
         return self._run_all_feeds(converted)
 
-    def with_load_check(self, converted: Graph, verdict: Verdict) -> Verdict:
+    def with_load_check(self, converted: Graph, verdict: Verdict, as_written: bool = False) -> Verdict:
         """The verdict, once the real model has also been loaded with default options and has run a feed."""
         if verdict.run_failure:
             return verdict
-        check = load_check(converted, self.reference.graph, self.reference.feeds[self.indices[0]])
+        check = load_check(converted, self.reference.graph, self.reference.feeds[self.indices[0]], as_written)
         return replace(verdict, run_failure=check.failure, why_not_loaded=check.why_skipped)
 
     def run_failure(self, converted: Graph) -> str | None:

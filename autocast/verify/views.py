@@ -23,10 +23,12 @@ ALLOWANCE = {
     View.FILLS: 2,
     View.WORST_FEED: 10,
     View.FLIPS: 10,
+    View.CHANGE: 10,
     View.SLICE: 16,
 }
 _SLIGHT_AND_CLEAR = (0.005, 0.015)
 _ALLOWANCE_IF_SLIGHT = 8
+_GROSS = 0.4  # such an error hides the change between feeds
 _ROUNDING = 2.0**-7  # the largest relative change that rounding to either format makes
 _MOST_RANGES_SHOWN = 4
 
@@ -44,7 +46,10 @@ def allowance(view: View, error: float) -> float:
 
     Sound models with an offset, as in logits, have several times their overall error against their variation.
     That misleads nobody while it is a fraction of a percent, so such an error is held to a looser multiple.
+    How much an output changes between feeds depends on how alike they are, so only a gross error counts there.
     """
+    if view is View.CHANGE:
+        return ALLOWANCE[view] * max(_GROSS / max(error, 1e-3), 1) ** 3
     if view is View.VARIATION:
         return float(np.interp(error, _SLIGHT_AND_CLEAR, [_ALLOWANCE_IF_SLIGHT, ALLOWANCE[view]]))
     return ALLOWANCE[view]
@@ -83,6 +88,8 @@ def finer_views(errors: Moments, signal: Signal, has_classes: bool) -> Iterator[
         yield Sighting(View.VARIATION, relative(errors.mean_square, signal.variation), "around its mean")
     if has_classes and signal.row_variation is not None:
         yield Sighting(View.VARIATION, relative(errors.row_variance, signal.row_variation), "within each row")
+    if signal.change is not None:
+        yield Sighting(View.CHANGE, relative(errors.mean_square, signal.change), "")
     for axis, axis_signal in signal.axes.items():
         if axis in errors.slices:
             yield from _axis_views(errors, axis, axis_signal)

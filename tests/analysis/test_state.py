@@ -39,3 +39,17 @@ def test_state_is_found_by_its_names(old, new):
 )
 def test_an_input_and_an_output_of_the_same_kind_are_not_state(inputs, outputs):
     assert pairs(inputs, outputs) == []
+
+
+@pytest.mark.parametrize(
+    ("update", "is_state"),
+    [
+        ("c = Add (b, h)", True),
+        ("t = Transpose (h)  c = Gemm (t, h, b)", True),
+        ("c = MatMul (b, h)", False),
+        ("c = Identity (b)", False),
+    ],
+)
+def test_a_total_is_found_without_telling_names(update, is_state):
+    text = f"g (float[8,8] x, float[8,8] b) => (float[8,8] h, float[8,8] c) {{ h = Tanh (x)  {update} }}"
+    assert state_pairs(load_graph(parse(text))) == [("b", "c")] * is_state

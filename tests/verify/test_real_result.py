@@ -40,6 +40,41 @@ def test_every_plan_that_splits_a_norm_gives_a_model_that_loads():
         assert np.isfinite(run(autocast.convert(model, plan=replace(plan, fp32=fp32)).to_proto(), TOKENS)[0]).all()
 
 
+def name_alike(model):
+    for node in model.graph.node:
+        node.name = "node"
+
+
+def declare_stale_type(model):
+    model.graph.value_info.append(onnx.helper.make_tensor_value_info("h", onnx.TensorProto.FLOAT, None))
+
+
+@pytest.mark.parametrize("from_a_file", [False, True])
+@pytest.mark.parametrize(("damage", "words"), [(name_alike, "same node name"), (declare_stale_type, "Type Error")])
+def test_compare_loads_the_model_as_it_is_written(damage, words, from_a_file, tmp_path):
+    converted = halved(dense(64))
+    damage(converted)
+    onnx.save(converted, tmp_path / "m.onnx")
+    report = autocast.compare(dense(64), tmp_path / "m.onnx" if from_a_file else converted, rows(width=64))
+    assert report.passed is False and words in str(report)
+
+
+def test_compare_loads_large_weights_that_are_sparse_or_inside_a_function(tmp_path):
+    values = Draw().matrix(64, 64)
+    model = parse("g (float[1,64] x) => (float[1,64] y) { h = MatMul (x, w)  y = own.Dense (h) }", opset=17)
+    tensors = [onnx.numpy_helper.from_array(array, "w") for array in (values.ravel(), np.arange(values.size))]
+    model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(*tensors, values.shape))
+    body = [
+        onnx.helper.make_node("Constant", [], ["v"], value=onnx.numpy_helper.from_array(values)),
+        onnx.helper.make_node("MatMul", ["a", "v"], ["b"]),
+    ]
+    model.functions.append(onnx.helper.make_function("own", "Dense", ["a"], ["b"], body, model.opset_import[:1]))
+    model.opset_import.add(domain="own", version=1)
+    onnx.save(model, tmp_path / "m.onnx")
+    report = autocast.compare(model, tmp_path / "m.onnx", rows(width=64))
+    assert report.passed and report.to_dict()["verification"]["not_loaded"] is None
+
+
 def test_compare_fails_a_model_that_onnx_runtime_cannot_load():
     model = parse(NORM, WEIGHTS, opset=17)
     split_norm = autocast.convert(model, TOKENS, op_types_to_exclude=["Mul"], op_types_to_include=["MatMul"]).to_proto()

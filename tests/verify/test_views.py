@@ -66,6 +66,37 @@ def test_a_forecast_with_a_large_level_keeps_its_swing(level):
     assert relative_error(want[:, 0] - 1013, got[:, 0] - 1013) <= 0.02
 
 
+def anchored(side):
+    """Boxes of 12 pixels that move by a few around fixed anchors."""
+    d = Draw()
+    text = "g (float[1,200,16] x) => (float[1,200,4] y) { [dense] h = MatMul (x, w)  y = Add (h, anchors) }"
+    corners = d.uniform(0, side, 1, 200, 2)
+    weights = {"w": d.matrix(16, 4, 2), "anchors": np.concatenate([corners, corners + 12], -1)}
+    return parse(text, weights), {"x": d.normal(8, 200, 16)}, weights["anchors"]
+
+
+def test_a_model_that_gives_only_its_anchors_fails():
+    model, data, _ = anchored(640)
+    report = broken(model, data, w=np.zeros((16, 4)))
+    assert worst_finding(report)["view"] == "change" and "from feed to feed" in str(report)
+
+
+def test_small_boxes_in_a_large_frame_keep_their_movement():
+    model, data, anchors = anchored(1280)
+    want, got = convert(model, data, low_precision_type="bf16")
+    assert relative_error(want - anchors, got - anchors) < 0.1
+
+
+@pytest.mark.parametrize("jitter", [0, 1e-6, 1e-4, 1e-3, 1e-2, 0.1])
+def test_feeds_that_are_nearly_alike_do_not_cost_a_sound_model_its_16_bits(jitter):
+    d = Draw()
+    text = "g (float[1,64] x) => (float[1,64] y) { [dense] h = MatMul (x, w)  a = Relu (h)  [last] y = MatMul (a, v) }"
+    model = parse(text, {"w": d.matrix(64, 64), "v": d.matrix(64, 64)})
+    assert {"dense", "last"} <= low_nodes(
+        autocast.convert(model, {"x": d.normal(1, 64) + d.normal(16, 64, scale=jitter)})
+    )
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_a_regression_that_passes_through_zero_stays_in_16_bits(seed):
     d = Draw(seed)
