@@ -35,7 +35,6 @@ def state_pairs(graph: Graph, given: Sequence[str] = ()) -> list[StatePair]:
     """Key-value caches and recurrent states. ``given`` are the entries of ``--state``."""
     stated = _given_pairs(graph, given)
     named = _pairs_by_name(graph, graph.floats)
-    named = {name: output for name, output in _unnamed_totals(graph).items() if output not in named.values()} | named
     pairs = []
     for name in graph.floats(graph.inputs):
         if name in stated:
@@ -98,26 +97,6 @@ def _is_in_a_total(graph: Graph, node: Node) -> bool:
     """Exporters write ``state + a @ b`` as one Gemm."""
     is_fused_sum = node.op == "Gemm" and bool(node.input(BIAS)) and not graph.is_foldable(node.inputs[BIAS])
     return node.effect in _IN_A_TOTAL or is_fused_sum
-
-
-def _unnamed_totals(graph: Graph) -> dict[str, str]:
-    """Inputs that come out again with something added, beside the model's first input and output."""
-    inputs = [name for name in graph.floats(graph.inputs[1:]) if name not in graph.defaults]
-    outputs = graph.floats(graph.outputs[1:])
-    if not inputs or not outputs:
-        return {}
-
-    def keeps_all_of_it(node: Node) -> bool:
-        return node.effect in (Effect.ADD, Effect.VIEW) or (node.op == "Gemm" and _is_in_a_total(graph, node))
-
-    input_of = downstream(graph, {name: name for name in inputs}, keeps_all_of_it, Along.DATA).values
-    found = {}
-    for output in outputs:
-        name = input_of.get(output)
-        is_alike = name is not None and graph.shape(name) is not None and graph.shape(name) == graph.shape(output)
-        if name is not None and is_alike and _total_between(graph, name, [output], 0):
-            found[name] = output
-    return found
 
 
 def _pairs_by_name(graph: Graph, of_the_type: Callable[[Iterable[str]], list[str]]) -> dict[str, str]:

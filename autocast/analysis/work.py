@@ -126,14 +126,15 @@ class Work:
         return [_at(sizes, axis) for axis in axes]
 
     def _contracted_sizes(self, einsum: Node) -> Sizes:
-        terms, _, result = einsum.attribute("equation").decode().replace(" ", "").partition("->")
+        terms, arrow, result = einsum.attribute("equation").decode().replace(" ", "").partition("->")
         by_letter: dict[str, int | None] = {}
         for term, value in zip(terms.split(","), einsum.inputs, strict=False):
             sizes = self._sizes(value)
             leading, _, trailing = term.partition("...")
             by_letter.update(zip(leading, sizes, strict=False))
             by_letter.update(zip(reversed(trailing), reversed(sizes), strict=False))
-        return [size for letter, size in by_letter.items() if letter not in result and terms.count(letter) > 1]
+        summed = [letter for letter in by_letter if letter not in result and (arrow or terms.count(letter) > 1)]
+        return [by_letter[letter] for letter in summed]
 
 
 def reduced_axes(graph: Graph, reduction: Node) -> list[int] | None:

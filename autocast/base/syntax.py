@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from autocast.base.errors import UsageError, suggestion
@@ -96,6 +97,12 @@ def parse_shapes(entries: Iterable[str], flag: str = "--input_shapes") -> dict[s
             raise UsageError(f"{flag}: cannot read '{entry}'. Write 'name:[1,3,224,224]'.") from None
         shapes[name] = shape
     return shapes
+
+
+def shape_for(name: str, shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, ...] | None:
+    """The shape that is given for an input, by its name or else by the first wildcard that matches."""
+    matching = (shape for pattern, shape in shapes.items() if fnmatchcase(name, pattern))
+    return shapes[name] if name in shapes else next(matching, None)
 
 
 def parse_ranges(entries: Iterable[str]) -> dict[str, tuple[float, float]]:

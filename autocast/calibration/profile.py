@@ -115,6 +115,7 @@ def _with_shared_dimensions(
     for name, shape in extra:
         for symbol, size in _named_sizes(graph, name, shape):
             sizes.setdefault(symbol, []).append(size)
+    _add_sums(graph, ranges, sizes)
     widened = {}
     for name, own in ranges.items():
         least, most = list(own.min), list(own.max)
@@ -124,6 +125,20 @@ def _with_shared_dimensions(
                 most[axis] = max(most[axis], *sizes[dimension])
         widened[name] = ShapeRange(tuple(least), own.opt, tuple(most))
     return widened
+
+
+def _add_sums(graph: Graph, ranges: Mapping[str, ShapeRange], sizes: dict[str, list[int]]) -> None:
+    """Add the sizes of axes with names such as "past_length + length", where one of the terms was widened."""
+    largest: dict[str, int] = {}
+    for name, own in ranges.items():
+        for symbol, size in _named_sizes(graph, name, own.max):
+            largest[symbol] = max(size, largest.get(symbol, 0), *sizes.get(symbol, ()))
+    for symbol in largest:
+        terms = [term.strip() for term in symbol.split("+")]
+        is_known = all(term in largest or term.isdecimal() for term in terms)
+        if len(terms) > 1 and is_known and any(term in sizes for term in terms):
+            total = sum(int(term) if term.isdecimal() else largest[term] for term in terms)
+            sizes.setdefault(symbol, []).append(total)
 
 
 def _named_sizes(graph: Graph, name: str, shape: Shape) -> Iterator[tuple[str, int]]:

@@ -250,7 +250,8 @@ def _match_inputs(source: Source, inputs: Sequence[Input]) -> Columns:
         if not fits:
             raise CalibrationDataError(
                 f"{source.label}: it holds {len(positions)} unnamed array(s), but the model takes "
-                f"{listing(required, _MAX_NAMES_LISTED)}. Name them, as in np.savez(file, name=array)."
+                f"{listing(required, _MAX_NAMES_LISTED)}. Name them, as in np.savez(file, name=array). "
+                "If an input is a state, name its output with --state."
             )
         for name, position in zip(missing, positions, strict=True):
             columns[name] = source.columns[position]

@@ -51,7 +51,7 @@ def read_images(files: Sequence[Path], context: Context) -> Iterator[Source]:
     from autocast.data.pixels import read_pixels
 
     spec = _image_input(context)
-    layout = _layout(spec, syntax.parse_shapes(context.options.input_shapes).get(spec.name))
+    layout = _layout(spec, syntax.shape_for(spec.name, syntax.parse_shapes(context.options.input_shapes)))
     steps = preprocessing_named(name)
     if layout.size is None and not steps.has_own_size:
         raise _ask_for_a_shape(spec, "a size")

@@ -30,7 +30,8 @@ _BY_SHORTER_SIDE = (
 )
 # These give the same arrays as Hugging Face's own code.
 _COMPARED = ("Beit", "Bit", "Blip", "CLIP", "ConvNext", "DeiT", "Detr", "MobileNet", "MobileViT", "Siglip", "ViT")
-_KNOWN_STEPS = {"do_resize", "do_center_crop", "do_rescale", "do_normalize", "do_flip_channel_order", "do_pad"}
+_FLIPS = ("do_flip_channel_order", "do_flip_channels")  # the second is in older files
+_KNOWN_STEPS = {"do_resize", "do_center_crop", "do_rescale", "do_normalize", "do_pad", *_FLIPS}
 _HARMLESS_STEPS = {"do_convert_rgb", "do_convert_annotations", "do_reduce_labels"}
 
 
@@ -123,6 +124,8 @@ def _geometry(config: stored.Entry) -> Preprocessing:
     usual_filter = _BICUBIC if processor.startswith(("Bit", "CLIP")) else _BILINEAR
     resample = _whole(config["resample"], 0, _LAST_FILTER) if "resample" in config.value else usual_filter
 
+    if "size" not in config.value:
+        config.refuse("gives no 'size' to resize to. Run the processor yourself, and save its arrays as .npz.")
     size = config["size"]
     if isinstance(size.value, dict) and "shortest_edge" in size.value:
         shortest, longest = size["shortest_edge"], size["longest_edge"] if size.value.get("longest_edge") else None
@@ -143,7 +146,7 @@ def _geometry(config: stored.Entry) -> Preprocessing:
 
 
 def _with_normalisation(geometry: Preprocessing, config: stored.Entry) -> Preprocessing:
-    changes: dict[str, Any] = {"is_bgr": _says(config, "do_flip_channel_order", False)}
+    changes: dict[str, Any] = {"is_bgr": any(_says(config, key, False) for key in _FLIPS)}
     if _says(config, "do_rescale", True):
         changes["scale"] = config["rescale_factor"].number() if "rescale_factor" in config.value else 1 / 255
     if _says(config, "do_normalize", "image_mean" in config.value):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -61,6 +61,12 @@ class Recording:
             if has_the_interface and (model.name == name or not model.name or not name):
                 alike.append(digest)
         return alike[0] if len(alike) == 1 else None
+
+    def find_parts(self, models: Mapping[str, Graph]) -> dict[str, str]:
+        """The digest of each part that ran. A part whose bytes were recorded is no other part's stand-in."""
+        own = {name: _identity(graph)[1] for name, graph in models.items()}
+        found = {name: digest for name, graph in models.items() if (digest := self.find(graph))}
+        return {name: digest for name, digest in found.items() if digest == own[name] or digest not in own.values()}
 
     def sources(self, digest: str) -> Iterator[Source]:
         model = self.index.models[digest]

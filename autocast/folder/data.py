@@ -37,11 +37,7 @@ class FolderData:
         files = data_files(data)
         self._recordings = [Recording.open(file.parent) for file in files if is_index(file)]
         self._is_only_recordings = bool(files) and len(files) == len(self._recordings)
-        # For each recording, the digest of each part that ran.
-        self._digests = [
-            {name: digest for name, graph in models.items() if (digest := recording.find(graph))}
-            for recording in self._recordings
-        ]
+        self._digests = [recording.find_parts(models) for recording in self._recordings]
         self.recorded = {name for digests in self._digests for name in digests}
 
     def links(self) -> Iterator[Link]:

@@ -13,11 +13,16 @@ from autocast.recorder.index import Link
 
 
 def find_links(models: Mapping[str, Graph], seen: Iterable[Link], recorded: Collection[str]) -> list[Link]:
-    """Those that were ``seen``. Where a part never ran, any output whose declared shape fits may be passed on."""
+    """Those that were ``seen``, and those whose declared shapes fit where the recording cannot tell.
+
+    It cannot if a part never ran, or shows no source for an input: a slice of an output is not recognised.
+    """
     links = set(seen)
+    explained = {(link.consumer, link.input) for link in links}
     for producer, consumer in itertools.permutations(models, 2):
-        if producer not in recorded or consumer not in recorded:
-            links.update(_possible_links(models, producer, consumer))
+        did_both_run = producer in recorded and consumer in recorded
+        possible = _possible_links(models, producer, consumer)
+        links.update(link for link in possible if not did_both_run or (consumer, link.input) not in explained)
     return sorted(link for link in links if _types(models, link) == (FLOAT, FLOAT))
 
 

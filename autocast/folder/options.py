@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from typing import Any
 
 from autocast.base import syntax
@@ -28,7 +29,14 @@ def options_of_part(options: Options, graph: Graph, all_parts: Collection[Graph]
             changes[option] = {name: limit for name, limit in limits.items() if name not in foreign_outputs}
     for option in _BY_INPUT:
         entries = getattr(options, option)
-        changes[option] = tuple(entry for entry in entries if entry.rpartition(":")[0] not in foreign_inputs)
+        changes[option] = tuple(
+            entry for entry in entries if _names_one_of(entry, graph.inputs) or not _names_one_of(entry, foreign_inputs)
+        )
     pairs = zip(options.state, syntax.parse_states(options.state, all_outputs), strict=True)
     own = [entry for entry, (output, name) in pairs if output not in foreign_outputs and name not in foreign_inputs]
     return replace(options, state=tuple(own), **changes)
+
+
+def _names_one_of(entry: str, inputs: Collection[str]) -> bool:
+    pattern = entry.rpartition(":")[0]
+    return pattern in inputs or any(fnmatchcase(name, pattern) for name in inputs)

@@ -80,7 +80,7 @@ def _fill(draft: Path, contents: Contents, models: Mapping[str, Graph], external
     for name in (*contents.others, *models):
         (draft / name).parent.mkdir(parents=True, exist_ok=True)
     for name in contents.others:
-        shutil.copyfile(contents.folder / name, draft / name)
+        shutil.copy(contents.folder / name, draft / name)
     # Those whose data file has its name go first, so that the others find that name taken.
     for name in sorted(models, key=lambda name: name not in contents.data_files):
         data_file = draft / contents.data_files[name] if name in contents.data_files else None

@@ -46,6 +46,8 @@ def failure(record: Record) -> str:
     reachable = float(checked["reachable_tolerance"])
     if math.isinf(reachable):
         return f"{describe(worst)}, so no tolerance would pass"
+    is_of_another_plan = reachable < float(checked["needed_tolerance"])
+    would_pass = "would pass, with the other nodes in FP32" if is_of_another_plan else "would pass"
     factor = reachable / float(record["tolerance"])
     options = record.get("options", {})
     if (
@@ -53,8 +55,8 @@ def failure(record: Record) -> str:
         or options.get("atol") is not None
         or options.get("rtol") is not None
     ):
-        return f"{describe(worst)}; limits that are all {_rounded_up(factor)} times as large would pass"
-    return f"{describe(worst)}; --tolerance {_rounded_up(reachable)} would pass"
+        return f"{describe(worst)}; limits that are all {_rounded_up(factor)} times as large {would_pass}"
+    return f"{describe(worst)}; --tolerance {_rounded_up(reachable)} {would_pass}"
 
 
 def _rounded_up(number: float) -> str:

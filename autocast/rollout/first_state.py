@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from autocast.base.errors import CalibrationDataError
+from autocast.base.syntax import shape_for
 from autocast.data.inputs import Feed, Input
 from autocast.data.layout import Splitter
 from autocast.ir.protos import Dimension
@@ -30,10 +31,11 @@ def first_state(
         main = max(fed, key=lambda spec: min(len(spec.shape or ()), 2))
         axis = Splitter(fed).batch_axis(main.shape or ())
         batch_dimension, batch = (main.shape or ())[axis], feed[main.name].shape[axis]
-    return {
-        spec.name: np.zeros(given_shapes.get(spec.name) or _shape(spec, sizes, batch_dimension, batch), spec.dtype)
-        for spec in states
-    }
+    state = {}
+    for spec in states:
+        shape = shape_for(spec.name, given_shapes) or _shape(spec, sizes, batch_dimension, batch)
+        state[spec.name] = np.zeros(shape, spec.dtype)
+    return state
 
 
 def _shape(spec: Input, sizes: Mapping[Dimension, int], batch_dimension: Dimension, batch: int) -> list[int]:

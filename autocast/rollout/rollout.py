@@ -16,6 +16,7 @@ from autocast.data.columns import Column, Source, spooled
 from autocast.data.feeds import Feeds
 from autocast.data.inputs import Feed, inputs_of
 from autocast.data.runs import Runs, next_state
+from autocast.ir import protos
 from autocast.ir.graph import Graph
 from autocast.options import Options
 from autocast.rollout.first_state import first_state
@@ -96,8 +97,11 @@ class Rollout:
                 )
 
     def _read(self, sources: Sequence[Source]) -> Feeds:
-        derived = [] if self._language is None else self._language.derived
-        return Feeds(self._graph, sources, left_out=[pair.input for pair in self._pairs], optional=derived)
+        language, graph = self._language, self._graph
+        if language is not None and language.takes_single_tokens:
+            graph = _taking_prompts(graph, language)
+        derived = [] if language is None else language.derived
+        return Feeds(graph, sources, left_out=[pair.input for pair in self._pairs], optional=derived)
 
     def _stream(self, given: Feeds, step: Callable[[], object]) -> None:
         if self._options.steps is not None:
@@ -114,10 +118,17 @@ class Rollout:
 
     def _generate(self, language: LanguageModel, given: Feeds, index: int) -> None:
         feed = language.first_feed(given[index])
+        rest_of_the_prompt = []
+        if language.takes_single_tokens:
+            rest_of_the_prompt = list(feed[language.tokens.name].T[1:])
+            feed = language.beginning(feed)
         state = self._begin(feed)
         outputs = self._step(feed | state, given.label(index), given.samples_in(index))
-        for number in range(DEFAULT_STEPS if self._options.steps is None else self._options.steps):
+        steps = DEFAULT_STEPS if self._options.steps is None else self._options.steps
+        for number in range(len(rest_of_the_prompt) + steps):
             feed = language.next_feed(feed, outputs)
+            if number < len(rest_of_the_prompt):
+                feed[language.tokens.name] = rest_of_the_prompt[number][:, None].copy()
             state = next_state(self._pairs, state, outputs)
             outputs = self._step(feed | state, f"{given.label(index)}, token {number + 1}", samples=0)
 
@@ -149,6 +160,16 @@ class Rollout:
             else:
                 columns[name] = spooled(value, self._spool)
         return columns
+
+
+def _taking_prompts(graph: Graph, language: LanguageModel) -> Graph:
+    """The graph as the data is read for it: with a free length, where it takes one token at a time."""
+    model = protos.copy_of(graph.proto)
+    for value in model.graph.input:
+        dimensions = value.type.tensor_type.shape.dim
+        if value.name in language.along_the_prompt and len(dimensions) == 2 and dimensions[1].dim_value == 1:
+            dimensions[1].dim_param = "prompt_length"
+    return Graph(model, graph.weights, graph.source)
 
 
 def _can_start_from_nothing(graph: Graph, pair: StatePair) -> bool:

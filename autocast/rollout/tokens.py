@@ -19,7 +19,7 @@ from autocast.ir.weights import Array
 # Nothing in a graph says which integers are tokens, so exporters' naming habits decide.
 _OF_THE_ENCODER = re.compile("encoder|cross|source|src|memory", re.IGNORECASE)
 _MASK = re.compile("mask", re.IGNORECASE)
-_POSITIONS = re.compile("position", re.IGNORECASE)
+_POSITIONS = re.compile("position|(^|[._])pos([._]|$)", re.IGNORECASE)
 _FLAG = re.compile("cache|past", re.IGNORECASE)
 _SEGMENTS = re.compile("type|segment", re.IGNORECASE)
 _LOGITS = re.compile("logit|score|prob", re.IGNORECASE)
@@ -62,14 +62,28 @@ class LanguageModel:
         """The inputs that follow from the tokens."""
         return [spec.name for spec in (*self.masks, *self.positions, *self.flags)]
 
+    @property
+    def takes_single_tokens(self) -> bool:
+        return (self.tokens.shape or ())[1] == 1
+
+    def beginning(self, feed: Feed) -> Feed:
+        """The feed of a whole prompt, cut down to its first token."""
+        return feed | {
+            name: np.ascontiguousarray(feed[name][..., :1]) for name in self.along_the_prompt if name in feed
+        }
+
+    @property
+    def along_the_prompt(self) -> list[str]:
+        """The inputs that have an entry for each token."""
+        return [spec.name for spec in (self.tokens, *self.masks, *self.positions, *self.segments)]
+
     def first_feed(self, prompt: Feed) -> Feed:
         """Padding on the right is cut off where all rows have it, since generation goes on from the last token."""
         mask = self._mask_of(prompt)
         length = int(np.flatnonzero(mask.any(axis=0)).max(initial=0)) + 1
         feed = dict(prompt)
-        for spec in (self.tokens, *self.masks, *self.positions, *self.segments):
-            if spec.name in prompt:
-                feed[spec.name] = np.ascontiguousarray(prompt[spec.name][..., :length])
+        for name in prompt.keys() & self.along_the_prompt:
+            feed[name] = np.ascontiguousarray(prompt[name][..., :length])
         mask = mask[:, :length]
         for spec in self.masks:
             feed.setdefault(spec.name, mask.astype(spec.dtype))

@@ -101,7 +101,7 @@ def _load(model: bytes, folder: Path | None, backend: Backend, tuning: Tuning) -
     return _create(model, _settings(folder, replace(tuning, optimise=False)), backend)
 
 
-def run_with_defaults(model: bytes, folder: Path | None, feed: dict[str, Any], optimise: bool = True) -> None:
+def run_with_defaults(model: bytes, folder: Path | None, feed: dict[str, Any], optimise: bool = True) -> dict[str, Any]:
     """Load a model with the default optimisations and memory plan, as an application would, and run one feed."""
     ort = onnxruntime()
     settings = ort.SessionOptions()
@@ -118,7 +118,7 @@ def run_with_defaults(model: bytes, folder: Path | None, feed: dict[str, Any], o
         settings.add_session_config_entry(_WEIGHTS_FOLDER, os.fsencode(folder))
     runner = _Runner(_create(model, settings, Backend()))
     with runner:
-        _infer(runner, feed)
+        return _infer(runner, feed)
 
 
 def _infer(runner: _Runner, feed: dict[str, Any]) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from autocast.transforms.insert_casts import insert_casts
 from autocast.transforms.recurrent import separate_casts_from_recurrences
 from autocast.transforms.redundant_casts import without_redundant_casts
 from autocast.transforms.rescale import Rescaled, rescale
+from autocast.transforms.split_biases import split_endangered_biases
 from autocast.transforms.unfuse import block_broken_norms
 
 
@@ -51,6 +52,7 @@ def apply(graph: Graph, plan: Plan) -> Applied:
     converted = insert_casts(prepared, constraints, plan.fp32, options)
     converted = fold_integer_biases(converted, options.precision.onnx_type)
     converted = without_redundant_casts(converted, options.precision.onnx_type)
+    converted = split_endangered_biases(converted)
     converted = with_fp32_arithmetic(converted, plan.fp32_arithmetic, options.precision)
     if target.includes_tensorrt:
         converted = separate_casts_from_recurrences(converted)

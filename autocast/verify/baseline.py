@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from autocast.analysis.outputs import class_score_outputs, whole_number_outputs
 from autocast.base.errors import listing
+from autocast.data.feeds import Feeds
 from autocast.ir.weights import Array
 from autocast.verify.decisions import Decision
 from autocast.verify.flips import picks_a_set, rarer_share
+from autocast.verify.moments import moments
 from autocast.verify.reference import Reference
 from autocast.verify.signal import Signal
+
+_FEEDS_TO_COMPARE = 4
+_CLEAR_DIFFERENCE = 0.25  # of an input's standard deviation
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,7 @@ class Baseline:
         self._indices = indices
         self._with_whole_numbers = whole_number_outputs(reference.graph)
         self._with_classes = class_score_outputs(reference.graph)
+        self._feeds_differ = _differ(reference.feeds, indices)
         self.outputs = {name: self._of_output(name) for name in reference.graph.outputs}
         self.decisions = {decision: self._of_decision(decision) for decision in reference.decisions}
 
@@ -74,7 +83,9 @@ class Baseline:
             tensors = (tensor for member in range(most_members) for _, tensor in self._tensors(name, member))
             return OutputBaseline([], rarer_share(tensors), has_classes=False)
         may_be_whole = name in self._with_whole_numbers
-        signals = [Signal(self._tensors(name, member), may_be_whole) for member in range(most_members)]
+        signals = [
+            Signal(self._tensors(name, member), may_be_whole, self._feeds_differ) for member in range(most_members)
+        ]
         return OutputBaseline(signals, None, name in self._with_classes)
 
     def _tensors(self, name: str, member: int) -> Iterator[tuple[int, Array]]:
@@ -91,6 +102,23 @@ class Baseline:
             return DecisionBaseline(evidence, 1.0)
         choices = (choice for index in self._indices for choice in decision.choices(reference.choice(index, decision)))
         return DecisionBaseline(evidence, rarer_share(choices))
+
+
+def _differ(feeds: Feeds, indices: Sequence[int]) -> bool:
+    """Whether the feeds are more than one sample with noise, as the frames of a still camera are."""
+    first = feeds[indices[0]]
+    for index in indices[:: -math.ceil(len(indices) / _FEEDS_TO_COMPARE)]:
+        if any(_differs(first.get(name), value) for name, value in feeds[index].items()):
+            return True
+    return False
+
+
+def _differs(first: object, second: object) -> bool:
+    if not isinstance(first, np.ndarray) or not isinstance(second, np.ndarray) or first.dtype.kind not in "fiu":
+        return False
+    if first.shape != second.shape:
+        return True
+    return moments(second, minus=first).mean_square > moments(first).variance * _CLEAR_DIFFERENCE**2
 
 
 def _has_finite_values(output: OutputBaseline) -> bool:

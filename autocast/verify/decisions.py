@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autocast.analysis.dependence import computed_values, size_setters
-from autocast.base.precision import DOUBLE, FLOAT, FLOAT_TYPES
+from autocast.base.precision import DOUBLE, FLOAT, FLOAT_TYPES, LOW_TYPES
 from autocast.ir.editor import Editor
 from autocast.ir.graph import Graph
 from autocast.ir.node import Node
@@ -28,6 +28,7 @@ _CHOICE_TAPE = DOUBLE  # it holds indices, flags and rounded floats exactly
 class Decision:
     node: Node  # of the original
     rank: int | None  # of its choice
+    element_type: int  # of its choice. Another converter's may differ
     evidence: tuple[int, ...]  # the positions of the inputs that the model computed
 
     @property
@@ -69,7 +70,7 @@ def find_decisions(graph: Graph) -> list[Decision]:
         floats = [position for position, value in enumerate(node.inputs) if graph.types.get(value) in FLOAT_TYPES]
         evidence = tuple(position for position in floats if node.inputs[position] in computed)
         if evidence and _may_be_a_near_tie(graph, node, sizes):
-            found.append(Decision(node, _rank(graph, node), evidence))
+            found.append(Decision(node, _rank(graph, node), graph.types[node.outputs[-1]], evidence))
     return found
 
 
@@ -103,8 +104,10 @@ def add_replays(graph: Graph, decisions: Sequence[Decision]) -> tuple[Graph, lis
         if decision.is_taped:
             given = Tapes(editor, _CHOICE_TAPE).play(own, choice, graph.types[choice])
         else:
-            given = editor.add_input(f"{choice}_given", graph.types[choice])
-            editor.add("Identity", [given], choice)
+            given = editor.add_input(
+                f"{choice}_given", FLOAT if decision.element_type in LOW_TYPES else decision.element_type
+            )
+            editor.add("Cast", [given], choice, to=graph.types[choice])
         replays.append(Replay(decision, given, tap(editor, decision, node, own)))
     return editor.to_graph(), replays
 

@@ -11,6 +11,8 @@ from autocast.ir.weights import Array
 _SMALLEST_FILL_EXPONENT = 6  # a fill value is at least 64 in size
 _EMPTY_OCTAVES = 2  # and lies this far above all real values
 _SAMPLE = 1 << 12
+_USUAL_MASK = -9000  # exporters' masks are -10,000 or lower, plus a score
+_LONGEST_RECORD, _FEWEST_RECORDS = 8, 4
 
 
 def fill_threshold(values: Array) -> float | None:
@@ -24,7 +26,8 @@ def fill_threshold(values: Array) -> float | None:
     for threshold in _gaps(finite):
         large = finite[np.abs(finite) >= threshold]
         # Masks are negative, though scores may have been added to them. Other fills repeat one value.
-        if large.max() < 0 or (large.size > 1 and large.min() == large.max()):
+        is_mask = large.max() < 0 and not (large.min() > _USUAL_MASK and _are_fields(np.abs(values) >= threshold))
+        if is_mask or (large.size > 1 and large.min() == large.max()):
             return threshold
     return None if finite.size == values.size else math.inf
 
@@ -35,6 +38,15 @@ def real_values(values: Array, threshold: float | None) -> Array | None:
         return None
     marked: Array = np.asarray(np.abs(values) < threshold)
     return marked
+
+
+def _are_fields(marked: Array) -> bool:
+    """Whether the marks are the same entries of every short record, as a longitude is. A mask moves about."""
+    if not marked.ndim or marked.shape[-1] > _LONGEST_RECORD:
+        return False
+    records = marked.reshape(-1, marked.shape[-1])
+    is_telling = len(records) >= _FEWEST_RECORDS or marked.shape[-1] <= 2  # nobody masks one of two
+    return is_telling and bool((records == records[0]).all())
 
 
 def _has_no_gap_below(peak: float, values: Array) -> bool:

@@ -19,6 +19,7 @@ from autocast.verify.fills import fill_threshold, real_values
 from autocast.verify.moments import NOTHING, Moments, Sums, moments
 
 _SCALE_GAP = 8  # slices whose sizes differ by this factor, with none between, are of different scales
+_COORDINATES_GAP, _MOST_COORDINATES = 32, 8
 _LONGEST_FIELD_AXIS = 1024
 _LONGEST_RECORD = 16  # along such an axis each scale is a quantity of its own, and its offset is no signal
 _NEGLIGIBLE = 1e-3  # of a probability or a score
@@ -51,7 +52,10 @@ class _Pattern:
         self._total: Array | None = None
         self._feeds = 0
 
-    def add(self, tensor: Array) -> None:
+    def add(self, tensor: Array, fill_threshold: float | None) -> None:
+        real = real_values(tensor, fill_threshold)
+        if real is not None:
+            tensor = np.where(real, tensor, 0)
         if not self._feeds:
             self._total = tensor.astype(np.float64)
         elif self._total is not None and self._total.shape == tensor.shape:
@@ -72,9 +76,14 @@ class _Pattern:
 
 
 class Signal:
-    """``may_hold_whole_numbers`` says whether the graph passes indices or counts into the tensor."""
+    """``may_hold_whole_numbers`` says whether the graph passes indices or counts into the tensor.
 
-    def __init__(self, tensors: Iterable[tuple[int, Array]], may_hold_whole_numbers: bool = False) -> None:
+    ``should_change`` says whether the feeds differ enough for the tensor to do so too.
+    """
+
+    def __init__(
+        self, tensors: Iterable[tuple[int, Array]], may_hold_whole_numbers: bool = False, should_change: bool = False
+    ) -> None:
         self.feeds: dict[int, FeedSignal] = {}
         self.pooled = NOTHING
         self.has_values = False
@@ -83,7 +92,9 @@ class Signal:
         self._fractions = NOTHING  # and where it is not whole
         pattern = _Pattern()
         for feed, tensor in tensors:
-            self._add(feed, tensor, pattern)
+            self._add(feed, tensor)
+            if should_change:
+                pattern.add(tensor, self.feeds[feed].fill_threshold)
         self.change = pattern.change(self.pooled)  # the variance from feed to feed, if errors can be held against it
 
     def feed_size(self, feed: int, floor: float = 0.0) -> float:
@@ -119,13 +130,12 @@ class Signal:
         sizes = [feed.mean_square for feed in self.feeds.values() if feed.values]
         return float(np.quantile(sizes, 0.75, method="lower")) if sizes else 0.0
 
-    def _add(self, feed: int, tensor: Array, pattern: _Pattern) -> None:
+    def _add(self, feed: int, tensor: Array) -> None:
         threshold = fill_threshold(tensor)
         real = real_values(tensor, threshold)
         own = moments(tensor, counted=real)
         self.feeds[feed] = FeedSignal(threshold, own.count, own.mean_square)
         self.pooled += own
-        pattern.add(tensor if real is None else np.where(real, tensor, 0))
         self.has_values |= bool(tensor.size)
         zeros = tensor == 0
         if zeros.any():
@@ -143,13 +153,14 @@ class Signal:
         varying = np.maximum(sums.variance, sums.mean_square / 64)
         whole = self.may_hold_whole_numbers & (_totals(self._fractions, axis) == 0) & (non_zero >= 1)
 
-        if not _is_field_axis(self.pooled.shape, axis):
-            sizes = np.where(sums.count < _FEWEST_VALUES, np.inf, np.maximum(varying, overall / 16))
-            return AxisSignal(sizes, [], [], np.zeros_like(whole))
-
-        sizes = np.maximum(varying, np.maximum(by_chance, min(overall / 64**2, FP16.smallest_normal**2)))
         floored = np.maximum(sums.mean_square, np.maximum(by_chance, min(overall / 64**2, _NEGLIGIBLE**2)))
         scales = _split_by_scale(floored)
+        if _is_field_axis(self.pooled.shape, axis):
+            sizes = np.maximum(varying, np.maximum(by_chance, min(overall / 64**2, FP16.smallest_normal**2)))
+        else:
+            sizes = np.where(sums.count < _FEWEST_VALUES, np.inf, np.maximum(varying, overall / 16))
+            if not _has_coordinates(floored, scales):
+                return AxisSignal(sizes, [], [], np.zeros_like(whole))
         return AxisSignal(sizes, scales, [self._scale_size(axis, scale, floored) for scale in scales], whole)
 
     def _scale_size(self, axis: int, scale: Array, floored: Array) -> float:
@@ -186,12 +197,19 @@ def _is_field_axis(shape: tuple[int, ...], axis: int) -> bool:
     """
     if shape[axis] > _LONGEST_FIELD_AXIS:
         return False
-    if len(shape) <= 3:
+    if len(shape) <= 3 or (axis == len(shape) - 1 and shape[axis] <= _FEWEST_VALUES):
         return True
     is_channels_last = len(shape) > 4 or shape[1] == shape[2] != shape[3] or shape[3] <= _FEWEST_VALUES < shape[1]
     if len(shape) > 4 and axis == 1:
         return True
     return axis == (len(shape) - 1 if is_channels_last else 1)
+
+
+def _has_coordinates(mean_squares: Array, scales: list[Array]) -> bool:
+    """Whether a few slices dwarf all the others, as a box in pixels does its scores, on whichever axis."""
+    if not scales or len(mean_squares) > _LONGEST_FIELD_AXIS or len(scales[-1]) > _MOST_COORDINATES:
+        return False
+    return bool(mean_squares[scales[-1]].min() > mean_squares[scales[0]].max() * _COORDINATES_GAP**2)
 
 
 def _split_by_scale(mean_squares: Array) -> list[Array]:

@@ -67,7 +67,7 @@ class Verifier:
         """The verdict, once the real model has also been loaded with default options and has run a feed."""
         if verdict.run_failure:
             return verdict
-        check = load_check(converted, self.reference.graph, self.reference.feeds[self.indices[0]], as_written)
+        check = load_check(converted, self.reference, self.indices[0], as_written)
         return replace(verdict, run_failure=check.failure, why_not_loaded=check.why_skipped)
 
     def run_failure(self, converted: Graph) -> str | None:

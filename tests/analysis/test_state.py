@@ -41,15 +41,7 @@ def test_an_input_and_an_output_of_the_same_kind_are_not_state(inputs, outputs):
     assert pairs(inputs, outputs) == []
 
 
-@pytest.mark.parametrize(
-    ("update", "is_state"),
-    [
-        ("c = Add (b, h)", True),
-        ("t = Transpose (h)  c = Gemm (t, h, b)", True),
-        ("c = MatMul (b, h)", False),
-        ("c = Identity (b)", False),
-    ],
-)
-def test_a_total_is_found_without_telling_names(update, is_state):
-    text = f"g (float[8,8] x, float[8,8] b) => (float[8,8] h, float[8,8] c) {{ h = Tanh (x)  {update} }}"
-    assert state_pairs(load_graph(parse(text))) == [("b", "c")] * is_state
+def test_a_second_stream_with_a_residual_is_not_state():
+    text = """g (float[1,8] left, float[1,8] right) => (float[1,8] a, float[1,8] b) {
+        h = Tanh (left)  a = Add (left, h)  b = Add (right, h) }"""
+    assert state_pairs(load_graph(parse(text))) == []

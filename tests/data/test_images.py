@@ -81,6 +81,7 @@ def test_images_as_people_save_them_give_the_same_pixels(here):
 
 def test_size_layout_and_batch_come_from_the_model_or_the_flag(photo):
     assert arrays(photo, "raw", "N,C,H,W", input_shapes="x:[1,1,4,6]")[0].shape == (1, 1, 4, 6)
+    assert arrays(photo, "raw", "N,C,H,W", input_shapes="*:[1,1,4,6]")[0].shape == (1, 1, 4, 6)
     assert arrays(photo, "imagenet", "2,3,8,8")[0].shape == (2, 3, 8, 8)
     assert arrays("*.png", "yolo", "3,8,8")[0].shape == (3, 8, 8)
 
@@ -102,5 +103,7 @@ def test_nothing_is_guessed(photo, here):
     assert "--input_shapes" in refusal("--onnx_path", "free.onnx", "-d", ".", "--preprocess", "yolo")
     (here / "odd.json").write_text('{"size": 8, "do_thumbnail": true}')
     assert "'do_thumbnail' is a step" in refusal(*flags, "--preprocess", "odd.json")
+    (here / "odd.json").write_text('{"do_rescale": true}')
+    assert "no 'size'" in refusal(*flags, "--preprocess", "odd.json")
     (here / "b.jpg").write_bytes(b"not an image")
     assert "b.jpg: cannot read this image" in refusal(*flags, "--preprocess", "raw")

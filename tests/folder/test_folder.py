@@ -68,6 +68,33 @@ def test_a_link_is_fp32_on_both_sides_if_one_needs_it(here, bodies):
     assert ends == (FP32, FP32) and types(onnx.load("out/encoder.onnx"))["x"] == FP16
 
 
+def test_a_link_through_a_slice_has_one_type(here):
+    (here / "export").mkdir()
+    onnx.save(parse("g (float[1,T,16] x) => (float[1,T,16] hidden) { hidden = Tanh (x) }"), "export/encoder.onnx")
+    onnx.save(parse("g (float[1,1,16] last) => (float[1,1,16] y) { y = Floor (last) }"), "export/decoder.onnx")
+    with autocast.record("feeds"):
+        (hidden,) = session("export/encoder.onnx").run(None, {"x": Draw().normal(1, 8, 16)})
+        session("export/decoder.onnx").run(None, {"last": hidden[:, -1:]})
+    autocast.convert("export", "feeds", output_path="out", profile_shapes="x*:[1,99,16]")
+    assert types(onnx.load("out/encoder.onnx"))["hidden"] == types(onnx.load("out/decoder.onnx"))["last"] == FP32
+
+
+@pytest.mark.parametrize("calls", [{"en": 5, "de": 3}, {"en": 5, "de": 0}])
+def test_parts_that_differ_only_in_their_data_files_have_feeds_of_their_own(here, calls):
+    for seed, name in enumerate(calls):
+        (here / "export" / name).mkdir(parents=True)
+        saving = {"save_as_external_data": True, "location": "model.onnx_data"}
+        onnx.save(part("y", "x", width=32, seed=seed), f"export/{name}/model.onnx", **saving)
+    with autocast.record("feeds"):
+        for name, count in calls.items():
+            for x in Draw(count).normal(count, 1, 32):
+                session(f"export/{name}/model.onnx").run(None, {"x": x})
+    german, english = autocast.convert("export", "feeds").report.to_dict()["parts"]
+    assert english["report"]["verification"]["total_feeds"] == 5
+    assert german["report"]["verification"]["total_feeds"] == (calls["de"] or 5)
+    assert german["borrowed_from"] == (None if calls["de"] else "en/model.onnx")
+
+
 def test_a_part_that_never_ran_borrows_feeds_or_is_marked(here):
     export(here, decoder="f = Floor (memory)  y = MatMul (f, w)")
     onnx.save(part("z", "memory", seed=2), "export/sibling.onnx")

@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import autocast
+from benchmarks.judge import relative_error
 from tests.cases.kit import Draw
 from tests.support.models import dense, halved, low_nodes, measure, parse, rows, run, types, weight
 
@@ -60,6 +61,39 @@ def test_an_integer_bias_with_a_small_scale_is_stored_as_it_is_used():
     converted = whole(model)
     assert "b_codes" not in types(converted) and measure(model, converted, [IMAGE]).error < 0.01
     assert autocast.convert(model, IMAGE, tolerance=0.02).report.to_dict()["totals"]["low_share"] == 1
+
+
+REQUANTIZED = "r = QuantizeLinear ({}, y_scale, zero)  y = DequantizeLinear (r, y_scale, zero)"
+ENDINGS = [
+    REQUANTIZED.format("h"),
+    "p = Relu (h)  " + REQUANTIZED.format("p"),
+    "p = Clip (h, zero_float)  p2 = Identity (p)  " + REQUANTIZED.format("p2"),
+    "p = Sigmoid (h)  " + REQUANTIZED.format("p"),
+    "y = Relu (h)",
+]
+
+
+def requantized(after):
+    return conv(2e-4, bias=True, after=after, y_scale=np.float32(0.02), zero_float=np.float32(0))
+
+
+@pytest.mark.parametrize("after", ENDINGS)
+def test_a_bias_survives_onnx_runtimes_default_optimisations(after):
+    model = requantized(after)
+    assert relative_error(run(model, IMAGE)[0], run(whole(model), IMAGE)[0]) < 0.02
+
+
+def test_compare_fails_a_model_whose_bias_the_default_optimisations_ruin():
+    model = requantized(ENDINGS[0])
+    converted = whole(model)
+    (product,), (add,) = ([node for node in converted.graph.node if node.op_type == op] for op in ("Conv", "Add"))
+    product.input.append("plain_bias")
+    converted.graph.initializer.append(
+        onnx.numpy_helper.from_array(weight(converted, add.input[1]).ravel(), "plain_bias")
+    )
+    add.op_type, add.input[:] = "Identity", add.input[:1]
+    report = autocast.compare(model, converted, IMAGE, tolerance=0.05)
+    assert report.passed is False and "default optimisations put its outputs off" in str(report)
 
 
 def test_bf16_goes_by_tensorrts_kernels_unless_a_target_is_given(caplog):

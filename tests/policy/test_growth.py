@@ -5,7 +5,7 @@ import pytest
 
 import autocast
 from tests.cases.kit import Draw
-from tests.support.models import measure, parse
+from tests.support.models import low_nodes, measure, parse
 
 NUMBERS = "float one = {1}, float zero = {0}, int64[1] i0 = {0}, int64[1] i1 = {1}, int64[1] last = {-1}"
 
@@ -36,8 +36,10 @@ def matrices(names):
         "t = Transpose <perm = [0, 2, 1]> (rows)  shared = MatMul (rows, t)  area = ReduceSum (rows, last)  y = Div (shared, area)",
         """t = Transpose <perm = [0, 2, 1]> (rows)  kv = MatMul (rows, t)  top = MatMul (kv, rows)
         keys = ReduceSum (t, i1)  bottom = MatMul (keys, rows)  y = Div (top, bottom)""",
+        "t = Transpose <perm = [0, 2, 1]> (rows)  s = MatMul (rows, t)  a = Softmax (s)  y = MatMul (a, rows)",
+        'area = Einsum <equation = "bcn->bc"> (rows)  y = Unsqueeze (area, last)',
     ],
-    ids=["a mask's area", "masks' overlap", "linear attention"],
+    ids=["a mask's area", "masks' overlap", "linear attention", "attention between channels", "a sum as an Einsum"],
 )
 def test_a_sum_over_the_pixels_of_a_larger_image(body):
     start = "[dense] h = Conv (x, k)  p = Sigmoid (h)  rows = Reshape (p, flat)"
@@ -55,7 +57,9 @@ def test_linear_attention_that_multiplies_by_an_inverse(inverse):
     assert holds("(float[1,T,16] x) => (float[1,T,16] y)", body, matrices("wu"), tokens(32), tokens(30_000))
 
 
-@pytest.mark.parametrize("names", [("past_kv", "past_z", "present_kv", "present_z"), ("a", "b", "c", "d")])
+@pytest.mark.parametrize(
+    "names", [("past_kv", "past_z", "present_kv", "present_z"), ("kv_in", "z_in", "kv_out", "z_out")]
+)
 @pytest.mark.parametrize("update", ["new = MatMul (kt, v)  {2} = Add ({0}, new)", "{2} = Gemm (kt, v, {0})"])
 def test_linear_attention_on_a_state_that_has_grown(update, names):
     interface = (
@@ -69,6 +73,14 @@ def test_linear_attention_on_a_state_that_has_grown(update, names):
         return {"x": d.normal(1, 16), names[0]: d.uniform(0, steps, 16, 16), names[1]: d.uniform(1, steps, 16, 1)}
 
     assert holds(interface.format(*names), body.format(*names), matrices("wu"), [after(8)], after(30_000))
+
+
+def test_a_cache_whose_slots_are_written_by_adding_keeps_attention_in_16_bits():
+    text = """g (float[1,16] x, float[32,16] past_k, float[32,1] slot) => (float[1,16] y, float[32,16] present_k) {
+        h = MatMul (x, w)  new = Mul (slot, h)  present_k = Add (past_k, new)  kt = Transpose (present_k)
+        [scores] s = MatMul (h, kt)  p = Softmax (s)  [mix] y = MatMul (p, present_k) }"""
+    feed = {"x": Draw().normal(1, 16), "past_k": Draw(1).normal(32, 16), "slot": np.eye(32, 1, dtype=np.float32)}
+    assert {"scores", "mix"} <= low_nodes(autocast.convert(parse(text, matrices("w")), [feed]))
 
 
 def test_differences_of_running_sums_that_a_triangle_of_ones_makes():

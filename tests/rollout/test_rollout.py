@@ -43,6 +43,16 @@ def test_a_prompt_is_continued_greedily_with_its_mask_positions_and_flag():
     assert [feed["use_cache_branch"].item() for feed in (first, second, third)] == [False, True, True]
 
 
+def test_a_model_that_takes_one_token_at_a_time_is_fed_its_prompt():
+    text = DECODER.replace("batch,length", "batch,1").replace("position_ids", "input_pos")
+    model = parse(text, {"table": Draw().normal(32, 16, scale=0.5), "head": Draw(1).matrix(16, 32)})
+    feeds = feeds_of(model, {"input_ids": np.array([[4, 5, 6]])}, steps=1)
+    chosen = run(model, feeds[2])[0].argmax()
+    assert [feed["input_ids"].item() for feed in feeds] == [4, 5, 6, chosen]
+    assert [feed["input_pos"].item() for feed in feeds] == [0, 1, 2, 3]
+    assert [feed["attention_mask"].shape[1] for feed in feeds] == [1, 2, 3, 4]
+
+
 def test_a_decoder_converts_from_its_tokens_alone():
     report = autocast.convert(decoder(), np.arange(12).reshape(3, 4), steps=5).report
     assert report.passed and report.to_dict()["totals"]["low_share"] == 1

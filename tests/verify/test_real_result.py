@@ -75,6 +75,12 @@ def test_compare_loads_large_weights_that_are_sparse_or_inside_a_function(tmp_pa
     assert report.passed and report.to_dict()["verification"]["not_loaded"] is None
 
 
+def test_compare_replays_a_choice_that_another_converter_gives_another_type():
+    text = "g (float[1,16] x) => (int64[1,16] y) {{ h = MatMul (x, w)  whole = Cast <to = {}> (h)  y = Cast <to = 7> (whole) }}"
+    original, other = (parse(text.format(to), {"w": Draw().matrix()}) for to in (6, 7))
+    assert autocast.compare(original, halved(other), rows()).passed
+
+
 def test_compare_fails_a_model_that_onnx_runtime_cannot_load():
     model = parse(NORM, WEIGHTS, opset=17)
     split_norm = autocast.convert(model, TOKENS, op_types_to_exclude=["Mul"], op_types_to_include=["MatMul"]).to_proto()

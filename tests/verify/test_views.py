@@ -66,6 +66,24 @@ def test_a_forecast_with_a_large_level_keeps_its_swing(level):
     assert relative_error(want[:, 0] - 1013, got[:, 0] - 1013) <= 0.02
 
 
+@pytest.mark.parametrize("shape", [(1, 1, 50, 7), (1, 3, 40, 6), (1, 6, 10, 85), (1, 8, 17, 5), (1, 3, 4, 4, 85)])
+def test_zeroed_scores_fail_in_any_layout(shape):
+    d, leading, fields = Draw(), ",".join(map(str, shape[:-1])), shape[-1]
+    text = f"g (float[{leading},16] x) => (float[{leading},{fields}] y) {{ h = MatMul (x, w)  s = Sigmoid (h)  y = Mul (s, k) }}"
+    is_box = np.arange(fields) < 4
+    model = parse(text, {"w": d.matrix(16, fields), "k": np.where(is_box, 640, 1).astype(F)})
+    assert worst_finding(broken(model, {"x": d.normal(8, *shape[1:-1], 16)}, k=640 * is_box))["view"] == "scale"
+
+
+@pytest.mark.parametrize("longitude", [-157.8, 157.8])
+def test_a_large_negative_field_is_no_mask(longitude):
+    d = Draw()
+    text = "g (float[1,16] x) => (float[1,2] y) { [dense] h = MatMul (x, w)  y = Add (h, place) }"
+    model = parse(text, {"w": d.matrix(16, 2) * F([1, 0.1]), "place": F([0, longitude])})
+    want, got = convert(model, {"x": d.normal(32, 16)})
+    assert relative_error(want[:, 1] - longitude, got[:, 1] - longitude) <= 0.02
+
+
 def anchored(side):
     """Boxes of 12 pixels that move by a few around fixed anchors."""
     d = Draw()
@@ -87,13 +105,14 @@ def test_small_boxes_in_a_large_frame_keep_their_movement():
     assert relative_error(want - anchors, got - anchors) < 0.1
 
 
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
 @pytest.mark.parametrize("jitter", [0, 1e-6, 1e-4, 1e-3, 1e-2, 0.1])
-def test_feeds_that_are_nearly_alike_do_not_cost_a_sound_model_its_16_bits(jitter):
+def test_feeds_that_are_nearly_alike_do_not_cost_a_sound_model_its_16_bits(jitter, precision):
     d = Draw()
     text = "g (float[1,64] x) => (float[1,64] y) { [dense] h = MatMul (x, w)  a = Relu (h)  [last] y = MatMul (a, v) }"
     model = parse(text, {"w": d.matrix(64, 64), "v": d.matrix(64, 64)})
     assert {"dense", "last"} <= low_nodes(
-        autocast.convert(model, {"x": d.normal(1, 64) + d.normal(16, 64, scale=jitter)})
+        autocast.convert(model, {"x": d.normal(1, 64) + d.normal(16, 64, scale=jitter)}, low_precision_type=precision)
     )
 
 
