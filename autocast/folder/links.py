@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from autocast.base.precision import FLOAT
@@ -15,14 +16,19 @@ from autocast.recorder.index import Link
 def find_links(models: Mapping[str, Graph], seen: Iterable[Link], recorded: Collection[str]) -> list[Link]:
     """Those that were ``seen``, and those whose declared shapes fit where the recording cannot tell.
 
-    It cannot if a part never ran, or shows no source for an input: a slice of an output is not recognised.
+    It cannot if a part never ran. Nor does it recognise a slice of an output, so an input with no source that was
+    seen is linked if just one output fits it.
     """
     links = set(seen)
     explained = {(link.consumer, link.input) for link in links}
+    guesses = defaultdict(list)
     for producer, consumer in itertools.permutations(models, 2):
-        did_both_run = producer in recorded and consumer in recorded
-        possible = _possible_links(models, producer, consumer)
-        links.update(link for link in possible if not did_both_run or (consumer, link.input) not in explained)
+        for link in _possible_links(models, producer, consumer):
+            if producer not in recorded or consumer not in recorded:
+                links.add(link)
+            elif (consumer, link.input) not in explained:
+                guesses[consumer, link.input].append(link)
+    links.update(fitting[0] for fitting in guesses.values() if len(fitting) == 1)
     return sorted(link for link in links if _types(models, link) == (FLOAT, FLOAT))
 
 

@@ -15,11 +15,11 @@ from autocast.transforms.clamp import clamp_masks
 from autocast.transforms.fold_biases import fold_integer_biases
 from autocast.transforms.fp32_arithmetic import with_fp32_arithmetic
 from autocast.transforms.insert_casts import insert_casts
+from autocast.transforms.protect_biases import protect_biases
 from autocast.transforms.recurrent import separate_casts_from_recurrences
 from autocast.transforms.redundant_casts import without_redundant_casts
 from autocast.transforms.rescale import Rescaled, rescale
-from autocast.transforms.split_biases import split_endangered_biases
-from autocast.transforms.unfuse import block_broken_norms
+from autocast.transforms.unfuse import block_broken_fusions
 
 
 @dataclass(frozen=True)
@@ -52,11 +52,11 @@ def apply(graph: Graph, plan: Plan) -> Applied:
     converted = insert_casts(prepared, constraints, plan.fp32, options)
     converted = fold_integer_biases(converted, options.precision.onnx_type)
     converted = without_redundant_casts(converted, options.precision.onnx_type)
-    converted = split_endangered_biases(converted)
+    converted = protect_biases(converted)
     converted = with_fp32_arithmetic(converted, plan.fp32_arithmetic, options.precision)
     if target.includes_tensorrt:
         converted = separate_casts_from_recurrences(converted)
-    return Applied(rescaled, prepared, constraints, block_broken_norms(converted))
+    return Applied(rescaled, prepared, constraints, block_broken_fusions(converted))
 
 
 def _require_names(plan: Plan, key: str, names: Iterable[str], known: Collection[str], noun: str) -> None:

@@ -53,7 +53,7 @@ def first_divergence(verifier: Verifier, converted: Graph, verdict: Verdict) -> 
                 expected = exposed_original.read(loaded.run(reference.feeds[index]))
             exposed_candidate = _Exposed(candidate, [counterparts[value] for value in batch])
             with verifier.load(exposed_candidate.graph, replays) as loaded:
-                actual = exposed_candidate.read(loaded.run(verifier.feed(index, replays)))
+                actual = exposed_candidate.read(loaded.run(verifier.reference.feed(index, replays)))
             found = [_diverging(reference.graph, v, expected[v], actual[counterparts[v]], threshold) for v in batch]
             if any(found):
                 return _earliest(reference.graph, [divergence for divergence in found if divergence])

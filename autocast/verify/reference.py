@@ -12,11 +12,12 @@ from autocast.calibration.original import Original
 from autocast.calibration.sessions import Outputs, on_runtime
 from autocast.data.columns import Column, spooled
 from autocast.data.feeds import Feeds
+from autocast.data.inputs import Feed
 from autocast.ir.editor import Editor
 from autocast.ir.graph import Graph
 from autocast.ir.weights import Array
 from autocast.runtime.providers import Backend
-from autocast.verify.decisions import Decision, Taps, counterpart, find_decisions, tap
+from autocast.verify.decisions import Decision, Replay, Taps, counterpart, find_decisions, tap
 from autocast.verify.emulation import emulate
 from autocast.verify.members import members
 from autocast.verify.randomness import fix_noise
@@ -60,6 +61,10 @@ class Reference:
 
     def choice(self, index: int, decision: Decision) -> Array:
         return self._choices[index][decision][0].read()
+
+    def feed(self, index: int, replays: Sequence[Replay]) -> Feed:
+        """A feed, with the original's choices for a model that replays them."""
+        return self.feeds[index] | {replay.given: self.choice(index, replay.decision) for replay in replays}
 
     def evidence(self, index: int, decision: Decision, number: int) -> Array:
         return decision.evidence_values(self._choices[index][decision][1 + number].read())

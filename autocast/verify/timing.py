@@ -32,7 +32,7 @@ def measure_times(verifier: Verifier, converted: Graph) -> Times | None:
 
 
 def _median_time(verifier: Verifier, graph: Graph) -> float:
-    feed = verifier.feed(verifier.indices[0], [])
+    feed = verifier.reference.feed(verifier.indices[0], [])
     seconds = []
     with verifier.load(graph, []) as loaded:
         loaded.run(feed)  # the first run compiles kernels

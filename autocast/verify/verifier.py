@@ -20,6 +20,7 @@ from autocast.verify.criteria import Criteria
 from autocast.verify.decisions import Replay, add_replays
 from autocast.verify.judge import Judge
 from autocast.verify.load_check import load_check
+from autocast.verify.optimiser_check import OptimiserCheck
 from autocast.verify.own_state import Result, on_its_own_state
 from autocast.verify.randomness import fix_noise
 from autocast.verify.reference import Reference
@@ -67,8 +68,13 @@ class Verifier:
         """The verdict, once the real model has also been loaded with default options and has run a feed."""
         if verdict.run_failure:
             return verdict
-        check = load_check(converted, self.reference, self.indices[0], as_written)
-        return replace(verdict, run_failure=check.failure, why_not_loaded=check.why_skipped)
+        index = self.indices[0]
+        check = load_check(converted, self.reference.graph, self.reference.feeds[index], as_written)
+        failure = check.failure
+        if check.outputs is not None:
+            optimiser = OptimiserCheck(self.reference, self.baseline, self.criteria, index)
+            failure = optimiser.failure(converted, check.outputs)
+        return replace(verdict, run_failure=failure, why_not_loaded=check.why_skipped)
 
     def run_failure(self, converted: Graph) -> str | None:
         """The runtime's own words, if the model fails to load or to run."""
@@ -94,13 +100,9 @@ class Verifier:
         return add_replays(fix_noise(graph, self.reference.seed), decisions)
 
     def load(self, graph: Graph, replays: Sequence[Replay]) -> AbstractContextManager[LoadedModel]:
-        feeds = (self.feed(index, replays) for index in self.indices)
+        feeds = (self.reference.feed(index, replays) for index in self.indices)
         backend = replace(self.reference.backend, unoptimised=True) if self._is_brief else self.reference.backend
         return self.runner.load(graph, Workload(feeds, len(self.indices), backend))
-
-    def feed(self, index: int, replays: Sequence[Replay]) -> Feed:
-        choices = {replay.given: self.reference.choice(index, replay.decision) for replay in replays}
-        return self.reference.feeds[index] | choices
 
     def measure(
         self,
@@ -114,7 +116,7 @@ class Verifier:
         judge = Judge(self.reference, self.baseline, self.criteria, replays, is_final=step is not None)
 
         def feed(index: int) -> Feed:
-            return {**self.feed(index, replays), **(extra_inputs or {})}
+            return {**self.reference.feed(index, replays), **(extra_inputs or {})}
 
         runs = self.reference.feeds.runs
         if runs is None:

@@ -79,6 +79,15 @@ def test_a_link_through_a_slice_has_one_type(here):
     assert types(onnx.load("out/encoder.onnx"))["hidden"] == types(onnx.load("out/decoder.onnx"))["last"] == FP32
 
 
+def test_parts_that_have_nothing_to_do_with_each_other_are_not_linked(here):
+    (here / "export").mkdir()
+    with autocast.record("feeds"):
+        for seed, name in enumerate("abc"):
+            onnx.save(part("y", "x", seed=seed), f"export/{name}.onnx")
+            session(f"export/{name}.onnx").run(None, rows(1, seed=seed))
+    assert autocast.convert("export", "feeds").report.to_dict()["links"] == []
+
+
 @pytest.mark.parametrize("calls", [{"en": 5, "de": 3}, {"en": 5, "de": 0}])
 def test_parts_that_differ_only_in_their_data_files_have_feeds_of_their_own(here, calls):
     for seed, name in enumerate(calls):

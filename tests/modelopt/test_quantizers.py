@@ -69,6 +69,8 @@ ENDINGS = [
     "p = Relu (h)  " + REQUANTIZED.format("p"),
     "p = Clip (h, zero_float)  p2 = Identity (p)  " + REQUANTIZED.format("p2"),
     "p = Sigmoid (h)  " + REQUANTIZED.format("p"),
+    "p = Relu (h)  m = MaxPool <kernel_shape = [1, 1]> (p)  " + REQUANTIZED.format("m"),
+    "t = Transpose <perm = [0, 1, 3, 2]> (h)  " + REQUANTIZED.format("t"),
     "y = Relu (h)",
 ]
 
@@ -83,8 +85,47 @@ def test_a_bias_survives_onnx_runtimes_default_optimisations(after):
     assert relative_error(run(model, IMAGE)[0], run(whole(model), IMAGE)[0]) < 0.02
 
 
-def test_compare_fails_a_model_whose_bias_the_default_optimisations_ruin():
+def test_the_bias_after_a_matmul_survives_them_too():
+    text = f"""g (float[4,16] x) => (float[4,16] y) <float s = {{0.03}}, float ws = {{2e-4}}, float y_scale = {{0.02}}, int8 zero = {{0}}> {{
+        q = QuantizeLinear (x, s, zero)  xf = DequantizeLinear (q, s, zero)  wf = DequantizeLinear (codes, ws, zero)
+        [dense] p = MatMul (xf, wf)  h = Add (p, bias)  {ENDINGS[0]} }}"""
+    weights = {"codes": Draw().integers(-127, 128, 16, 16).astype(np.int8), "bias": Draw().normal(16, scale=0.8)}
+    model = parse(text, weights, opset=19, ir_version=9)
+    assert relative_error(run(model, rows(4))[0], run(whole(model), rows(4))[0]) < 0.02
+
+
+@pytest.mark.parametrize("codes", ["uint8", "int8"])
+@pytest.mark.parametrize(
+    "operation",
+    [
+        "Concat <axis = 1> (a, b)",
+        "Add (a, b)",
+        "Mul (a, b)",
+        "Sigmoid (a)",
+        "LeakyRelu (a)",
+        "Softmax (a)",
+        "GlobalAveragePool (a)",
+        "AveragePool <kernel_shape = [2, 2]> (a)",
+        "MatMul (a, b)",
+    ],
+)
+def test_a_quantized_operator_loads_with_the_default_optimisations(operation, codes):
+    text = f"""g (float[1,8,16,16] x) => (float[1,?,?,?] y) <float s = {{0.03}}, float t = {{0.05}}, float y_scale = {{0.04}}, {codes} zero = {{3}}> {{
+        q = QuantizeLinear (x, s, zero)  a = DequantizeLinear (q, s, zero)
+        u = QuantizeLinear (x, t, zero)  b = DequantizeLinear (u, t, zero)  [dense] h = {operation}  {ENDINGS[0]} }}"""
+    model = parse(text, opset=19, ir_version=9)
+    converted = autocast.convert_to_f16(model, keep_io_types=False)
+    assert relative_error(run(model, IMAGE)[0], run(converted, IMAGE)[0]) < 0.05
+
+
+@pytest.mark.parametrize("has_a_decision", [False, True])
+def test_compare_fails_a_model_whose_bias_the_default_optimisations_ruin(has_a_decision):
     model = requantized(ENDINGS[0])
+    if has_a_decision:
+        model.graph.node.append(onnx.helper.make_node("ArgMax", ["y"], ["label"], axis=1))
+        model.graph.output[0].CopyFrom(
+            onnx.helper.make_tensor_value_info("label", onnx.TensorProto.INT64, [1, 1, 14, 14])
+        )
     converted = whole(model)
     (product,), (add,) = ([node for node in converted.graph.node if node.op_type == op] for op in ("Conv", "Add"))
     product.input.append("plain_bias")

@@ -91,7 +91,7 @@ def test_compare_fails_a_model_that_onnx_runtime_cannot_load():
 
 
 def test_a_node_that_the_runtime_refuses_stays_fp32_and_no_tolerance_is_blamed(monkeypatch, caplog):
-    monkeypatch.setattr("autocast.transforms.apply.block_broken_norms", lambda graph: graph)
+    monkeypatch.setattr("autocast.transforms.apply.block_broken_fusions", lambda graph: graph)
     monkeypatch.setattr("autocast.analysis.fusions.norm_borders", lambda graph: [])
     result = autocast.convert(parse(NORM, WEIGHTS, opset=17), TOKENS, nodes_to_exclude="dense")
     assert result.report.passed and session(result.to_proto()) and "make_y" in low_nodes(result)
