@@ -5,6 +5,7 @@ python -m benchmarks.quantize MODEL SAMPLES OUTPUT int8|fp8 fp16|bf16 ModelOpt|a
 
 from __future__ import annotations
 
+import shutil
 import sys
 
 import numpy as np
@@ -22,7 +23,7 @@ def main(model: str, samples: str, output: str, mode: str, precision: str, conve
     data = {name: array[:_SAMPLES] for name, array in np.load(samples).items()}
     shapes = ",".join(f"{name}:{'x'.join(map(str, (1, *array.shape[1:])))}" for name, array in data.items())
     quantize(
-        model,
+        shutil.copy(model, f"{output}.source.onnx"),  # it rewrites the file that it is given
         quantize_mode=mode,
         calibration_data=data,
         calibration_method="max",
