@@ -7,6 +7,8 @@ the partial sums wander from 0 to y, and rounding each of them adds up to a vari
 
 in FP16. V would need a squared copy of the weights. The same operator on an operand with random signs gives a number
 whose square is V on average, so that takes its place.
+
+Attention over many keys also has an error that is no noise: its smallest terms fall below half a step of the sum.
 """
 
 from __future__ import annotations
@@ -23,13 +25,15 @@ from autocast.base.precision import FLOAT, Format
 from autocast.ir.editor import Editor
 from autocast.ir.graph import WHOLE_TYPES, Graph
 from autocast.ir.node import Node
-from autocast.ir.operators import WEIGHT
+from autocast.ir.operators import COPYING, WEIGHT
 from autocast.ir.weights import Array
 from autocast.verify.lowering import add_rounding
 
 FIRST_OPSET = 11
 _TABLE_SIZE = 8191  # a prime, so that the noise does not line up with a tensor's rows
 _VARIANCE_OF_A_ROUNDING = 0.045  # relative to the square of the value, in units of the format's largest spacing
+_SWALLOWED_BELOW = 0.25  # of the format's spacing at 1: half the spacing of a sum that is just below 1
+_SWALLOWED_SHARE = 0.5  # of such terms. The others come while the sum is still small
 _INT64, _BOOL = TensorProto.INT64, TensorProto.BOOL
 
 
@@ -66,7 +70,11 @@ class Accumulation:
         if gain is not None:
             deviation = self._add("Mul", scope, deviation, gain)
         signed = self._add("Mul", scope, wander, self._random_signs(result, node, "result"))
-        return self._add("Add", scope, result, self._add("Mul", scope, signed, deviation))
+        noisy = self._add("Add", scope, result, self._add("Mul", scope, signed, deviation))
+        if not _applies_attention_weights(self._editor.graph, node):
+            return noisy
+        lost = self._swallowed(node, inputs, _SWALLOWED_BELOW * spacing / terms_per_rounding)
+        return self._add("Sub", scope, noisy, lost if gain is None else self._add("Mul", scope, lost, gain))
 
     def narrow_mean(self, node: Node, operand: str, result: str, precision: Format) -> str:
         """The result of a mean whose sum and count are held in 16 bits."""
@@ -77,6 +85,14 @@ class Accumulation:
             count = self._add("Div", scope, self._size(operand, scope), self._size(result, scope))
         total = self._rounded(self._add("Mul", scope, result, count), precision)
         return self._add("Div", scope, total, self._rounded(count, precision))
+
+    def _swallowed(self, node: Node, inputs: list[str], least_weight: float) -> str:
+        """What the running sum loses of the terms with the smallest of attention's weights."""
+        weights, values = inputs
+        is_small = self._add("Less", node.scope, weights, self._constant(least_weight))
+        small = self._add("Where", node.scope, is_small, weights, self._constant(0))
+        their_sum = self._add("MatMul", node.scope, small, values)
+        return self._add("Mul", node.scope, their_sum, self._constant(_SWALLOWED_SHARE))
 
     def _with_random_signs(self, operand: str, node: Node) -> str:
         """Nodes that read one operand, as an attention block's three projections do, share this."""
@@ -169,6 +185,13 @@ class Accumulation:
 
     def _add(self, op: str, scope: int, *inputs: str, **attributes: Any) -> str:
         return self._editor.add(op, inputs, self._editor.name("noise"), scope=scope, **attributes)
+
+
+def _applies_attention_weights(graph: Graph, node: Node) -> bool:
+    source = graph.real_producer(node.inputs[0]) if node.op == "MatMul" else None
+    while source is not None and (source.effect in COPYING or source.op == "Dropout"):
+        source = graph.real_producer(source.data_inputs[-1] if source.op == "Where" else source.inputs[0])
+    return source is not None and source.op == "Softmax"
 
 
 def _attributes(node: Node) -> Mapping[str, Any]:

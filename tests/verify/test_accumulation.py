@@ -12,6 +12,7 @@ from autocast.ir.save import to_proto
 from autocast.targets.target import Arithmetic
 from autocast.transforms.normalize import load_graph
 from autocast.verify.emulation import emulate
+from benchmarks.judge import relative_error
 from tests.cases.kit import Draw
 from tests.search.test_search import chain, inputs
 from tests.support.models import SAMPLE, SAMPLE_DATA, halved, low_nodes, parse, reasons, run
@@ -86,3 +87,17 @@ def test_a_plan_may_be_edited_to_ask_for_fp32_arithmetic(tmp_path):
 def test_the_summary_gives_the_error_of_fp16_accumulators_only_where_it_is_beyond_the_tolerance():
     assert "accumulate in FP16 would need" in str(autocast.convert(chain(), inputs(16, 1), tolerance=0.003).report)
     assert "accumulate in FP16 would need" not in str(autocast.convert(chain(), inputs(16, 1)).report)
+
+
+def test_attention_over_many_keys_loses_its_smallest_terms():
+    text = "g (float[1,2000] x) => (float[1,16] y) { p = Softmax (x)  y = MatMul (p, v) }"
+    values = Draw().normal(2000, 16, scale=0.3) + 1
+    scores = np.zeros((1, 2000), np.float32)
+    scores[0, 1000] = 10
+    weights = np.exp(scores[0]) / np.exp(scores).sum()
+    running_sums = np.add.accumulate((weights[:, None] * values).astype(np.float16))
+    real = relative_error(weights @ values, running_sums[-1].astype(np.float32))
+
+    model = parse(text, {"v": values})
+    predicted = autocast.compare(model, halved(model), {"x": scores}, target="webgpu").error
+    assert real > 0.02 and real / 1.5 < predicted < real * 1.5
