@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from autocast.base.log import warn
-from autocast.base.precision import LOW_TYPES
 from autocast.ir.check import check
 from autocast.ir.graph import Graph
 from autocast.options import Options
@@ -14,7 +13,7 @@ from autocast.verify.emulation import emulate
 
 def emulated_model(converted: Graph, name: str, options: Options) -> Graph:
     arithmetic = target_named(options.target).arithmetic
-    if not any(element_type in LOW_TYPES for element_type in converted.types.values()):
+    if not converted.has_low_tensors:
         warn(f"{name} has no 16-bit tensor, so there is nothing to round. Give the converted model, not the original.")
         return converted
     emulated = with_interface_of(emulate(converted, arithmetic, options.seed), converted)

@@ -54,8 +54,7 @@ def is_folded_bias(graph: Graph, node: Node, precision: Format) -> bool:
 
 def _sizes(graph: Graph, value: str) -> Array | None:
     """The magnitudes in a constant, without its zeros."""
-    stored = graph.constants.get(graph.skip_copies(value))
-    values = graph.small_constant(value) if stored is None else np.concatenate(list(graph.weights.chunks(stored)))
+    values = graph.constant_values(value)
     return None if values is None else np.abs(values[values != 0].astype(np.float64))
 
 

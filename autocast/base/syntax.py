@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -97,6 +97,11 @@ def parse_shapes(entries: Iterable[str], flag: str = "--input_shapes") -> dict[s
             raise UsageError(f"{flag}: cannot read '{entry}'. Write 'name:[1,3,224,224]'.") from None
         shapes[name] = shape
     return shapes
+
+
+def names_matching(pattern: str, names: Collection[str]) -> list[str]:
+    """The name itself, or else all that match it as a wildcard."""
+    return [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
 
 
 def shape_for(name: str, shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, ...] | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -83,7 +82,7 @@ def wanted_shapes(graph: Graph, entries: Iterable[str]) -> list[tuple[str, Shape
     found = []
     for entry in entries:
         for pattern, shape in syntax.parse_shapes([entry], "--profile_shapes").items():
-            names = [pattern] if pattern in graph.inputs else fnmatch.filter(graph.inputs, pattern)
+            names = syntax.names_matching(pattern, graph.inputs)
             if not names:
                 raise UsageError(
                     f"--profile_shapes: '{pattern}' matches no input. The model takes {listing(graph.inputs, 20)}."

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
 import math
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -53,7 +52,7 @@ def _by_input(given: Mapping[str, T], inputs: Sequence[Input], flag: str) -> dic
     for pattern, setting in given.items():
         if pattern in names:
             continue
-        matches = [name for name in names if fnmatch.fnmatchcase(name, pattern)]
+        matches = syntax.names_matching(pattern, names)
         if not matches:
             raise UsageError(
                 f"{flag}: '{pattern}' matches no input. The model takes {listing(names, 20)}."

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from typing import Any
 
 from autocast.base import syntax
@@ -38,5 +37,4 @@ def options_of_part(options: Options, graph: Graph, all_parts: Collection[Graph]
 
 
 def _names_one_of(entry: str, inputs: Collection[str]) -> bool:
-    pattern = entry.rpartition(":")[0]
-    return pattern in inputs or any(fnmatchcase(name, pattern) for name in inputs)
+    return bool(syntax.names_matching(entry.rpartition(":")[0], inputs))

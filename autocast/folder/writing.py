@@ -11,7 +11,6 @@ from pathlib import Path
 
 from autocast.base.errors import ModelError, OutputError, UsageError, listing
 from autocast.base.files import as_output_error, locked
-from autocast.base.precision import LOW_TYPES
 from autocast.folder.contents import Contents
 from autocast.ir import save
 from autocast.ir.graph import Graph
@@ -59,7 +58,7 @@ def _is_edited(copy: Path, source: Path) -> bool:
 
 def _is_all_fp32(path: Path) -> bool:
     with suppress(ModelError):
-        return not any(element_type in LOW_TYPES for element_type in load_graph(path).types.values())
+        return not load_graph(path).has_low_tensors
     return False
 
 

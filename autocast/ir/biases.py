@@ -19,7 +19,7 @@ def integer_bias(graph: Graph, node: Node) -> Array | None:
     tensors = [tensor for tensor in stored if tensor is not None and len(tensor.dims) <= 1]
     if len(tensors) < len(stored) or node.attribute("block_size"):
         return None
-    vectors = [np.concatenate(list(graph.weights.chunks(tensor))).astype(np.float64) for tensor in tensors]
+    vectors = [graph.weights.values(tensor).reshape(-1).astype(np.float64) for tensor in tensors]
     if len({len(vector) for vector in vectors} - {1}) > 1:
         return None
     codes = vectors[0] - vectors[ZERO_POINT] if len(vectors) > ZERO_POINT else vectors[0]

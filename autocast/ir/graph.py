@@ -164,6 +164,15 @@ class Graph:
         """The numbers of a small foldable value, or those that a value only repeats in another shape."""
         return self._folder.numbers(value)
 
+    def constant_values(self, value: str) -> Array | None:
+        """The numbers of a stored constant of any size, or else those of a small foldable value."""
+        stored = self.constants.get(self.skip_copies(value))
+        return self.small_constant(value) if stored is None else self.weights.values(stored)
+
+    @property
+    def has_low_tensors(self) -> bool:
+        return any(element_type in LOW_TYPES for element_type in self.types.values())
+
     def scalar(self, value: str) -> float | None:
         """The number, if the value is one constant or only repeats it. The value need not have rank 0."""
         numbers = self.small_constant(value)

@@ -224,6 +224,10 @@ class Weights:
             values = np.frombuffer(raw, numpy_type(lazy.source_type))
             yield _apply(lazy.steps, values)
 
+    def values(self, tensor: TensorProto) -> Array:
+        """All the values at once, in the tensor's shape."""
+        return np.concatenate(list(self.chunks(tensor))).reshape(tuple(tensor.dims))
+
     def raw(self, tensor: TensorProto) -> Iterator[Bytes]:
         """The bytes of a tensor that is on disk."""
         lazy = self._lazy(tensor)

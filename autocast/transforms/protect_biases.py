@@ -27,7 +27,7 @@ def protect_biases(graph: Graph) -> Graph:
         return graph
     editor = Editor(graph)
     for product, (reader, position) in uses.items():
-        values = _values(graph, reader.inputs[position])
+        values = graph.constant_values(reader.inputs[position])
         assert values is not None
         spatial_axes = len(graph.shape(product.inputs[WEIGHT]) or ()) - 2
         by_channel = values.reshape(1, -1, *[1] * spatial_axes) * np.float16(product.attribute("beta", 1))
@@ -59,7 +59,7 @@ def _is_endangered(graph: Graph, product: Node, use: Use) -> bool:
     name = use.consumer.inputs[use.position]
     if graph.types.get(name) != FLOAT16 or not _is_quantized_again(graph, use.consumer.outputs[0]):
         return False
-    bias = _values(graph, name)
+    bias = graph.constant_values(name)
     input_scale, weight_scale = (_scale(graph, value) for value in product.inputs[:BIAS])
     if bias is None or input_scale is None or weight_scale is None:
         return False
@@ -91,11 +91,8 @@ def _scale(graph: Graph, operand: str) -> Array | None:
     source = graph.producers.get(operand)
     while source is not None and _keeps_codes(graph, source):
         source = graph.producers.get(source.inputs[0])
-    return None if source is None or source.effect is not Effect.DEQUANTIZE else _values(graph, source.inputs[SCALE])
-
-
-def _values(graph: Graph, value: str) -> Array | None:
-    stored = graph.constants.get(graph.skip_copies(value))
-    if stored is None:
-        return graph.small_constant(value)
-    return np.concatenate(list(graph.weights.chunks(stored))).reshape(tuple(stored.dims))
+    return (
+        None
+        if source is None or source.effect is not Effect.DEQUANTIZE
+        else graph.constant_values(source.inputs[SCALE])
+    )

@@ -24,7 +24,7 @@ _SETTLED_TYPES = (FLOAT, *LOW_TYPES)
 def load_original(source: ModelSource) -> Graph:
     """The graph of a model that is to be converted."""
     graph = load_graph(source)
-    if not any(element_type in LOW_TYPES for element_type in graph.types.values()):
+    if not graph.has_low_tensors:
         return graph
     settler = _Settler(graph)
     for node in graph.nodes:

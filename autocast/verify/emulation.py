@@ -34,7 +34,7 @@ def emulate(graph: Graph, arithmetic: Arithmetic = FP32_INSIDE, seed: int = 0, s
 
     If ``switched`` names nodes, the model takes a vector ``NOISE_GAINS`` that scales the noise of each.
     """
-    if not any(element_type in LOW_TYPES for element_type in graph.types.values()):
+    if not graph.has_low_tensors:
         return graph
     if arithmetic.terms_per_rounding:
         with suppress(ModelError):
