@@ -7,7 +7,7 @@ import pytest
 import autocast
 from benchmarks.judge import relative_error
 from tests.cases.kit import Draw
-from tests.support.models import dense, halved, low_nodes, measure, parse, rows, run, types, weight
+from tests.support.models import dense, halved, low_nodes, measure, outputs, parse, rows, run, types, weight
 
 FP32, FP16, BF16 = 1, 10, 16
 IMAGE = {"x": Draw(1).normal(1, 8, 16, 16)}
@@ -79,10 +79,15 @@ def requantized(after):
     return conv(2e-4, bias=True, after=after, y_scale=np.float32(0.02), zero_float=np.float32(0))
 
 
+def as_written(model, feed):
+    """The output without ONNX Runtime's integer kernels, whose sums saturate on x86 processors that lack VNNI."""
+    return outputs(model, [feed])[0][0]
+
+
 @pytest.mark.parametrize("after", ENDINGS)
 def test_a_bias_survives_onnx_runtimes_default_optimisations(after):
     model = requantized(after)
-    assert relative_error(run(model, IMAGE)[0], run(whole(model), IMAGE)[0]) < 0.02
+    assert relative_error(as_written(model, IMAGE), run(whole(model), IMAGE)[0]) < 0.02
 
 
 def test_the_bias_after_a_matmul_survives_them_too():
@@ -91,7 +96,7 @@ def test_the_bias_after_a_matmul_survives_them_too():
         [dense] p = MatMul (xf, wf)  h = Add (p, bias)  {ENDINGS[0]} }}"""
     weights = {"codes": Draw().integers(-127, 128, 16, 16).astype(np.int8), "bias": Draw().normal(16, scale=0.8)}
     model = parse(text, weights, opset=19, ir_version=9)
-    assert relative_error(run(model, rows(4))[0], run(whole(model), rows(4))[0]) < 0.02
+    assert relative_error(as_written(model, rows(4)), run(whole(model), rows(4))[0]) < 0.02
 
 
 @pytest.mark.parametrize("codes", ["uint8", "int8"])
