@@ -168,24 +168,22 @@ class FilePosition(NamedTuple):
 
 
 class Spool:
-    """An append-only file in the temporary folder, removed with this object."""
+    """Append-only space in the temporary folder, removed with this object.
+
+    Threads that append at once get a file each, because writes to one file wait for each other.
+    """
 
     ALIGNMENT = 64
 
     def __init__(self) -> None:
-        self._path: Path | None = None
+        self._idle_files: list[Path] = []
 
     def append(self, chunks: Iterable[Bytes]) -> FilePosition:
         """Write the bytes at the next aligned offset, and return where they begin."""
         folder = Path(tempfile.gettempdir())
         try:
-            if self._path is None:
-                handle, name = tempfile.mkstemp(prefix="autocast-", dir=folder)
-                os.close(handle)
-                self._path = Path(name).resolve()
-                _scratch_files[self._path] = os.getpid()
-                weakref.finalize(self, _remove_scratch_file, self._path)
-            with self._path.open("ab") as file:
+            path = self._take_a_file(folder)
+            with path.open("ab") as file:
                 padding = -file.tell() % self.ALIGNMENT
                 file.write(bytes(padding))
                 offset = file.tell()
@@ -193,7 +191,18 @@ class Spool:
         except OSError as error:
             message = f"{folder}: cannot write scratch data: {brief(error)}. Point TMPDIR at a larger disk."
             raise OutputError(message) from error
-        return FilePosition(self._path, offset)
+        self._idle_files.append(path)
+        return FilePosition(path, offset)
+
+    def _take_a_file(self, folder: Path) -> Path:
+        with suppress(IndexError):
+            return self._idle_files.pop()
+        handle, name = tempfile.mkstemp(prefix="autocast-", dir=folder)
+        os.close(handle)
+        path = Path(name).resolve()
+        _scratch_files[path] = os.getpid()
+        weakref.finalize(self, _remove_scratch_file, path)
+        return path
 
 
 def remove_scratch_files() -> None:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import math
 import tempfile
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,10 +12,12 @@ from typing import Any
 from onnx import ModelProto
 
 from autocast.base.errors import RunError
-from autocast.calibration.transposes import LARGE_WEIGHT, with_fused_transposes
+from autocast.base.threads import THREADS, map_ahead, thread_pool
+from autocast.calibration.optimising import is_worth_optimising
+from autocast.calibration.transposes import with_fused_transposes
 from autocast.data.inputs import Feed
 from autocast.ir import protos, save
-from autocast.ir.operators import HEAVY, Effect, operator
+from autocast.ir.operators import operator
 from autocast.ir.weights import Weights
 from autocast.runtime.providers import CPU, Backend
 from autocast.runtime.schemas import signature
@@ -28,18 +28,12 @@ Outputs = dict[str, Any]
 
 _PLUGIN_DOMAIN = "trt.plugins"
 
-# Probes and Casts use one core each, so two feeds at a time keep a CPU busier than one does.
-_CONCURRENT_RUNS = 2
 # Packing weights for the CPU copies them, and pays off only over several runs.
 _FEWEST_RUNS_TO_PACK, _MOST_BYTES_TO_PACK = 8, 1 << 30
-# The optimiser's time grows faster than the graph. From the first size it pays off only over many runs, or where it
-# folds a large weight, and from the second never.
-_MANY_NODES, _MOST_NODES_TO_OPTIMISE = 2500, 20_000
-_MANY_RUNS = 200
 
 
 class LoadedModel:
-    """With a ``pool``, it runs several feeds at a time."""
+    """With a ``pool``, it runs two feeds at a time: probes and Casts use one core each, so that keeps a CPU busier."""
 
     def __init__(self, run: Callable[[Feed], Outputs], pool: ThreadPoolExecutor | None = None) -> None:
         self.run = run
@@ -48,15 +42,8 @@ class LoadedModel:
     def run_each(self, feeds: Iterable[Feed]) -> Iterator[Outputs | RunError]:
         """The outputs for each feed, in order, or how its run failed."""
         if self._pool is None:
-            yield from map(self._attempt, feeds)
-            return
-        pending: deque[Future[Outputs | RunError]] = deque()
-        for feed in feeds:
-            pending.append(self._pool.submit(self._attempt, feed))
-            if len(pending) > _CONCURRENT_RUNS:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+            return map(self._attempt, feeds)
+        return map_ahead(self._pool, self._attempt, feeds)
 
     def _attempt(self, feed: Feed) -> Outputs | RunError:
         try:
@@ -77,17 +64,6 @@ def with_plugin_domain(model: ModelProto) -> ModelProto:
     return model
 
 
-def _is_worth_optimising(model: ModelProto, nodes: int, feeds: int) -> bool:
-    if nodes > _MOST_NODES_TO_OPTIMISE:
-        return False
-    if nodes <= _MANY_NODES or feeds >= _MANY_RUNS:
-        return True
-    tensors = [tensor for scope in protos.scopes(model.graph) for tensor in scope.initializer]
-    large = {tensor.name for tensor in tensors if math.prod(tensor.dims) >= LARGE_WEIGHT}
-    consumers = [node for node in protos.all_nodes(model) if not large.isdisjoint(node.input)]
-    return any(operator(node.op_type).effect not in {*HEAVY, Effect.SELECT} for node in consumers)
-
-
 @contextmanager
 def on_runtime(model: ModelProto, weights: Weights, backend: Backend, feeds: int = 1) -> Iterator[LoadedModel]:
     """Load a model in ONNX Runtime. ``feeds`` is how many are going to be run in a row."""
@@ -95,19 +71,18 @@ def on_runtime(model: ModelProto, weights: Weights, backend: Backend, feeds: int
         model = with_plugin_domain(model)
     if backend.providers == (CPU,):
         model = with_fused_transposes(model)
-    ops = [node.op_type for node in protos.all_nodes(model)]
+    ops = {node.op_type for node in protos.all_nodes(model)}
     is_tuned = feeds > 1 and not backend.unoptimised
     # A seeded generator moves on with each run, so the runs must keep their order.
-    is_random = any(operator(op).is_random for op in set(ops))
+    is_random = any(operator(op).is_random for op in ops)
     is_parallel = is_tuned and backend.providers == (CPU,) and not is_random
     tuning = Tuning(
-        optimise=not backend.unoptimised and _is_worth_optimising(model, len(ops), feeds),
+        optimise=not backend.unoptimised and is_worth_optimising(model, feeds),
         pack=is_tuned and feeds >= _FEWEST_RUNS_TO_PACK and save.bytes_on_disk(model, weights) <= _MOST_BYTES_TO_PACK,
         pool_memory=feeds > 1,
-        concurrent_runs=_CONCURRENT_RUNS if is_parallel else 1,
+        concurrent_runs=THREADS if is_parallel else 1,
     )
-    with closing(Session(*save.for_runtime(model, weights), backend, tuning)) as session:
-        pool = ThreadPoolExecutor(tuning.concurrent_runs)
+    with closing(Session(*save.for_runtime(model, weights), backend, tuning)) as session, thread_pool() as pool:
 
         def run(feed: Feed) -> Outputs:
             weights.check_unchanged()
@@ -117,7 +92,6 @@ def on_runtime(model: ModelProto, weights: Weights, backend: Backend, feeds: int
             yield LoadedModel(run, pool if is_parallel else None)
         finally:
             session.interrupt()
-            pool.shutdown(cancel_futures=True)
 
 
 @contextmanager

@@ -239,15 +239,18 @@ class Graph:
         op = proto.op_type
         if proto.domain not in ("", "com.microsoft") or op in (INPUT, OUTPUT, CARRY):
             op = f"{proto.domain}.{op}"
-        node = Node(proto.name, op, tuple(proto.input), tuple(proto.output), scope, proto)
-        for name in filter(None, node.outputs):
+        outputs = tuple(proto.output[:])  # a slice is quicker to walk than protobuf's container
+        for name in filter(None, outputs):
             self.scope_of[name] = scope
-            self.writers[name] = node.name
+            self.writers[name] = proto.name
 
-        if op == "Constant" and proto.attribute and proto.attribute[0].type == AttributeProto.TENSOR:
-            for name in node.outputs:
-                self._add_constant(name, proto.attribute[0].t, scope)
-        elif bodies := protos.bodies(proto):
+        attributes = proto.attribute[:] if op == "Constant" else ()
+        if attributes and attributes[0].type == AttributeProto.TENSOR:
+            for name in outputs:
+                self._add_constant(name, attributes[0].t, scope)
+            return
+        node = Node(proto.name, op, tuple(proto.input[:]), outputs, scope, proto)
+        if bodies := protos.bodies(proto):
             self._add_control_flow(node, bodies)
         else:
             self.nodes.append(node)

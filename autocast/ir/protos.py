@@ -3,9 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Any
 
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, TensorShapeProto, TypeProto, helper
+from onnx import (
+    AttributeProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    TensorShapeProto,
+    TypeProto,
+    defs,
+    helper,
+)
 
 Dimension = int | str | None  # a size, a symbol, or unknown
 DeclaredShape = tuple[Dimension, ...]
@@ -13,7 +24,9 @@ DeclaredShape = tuple[Dimension, ...]
 
 def bodies(node: NodeProto) -> list[GraphProto]:
     """The node's subgraphs."""
-    found = []
+    found: list[GraphProto] = []
+    if not node.domain and _never_has_bodies(node.op_type):
+        return found  # reading every node's attributes would take most of the time of a walk
     for attribute in node.attribute:
         if attribute.type == AttributeProto.GRAPH:
             found.append(attribute.g)
@@ -22,13 +35,17 @@ def bodies(node: NodeProto) -> list[GraphProto]:
     return found
 
 
+@cache
+def _never_has_bodies(standard_op: str) -> bool:
+    return defs.has(standard_op) and standard_op not in ("If", "Loop", "Scan", "SequenceMap")
+
+
 def scopes(graph: GraphProto) -> Iterator[GraphProto]:
     """A graph, then every graph nested in it."""
     yield graph
     for node in graph.node:
-        if node.attribute:
-            for body in bodies(node):
-                yield from scopes(body)
+        for body in bodies(node):
+            yield from scopes(body)
 
 
 def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
@@ -40,7 +57,7 @@ def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
     for scope in scopes(model.graph):
         yield from scope.initializer
         for node in scope.node:
-            for attribute in node.attribute:
+            for attribute in node.attribute[:]:  # a list is quicker to walk than protobuf's container
                 if attribute.type == AttributeProto.TENSOR:
                     yield attribute.t
 

@@ -75,11 +75,11 @@ def for_runtime(model: ModelProto, weights: Weights) -> RuntimeModel:
     tensors = list(_tensors_on_disk(model))
     if not tensors:
         return RuntimeModel(model.SerializeToString(), None)
-    extents = [weights.place(tensor) for tensor in tensors]
+    extents = weights.place(tensors)
     paths = {extent.path for extent in extents}
     drives = {path.anchor for path in paths}
     if len(drives) > 1 or not all(map(is_utf8, paths)):  # Windows drives share no folder, and ONNX takes only UTF-8
-        extents = [weights.place(tensor, in_scratch=True) for tensor in tensors]
+        extents = weights.place(tensors, in_scratch=True)
     files = {extent.path for extent in extents}
     folder = Path(os.path.commonpath([file.parent for file in files]))
     locations = {file: file.relative_to(folder).as_posix() for file in files}

@@ -23,6 +23,7 @@ from onnx import TensorProto, helper, numpy_helper
 from autocast.base.errors import ModelError, brief
 from autocast.base.files import Bytes, Spool
 from autocast.base.precision import BFLOAT16, FLOAT, FLOAT16
+from autocast.base.threads import thread_pool
 from autocast.runtime import halves
 
 SMALLEST_ON_DISK = 4096  # shape inference and ONNX Runtime need small tensors in the proto
@@ -235,27 +236,31 @@ class Weights:
             return map(as_bytes, self.chunks(tensor))
         return self._read(lazy.source)
 
-    def place(self, tensor: TensorProto, *, in_scratch: bool = False) -> Extent:
-        """Where a runtime can map the tensor's bytes. A changed weight is written to scratch space, once."""
-        lazy = self._lazy(tensor)
-        if not lazy.steps and not in_scratch:
-            return lazy.source
-        if lazy not in self._placed:
-            path, offset = self._spool.append(self.raw(tensor))
-            self._placed[lazy] = Extent(path, offset, self.length(tensor))
-        return self._placed[lazy]
+    def place(self, tensors: Sequence[TensorProto], *, in_scratch: bool = False) -> list[Extent]:
+        """Where a runtime can map each tensor's bytes. A changed weight is written to scratch space, once."""
+        lazies = [self._lazy(tensor) for tensor in tensors]
+        in_need = {lazy: tensor for lazy, tensor in zip(lazies, tensors, strict=True) if lazy.steps or in_scratch}
+        missing = [tensor for lazy, tensor in in_need.items() if lazy not in self._placed]
+        missing.sort(key=self.length, reverse=True)  # so that the threads end together
+        with thread_pool() as pool:
+            list(pool.map(self._write_to_scratch, missing))
+        return [self._placed[lazy] if lazy in in_need else lazy.source for lazy in lazies]
 
     def mapped(self, tensors: Sequence[TensorProto]) -> list[Array]:
         """The tensors as memory-mapped views of their files."""
         # Each mapping holds a file descriptor, so weights from many files are first gathered in the scratch file.
         in_scratch = len(self._stamps) > _MAX_MAPPED_FILES
-        extents = [self.place(tensor, in_scratch=in_scratch) for tensor in tensors]
+        extents = self.place(tensors, in_scratch=in_scratch)
         paths = {extent.path for extent in extents}
         files = {path: np.asarray(np.memmap(path, mode="r")) for path in paths}
         return [
             np.ndarray(tuple(tensor.dims), numpy_type(tensor.data_type), files[extent.path].data, extent.offset)
             for tensor, extent in zip(tensors, extents, strict=True)
         ]
+
+    def _write_to_scratch(self, tensor: TensorProto) -> None:
+        path, offset = self._spool.append(self.raw(tensor))
+        self._placed[self._lazy(tensor)] = Extent(path, offset, self.length(tensor))
 
     def _assign(self, tensor: TensorProto, lazy: _LazyTensor) -> None:
         point_at(tensor, f"#{len(self._tensors)}")

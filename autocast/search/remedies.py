@@ -20,7 +20,7 @@ from autocast.policy.groups import merge_groups
 from autocast.policy.planner import Planner
 from autocast.search.trials import Trial, cached, converted_trials, plan_with_only, switched_trials
 from autocast.transforms.apply import apply
-from autocast.verify.emulation import NOISE_GAINS, emulate
+from autocast.verify.emulation import NOISE_GAINS, emulated_proto
 from autocast.verify.runners import Emulator
 from autocast.verify.verifier import Verifier
 
@@ -177,8 +177,8 @@ class ToFp32Arithmetic:
         """One emulated model serves all trials, since an input switches each node's noise."""
         nodes = self.products
         graph, replays = verifier.replaying(apply(self.planner.graph, self.start).converted)
-        graph = emulate(graph, emulator.arithmetic, emulator.seed, [node.name for node in nodes])
-        with on_runtime(graph.proto, graph.weights, verifier.reference.backend, len(feeds)) as loaded:
+        emulated = emulated_proto(graph, emulator.arithmetic, emulator.seed, [node.name for node in nodes])
+        with on_runtime(emulated, graph.weights, verifier.reference.backend, len(feeds)) as loaded:
 
             def trial(narrow: Collection[Node]) -> float:
                 gains = {NOISE_GAINS: np.array([node in narrow for node in nodes], np.float32)}

@@ -89,11 +89,16 @@ def tap(editor: Editor, decision: Decision, node: Node, choice: str) -> Taps:
     return Taps(choice_copy, copies)
 
 
-def add_replays(graph: Graph, decisions: Sequence[Decision]) -> tuple[Graph, list[Replay]]:
+class Replaying(NamedTuple):
+    graph: Graph
+    replays: Sequence[Replay]
+
+
+def add_replays(graph: Graph, decisions: Sequence[Decision]) -> Replaying:
     """The model with each choice as an input, and with its own choice and the evidence as outputs."""
     counterparts = {decision: counterpart(graph, decision) for decision in decisions}
     if not any(counterparts.values()):
-        return graph, []
+        return Replaying(graph, [])
     editor = Editor(graph)
     replays = []
     for decision, node in counterparts.items():
@@ -109,7 +114,7 @@ def add_replays(graph: Graph, decisions: Sequence[Decision]) -> tuple[Graph, lis
             )
             editor.add("Cast", [given], choice, to=graph.types[choice])
         replays.append(Replay(decision, given, tap(editor, decision, node, own)))
-    return editor.to_graph(), replays
+    return Replaying(editor.to_graph(), replays)
 
 
 def counterpart(graph: Graph, decision: Decision) -> Node | None:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
+from onnx import ModelProto
 
 from autocast.base.errors import ModelError
 from autocast.base.precision import FLOAT, FORMATS, LOW_TYPES
@@ -29,13 +30,20 @@ FP32_INSIDE = Arithmetic()
 _FORMAT_OF = {precision.onnx_type: precision for precision in FORMATS.values()}
 
 
-def emulate(graph: Graph, arithmetic: Arithmetic = FP32_INSIDE, seed: int = 0, switched: Sequence[str] = ()) -> Graph:
-    """The emulated form of any converter's model. One without 16-bit tensors is returned as it is.
+def emulate(graph: Graph, arithmetic: Arithmetic = FP32_INSIDE, seed: int = 0) -> Graph:
+    """The emulated form of any converter's model. One without 16-bit tensors is returned as it is."""
+    if not graph.has_low_tensors:
+        return graph
+    return Graph(emulated_proto(graph, arithmetic, seed), graph.weights)
+
+
+def emulated_proto(graph: Graph, arithmetic: Arithmetic, seed: int, switched: Sequence[str] = ()) -> ModelProto:
+    """The same as a proto, which is all that running it takes.
 
     If ``switched`` names nodes, the model takes a vector ``NOISE_GAINS`` that scales the noise of each.
     """
     if not graph.has_low_tensors:
-        return graph
+        return graph.proto
     if arithmetic.terms_per_rounding:
         with suppress(ModelError):
             graph = opset.at_least(graph, FIRST_OPSET)
@@ -51,7 +59,7 @@ def emulate(graph: Graph, arithmetic: Arithmetic = FP32_INSIDE, seed: int = 0, s
         add_rounding(editor, result, gap.target, graph.types[value])
         editor.set_type(gap.source, FLOAT)
         editor.set_type(gap.target, FLOAT)
-    return editor.to_graph()
+    return editor.finish()
 
 
 class _Inside:

@@ -9,10 +9,8 @@ from autocast.calibration.sessions import Outputs
 from autocast.ir.graph import Graph
 from autocast.verify.baseline import Baseline
 from autocast.verify.criteria import Criteria
-from autocast.verify.decisions import add_replays
 from autocast.verify.judge import Judge
 from autocast.verify.load_check import try_to_run
-from autocast.verify.randomness import fix_noise
 from autocast.verify.reference import Reference
 
 _LEAST_ERROR = 0.01  # below it, other kernels and another order of sums may be the cause
@@ -40,7 +38,7 @@ class OptimiserCheck:
     def _error(self, graph: Graph, optimise: bool, outputs: Outputs | None = None) -> float:
         """On the original's noise and decisions. It is NaN if the model does not run so."""
         reference = self.reference
-        replaying, replays = add_replays(fix_noise(graph, reference.seed), reference.decisions)
+        replaying, replays = reference.replaying(graph)
         if outputs is None or replaying is not graph:
             outputs = try_to_run(replaying, reference.feed(self.index, replays), optimise)
         if outputs is None:

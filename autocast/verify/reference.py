@@ -8,6 +8,7 @@ from typing import Any
 
 from autocast.analysis.dependence import shape_inputs
 from autocast.base.files import Spool
+from autocast.calibration.optimising import is_worth_optimising
 from autocast.calibration.original import Original
 from autocast.calibration.sessions import Outputs, on_runtime
 from autocast.data.columns import Column, spooled
@@ -17,7 +18,7 @@ from autocast.ir.editor import Editor
 from autocast.ir.graph import Graph
 from autocast.ir.weights import Array
 from autocast.runtime.providers import Backend
-from autocast.verify.decisions import Decision, Replay, Taps, counterpart, find_decisions, tap
+from autocast.verify.decisions import Decision, Replay, Replaying, Taps, add_replays, counterpart, find_decisions, tap
 from autocast.verify.emulation import emulate
 from autocast.verify.members import members
 from autocast.verify.randomness import fix_noise
@@ -40,6 +41,7 @@ class Reference:
         self._outputs: dict[int, dict[str, list[Column]]] = {}  # by feed and name, each output's members
         self._choices: dict[int, dict[Decision, list[Column]]] = {}  # by feed: each choice, then its evidence
         self._spool = Spool()
+        self._latest: tuple[Graph, Replaying] | None = None
 
     @property
     def backend(self) -> Backend:
@@ -65,6 +67,12 @@ class Reference:
     def feed(self, index: int, replays: Sequence[Replay]) -> Feed:
         """A feed, with the original's choices for a model that replays them."""
         return self.feeds[index] | {replay.given: self.choice(index, replay.decision) for replay in replays}
+
+    def replaying(self, graph: Graph) -> Replaying:
+        """The graph on the original's noise and decisions. The latest is kept, since several checks ask for it."""
+        if self._latest is None or self._latest[0] is not graph:
+            self._latest = graph, add_replays(fix_noise(graph, self.seed), self.decisions)
+        return self._latest[1]
 
     def evidence(self, index: int, decision: Decision, number: int) -> Array:
         return decision.evidence_values(self._choices[index][decision][1 + number].read())
@@ -100,7 +108,10 @@ class Reference:
         # The stored outputs may come from calibration, whose probes prevent some fusions. So either run may differ.
         graph = self.original.graph
         errors = [0.0]
-        for backend in (self.backend, replace(self.backend, unoptimised=True)):
+        backends = [replace(self.backend, unoptimised=True)]
+        if is_worth_optimising(graph.proto, len(self.feeds)):
+            backends.append(self.backend)
+        for backend in backends:
             with on_runtime(graph.proto, graph.weights, backend, len(self.feeds)) as loaded:
                 outputs = loaded.run(self.feeds[index])
             for name in graph.outputs:

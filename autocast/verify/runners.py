@@ -17,7 +17,7 @@ from autocast.runtime.providers import Backend, plugin_paths, select
 from autocast.runtime.tensorrt import require_tensorrt
 from autocast.targets.target import Arithmetic, target_named
 from autocast.transforms.interface import with_fp32_interface
-from autocast.verify.emulation import emulate
+from autocast.verify.emulation import emulated_proto
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,8 @@ class Emulator:
     name: str = "emulation"
 
     def load(self, graph: Graph, workload: Workload) -> AbstractContextManager[LoadedModel]:
-        emulated = emulate(graph, self.arithmetic, self.seed)
-        return on_runtime(emulated.proto, graph.weights, workload.reference_backend, workload.count)
+        emulated = emulated_proto(graph, self.arithmetic, self.seed)
+        return on_runtime(emulated, graph.weights, workload.reference_backend, workload.count)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from autocast.ir.graph import Graph
 from autocast.ir.operators import Effect
 from autocast.verify.baseline import Baseline
 from autocast.verify.criteria import Criteria
-from autocast.verify.decisions import Replay, add_replays
+from autocast.verify.decisions import Replay, Replaying
 from autocast.verify.judge import Judge
 from autocast.verify.load_check import load_check
 from autocast.verify.optimiser_check import OptimiserCheck
@@ -94,10 +94,11 @@ class Verifier:
         verdict = narrow._run_all_feeds(converted)
         return None if verdict.run_failure else verdict.needed_tolerance
 
-    def replaying(self, graph: Graph) -> tuple[Graph, list[Replay]]:
+    def replaying(self, graph: Graph) -> Replaying:
         """The graph on the reference's noise and decisions. A user's metric sees the model's own decisions."""
-        decisions = self.reference.decisions if self.criteria.metric is None else []
-        return add_replays(fix_noise(graph, self.reference.seed), decisions)
+        if self.criteria.metric is None:
+            return self.reference.replaying(graph)
+        return Replaying(fix_noise(graph, self.reference.seed), [])
 
     def load(self, graph: Graph, replays: Sequence[Replay]) -> AbstractContextManager[LoadedModel]:
         feeds = (self.reference.feed(index, replays) for index in self.indices)
