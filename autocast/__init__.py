@@ -17,12 +17,12 @@ from autocast.base.version import VERSION as __version__
 if _TYPE_CHECKING:
     from autocast.api import calibrate, compare, convert, emulate
     from autocast.calibration.statistics import Statistics
+    from autocast.flows.record import record
+    from autocast.flows.result import Result
     from autocast.modelopt.convert import convert_to_f16, convert_to_mixed_precision
     from autocast.modelopt.nodeclassifier import NodeRuleBase
     from autocast.plan import Plan
-    from autocast.recording import record
     from autocast.report.report import Report
-    from autocast.result import Result
 
 __all__ = [
     "AutocastError",
@@ -50,12 +50,12 @@ __all__ = [
 # Imported on first use, so that `--help` does not wait for ONNX.
 _MODULES = {
     **dict.fromkeys(("calibrate", "compare", "convert", "emulate"), "api"),
-    "record": "recording",
+    "record": "flows.record",
     **dict.fromkeys(("convert_to_f16", "convert_to_mixed_precision"), "modelopt.convert"),
     "NodeRuleBase": "modelopt.nodeclassifier",
     "Plan": "plan",
     "Report": "report.report",
-    "Result": "result",
+    "Result": "flows.result",
     "Statistics": "calibration.statistics",
 }
 

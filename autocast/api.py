@@ -10,8 +10,13 @@ from typing import Any
 
 from onnx import ModelProto
 
-from autocast import comparison, emulating, pipeline, sharding
-from autocast.arguments import (
+from autocast.base import syntax
+from autocast.base.errors import UsageError
+from autocast.base.files import AnyPath, check_outputs, default_output, same_file
+from autocast.base.log import keeping_warnings
+from autocast.calibration.statistics import Statistics, incomplete_shards
+from autocast.data.readers.objects import data_files
+from autocast.flows.arguments import (
     file_path,
     folder_path,
     input_files,
@@ -21,25 +26,23 @@ from autocast.arguments import (
     report_paths,
     several,
 )
-from autocast.base import syntax
-from autocast.base.errors import UsageError
-from autocast.base.files import AnyPath, check_outputs, default_output, same_file
-from autocast.base.log import keeping_warnings
-from autocast.calibration.statistics import Statistics, incomplete_shards
-from autocast.data.objects import data_files
-from autocast.evidence import Request
-from autocast.folder.contents import Contents
-from autocast.folder.convert import convert_folder
-from autocast.folder.writing import check_folder, write_folder
+from autocast.flows.calibrate import calibrate_here, calibrate_on_workers
+from autocast.flows.compare import compare_models
+from autocast.flows.convert import convert_model
+from autocast.flows.emulate import emulated_model
+from autocast.flows.folders.contents import Contents
+from autocast.flows.folders.convert import convert_folder
+from autocast.flows.folders.writing import check_folder, write_folder
+from autocast.flows.measure import Request
+from autocast.flows.result import FolderResult, Result
 from autocast.ir import save
 from autocast.ir.data_files import data_path
 from autocast.ir.load import ModelSource, name_of
 from autocast.options import MetricFunction, NodeRule, Options
 from autocast.plan import Plan
 from autocast.report.report import Report
-from autocast.result import FolderResult, Result
-from autocast.transforms.normalize import load_graph
-from autocast.transforms.settle import load_original
+from autocast.transforms.prepare.normalize import load_graph
+from autocast.transforms.prepare.settle import load_original
 
 Texts = str | Sequence[str]
 Limits = float | Mapping[str, float] | Texts
@@ -177,7 +180,7 @@ def convert(
         output_name = os.fspath(output_path or default_output(source_path, options.precision.name))
         merged = merged_statistics(statistics_parts)
         request = Request(source, options, name_of(model), output_name, calibration_data, merged, plan)
-        result = Result(*pipeline.convert(request), inputs)
+        result = Result(*convert_model(request), inputs)
 
     if output_path is not None:
         result.save(output_path)
@@ -251,9 +254,9 @@ def calibrate(
         check_outputs([file_path(output_path, "output_path")], input_files(model, graph, calibration_data))
 
     if workers is None and scheduler is None:
-        statistics = sharding.calibrate_here(graph, calibration_data, options, first, step)
+        statistics = calibrate_here(graph, calibration_data, options, first, step)
     else:
-        statistics = sharding.calibrate_on_workers(model, calibration_data, options, first, step, workers, scheduler)
+        statistics = calibrate_on_workers(model, calibration_data, options, first, step, workers, scheduler)
     statistics = replace(statistics, shards=incomplete_shards([(first, step)]))
     if output_path is not None:
         statistics.save(output_path)
@@ -323,7 +326,7 @@ def compare(
         candidate = load_graph(converted)
         check_outputs(reports, [*input_files(original, source, calibration_data), *input_files(converted, candidate)])
         request = Request(source, options, name_of(original), name_of(converted), calibration_data)
-        result = comparison.compare(request, candidate)
+        result = compare_models(request, candidate)
     for path in reports:
         result.save(path)
     return result
@@ -346,13 +349,13 @@ def emulate(
     if is_folder(model):
         contents, folder = Contents.read(Path(model)), folder_path(output_path)
         check_folder(contents, folder)
-        models = {name: emulating.emulated_model(graph, name, options) for name, graph in contents.models.items()}
+        models = {name: emulated_model(graph, name, options) for name, graph in contents.models.items()}
         write_folder(contents, models, folder, external_data=False)
         return None
 
     source = model.to_proto() if isinstance(model, Result) else model
     converted = load_graph(source)
-    emulated = emulating.emulated_model(converted, name_of(source), options)
+    emulated = emulated_model(converted, name_of(source), options)
     if output_path is None:
         return save.to_proto(emulated.proto, emulated.weights)
     path = file_path(output_path, "output_path")

@@ -24,7 +24,7 @@ class NodeRule(Protocol):
 MetricFunction = Callable[[dict[str, Any], dict[str, Any], dict[str, Any]], float]
 
 
-class Group(StrEnum):
+class HelpSection(StrEnum):
     """The sections of ``--help``."""
 
     FILES = "files"
@@ -55,7 +55,7 @@ RECORD, EMULATE = "record", "emulate"
 class Flag:
     """How an argument is written on the command line."""
 
-    group: Group
+    group: HelpSection
     help: str
     metavar: str | None = None  # None for a switch
     short: str | None = None
@@ -93,19 +93,19 @@ class Options:
     """Fields are named as the flags are. Build one with ``Options.of``, which checks its values."""
 
     low_precision_type: str = _option(
-        "fp16", checks.format_name, Flag(Group.RESULT, "fp16 (the default) or bf16", "TYPE", "-t"), InPlan.BINDING
+        "fp16", checks.format_name, Flag(HelpSection.RESULT, "fp16 (the default) or bf16", "TYPE", "-t"), InPlan.BINDING
     )
     keep_io_types: bool = _option(
-        False, checks.switch, Flag(Group.RESULT, "leave the model's inputs and outputs in FP32"), InPlan.BINDING
+        False, checks.switch, Flag(HelpSection.RESULT, "leave the model's inputs and outputs in FP32"), InPlan.BINDING
     )
     force_io_types: bool = _option(
-        False, checks.switch, Flag(Group.RESULT, "make the float inputs and outputs 16-bit, or exit with code 3")
+        False, checks.switch, Flag(HelpSection.RESULT, "make the float inputs and outputs 16-bit, or exit with code 3")
     )
     target: str = _option(
         "any",
         checks.text,
         Flag(
-            Group.RESULT,
+            HelpSection.RESULT,
             "whose kernels and arithmetic count: any (the default: cuda and tensorrt), cuda, tensorrt or webgpu",
             "NAME",
             commands=(*_JUDGING, EMULATE),
@@ -113,24 +113,24 @@ class Options:
         InPlan.BINDING,
     )
     opset: int | None = _option(
-        None, checks.opset, Flag(Group.RESULT, "raise the opset to at least this", "N", type=int), InPlan.BINDING
+        None, checks.opset, Flag(HelpSection.RESULT, "raise the opset to at least this", "N", type=int), InPlan.BINDING
     )
     external_data: bool = _option(
         False,
         checks.switch,
-        Flag(Group.RESULT, "write the weights to OUTPUT.data, as is always done above 2 GB"),
+        Flag(HelpSection.RESULT, "write the weights to OUTPUT.data, as is always done above 2 GB"),
         InPlan.DEFAULT,
     )
     init_conversion_max_bytes: int | None = _option(
         None,
         checks.limit,
-        Flag(Group.RESULT, "store larger weights in FP32, and cast them at run time", "N", type=float),
+        Flag(HelpSection.RESULT, "store larger weights in FP32, and cast them at run time", "N", type=float),
         InPlan.BINDING,
     )
     trt_plugins_precision: tuple[str, ...] = _option(
         (),
         checks.plugin_types,
-        Flag(Group.DEVICES, "a plugin's types: Op:fp16 or Op:[fp16,fp32]:[fp16]", "TYPES", nargs="*"),
+        Flag(HelpSection.DEVICES, "a plugin's types: Op:fp16 or Op:[fp16,fp32]:[fp16]", "TYPES", nargs="*"),
         InPlan.BINDING,
     )
     tensor_block_dict: Mapping[str, Mapping[str, tuple[int, ...]]] = _option(
@@ -140,25 +140,25 @@ class Options:
     nodes_to_exclude: tuple[str, ...] = _option(
         (),
         checks.patterns,
-        Flag(Group.NODES, "keep in FP32 the nodes whose names start with a match", "REGEX", "-ne", nargs="*"),
+        Flag(HelpSection.NODES, "keep in FP32 the nodes whose names start with a match", "REGEX", "-ne", nargs="*"),
         InPlan.SETTLED,
     )
     nodes_to_include: tuple[str, ...] = _option(
         (),
         checks.patterns,
-        Flag(Group.NODES, "force these nodes to 16 bits; include beats exclude", "REGEX", "-ni", nargs="*"),
+        Flag(HelpSection.NODES, "force these nodes to 16 bits; include beats exclude", "REGEX", "-ni", nargs="*"),
         InPlan.SETTLED,
     )
     op_types_to_exclude: tuple[str, ...] = _option(
         (),
         checks.texts,
-        Flag(Group.NODES, "keep these operator types in FP32", "OP", "-ope", nargs="*"),
+        Flag(HelpSection.NODES, "keep these operator types in FP32", "OP", "-ope", nargs="*"),
         InPlan.SETTLED,
     )
     op_types_to_include: tuple[str, ...] = _option(
         (),
         checks.texts,
-        Flag(Group.NODES, "force these operator types to 16 bits", "OP", "-opi", nargs="*"),
+        Flag(HelpSection.NODES, "force these operator types to 16 bits", "OP", "-opi", nargs="*"),
         InPlan.SETTLED,
     )
     custom_rule: NodeRule | None = _option(None, checks.node_rule, None, InPlan.SETTLED)
@@ -166,7 +166,7 @@ class Options:
         None,
         checks.positive,
         Flag(
-            Group.NODES,
+            HelpSection.NODES,
             "keep a node in FP32 above this activation (default: from the format; inf: never)",
             "X",
             type=float,
@@ -176,24 +176,24 @@ class Options:
     init_max: float | None = _option(
         None,
         checks.positive,
-        Flag(Group.NODES, "the same for weights (default: the format's largest value)", "X", type=float),
+        Flag(HelpSection.NODES, "the same for weights (default: the format's largest value)", "X", type=float),
         InPlan.SETTLED,
     )
     max_depth_of_reduction: int | None = _option(
         None,
         checks.limit,
-        Flag(Group.NODES, "keep a node in FP32 if it sums more terms", "N", type=float),
+        Flag(HelpSection.NODES, "keep a node in FP32 if it sums more terms", "N", type=float),
         InPlan.SETTLED,
     )
     no_rescale: bool = _option(
-        False, checks.switch, Flag(Group.ACCURACY, "never scale weights by powers of two"), InPlan.SETTLED
+        False, checks.switch, Flag(HelpSection.ACCURACY, "never scale weights by powers of two"), InPlan.SETTLED
     )
 
     tolerance: checks.Limits | None = _option(
         None,
         checks.tolerances,
         Flag(
-            Group.ACCURACY,
+            HelpSection.ACCURACY,
             "the error to stay within (default: 0.01 for fp16, 0.05 for bf16); repeat as NAME:ERROR for one output",
             "ERROR",
             repeats=True,
@@ -205,7 +205,7 @@ class Options:
         None,
         checks.element_limits,
         Flag(
-            Group.ACCURACY,
+            HelpSection.ACCURACY,
             "also check each element, as Polygraphy does: [NAME:]X",
             "X",
             repeats=True,
@@ -216,14 +216,14 @@ class Options:
     rtol: checks.Limits | None = _option(
         None,
         checks.element_limits,
-        Flag(Group.ACCURACY, "the relative limit of that check: [NAME:]X", "X", repeats=True, commands=_JUDGING),
+        Flag(HelpSection.ACCURACY, "the relative limit of that check: [NAME:]X", "X", repeats=True, commands=_JUDGING),
         InPlan.DEFAULT,
     )
     metric: MetricFunction | str | None = _option(
         None,
         checks.metric,
         Flag(
-            Group.ACCURACY,
+            HelpSection.ACCURACY,
             "your own error, as script.py:function. It is called as function(expected, actual, feed)",
             "SCRIPT",
             commands=_JUDGING,
@@ -234,7 +234,7 @@ class Options:
         None,
         checks.count,
         Flag(
-            Group.ACCURACY,
+            HelpSection.ACCURACY,
             "verify on at most this many feeds (default: what a budget of work allows, at least 64; 0 skips it)",
             "N",
             type=int,
@@ -245,7 +245,7 @@ class Options:
         None,
         checks.provider,
         Flag(
-            Group.ACCURACY,
+            HelpSection.ACCURACY,
             "verify on a real device, not by emulation: cuda[:N], trt, dml[:N] or webgpu",
             "PROVIDER",
             commands=_JUDGING,
@@ -255,7 +255,7 @@ class Options:
         ("cpu",),
         checks.providers,
         Flag(
-            Group.DEVICES,
+            HelpSection.DEVICES,
             "where the FP32 model runs: cpu (the default), cuda[:N], trt, dml[:N], webgpu",
             "PROVIDER",
             nargs="+",
@@ -265,35 +265,43 @@ class Options:
     trt_plugins: tuple[str, ...] = _option(
         (),
         checks.texts,
-        Flag(Group.DEVICES, "TensorRT plugin libraries", "LIBRARY", nargs="*", commands=_RUNNING),
+        Flag(HelpSection.DEVICES, "TensorRT plugin libraries", "LIBRARY", nargs="*", commands=_RUNNING),
         holds_paths=True,
     )
 
     check_build: bool = _option(
-        False, checks.switch, Flag(Group.DEVICES, "build the result with TensorRT; this needs no GPU")
+        False, checks.switch, Flag(HelpSection.DEVICES, "build the result with TensorRT; this needs no GPU")
     )
     profile_shapes: tuple[str, ...] = _option(
         (),
         checks.shapes,
-        Flag(Group.DEVICES, "shapes that the TensorRT profile must also cover: name:[1,512]", "SHAPE", nargs="+"),
+        Flag(HelpSection.DEVICES, "shapes that the TensorRT profile must also cover: name:[1,512]", "SHAPE", nargs="+"),
     )
 
     preprocess: str | None = _option(
         None,
         checks.preprocess,
-        Flag(Group.DATA, "take images: imagenet, yolo, raw or a preprocessor_config.json", "HOW", commands=_RUNNING),
+        Flag(
+            HelpSection.DATA, "take images: imagenet, yolo, raw or a preprocessor_config.json", "HOW", commands=_RUNNING
+        ),
         holds_paths=True,
     )
     steps: int | None = _option(
         None,
         checks.count,
-        Flag(Group.DATA, "continue each prompt for this many tokens (default: 8)", "N", type=int, commands=_RUNNING),
+        Flag(
+            HelpSection.DATA, "continue each prompt for this many tokens (default: 8)", "N", type=int, commands=_RUNNING
+        ),
     )
     state: tuple[str, ...] = _option(
         (),
         checks.states,
         Flag(
-            Group.DATA, "an output that is fed back, if that is not found", "OUTPUT:INPUT", nargs="+", commands=_RUNNING
+            HelpSection.DATA,
+            "an output that is fed back, if that is not found",
+            "OUTPUT:INPUT",
+            nargs="+",
+            commands=_RUNNING,
         ),
     )
 
@@ -301,7 +309,7 @@ class Options:
         (),
         checks.shapes,
         Flag(
-            Group.RANDOM,
+            HelpSection.RANDOM,
             "shapes of random inputs, images and first states: name:[1,3,224,224]",
             "SHAPE",
             nargs="+",
@@ -312,7 +320,7 @@ class Options:
         (),
         checks.ranges,
         Flag(
-            Group.RANDOM,
+            HelpSection.RANDOM,
             "ranges of random inputs: name:[0,100], or [0,1] as the default",
             "RANGE",
             nargs="+",
@@ -323,7 +331,7 @@ class Options:
         0,
         checks.count,
         Flag(
-            Group.RANDOM,
+            HelpSection.RANDOM,
             "the seed of random inputs and random operators (default: 0)",
             "N",
             type=int,

@@ -14,7 +14,7 @@ from autocast.base.reasons import Reason
 from autocast.options import InPlan, Options, option_names
 
 VERSION = 2
-MAX_EXPONENT = 60
+_MAX_STORED_EXPONENT = 60
 
 _STORED_OPTIONS = option_names(InPlan.BINDING, InPlan.DEFAULT)
 
@@ -106,6 +106,6 @@ def _read_reason(entry: stored.Entry) -> Reason:
 
 def _read_exponent(entry: stored.Entry) -> int:
     exponent = entry.of(int)
-    if abs(exponent) > MAX_EXPONENT:
-        entry.refuse(f"must lie between -{MAX_EXPONENT} and {MAX_EXPONENT}.")
+    if abs(exponent) > _MAX_STORED_EXPONENT:
+        entry.refuse(f"must lie between -{_MAX_STORED_EXPONENT} and {_MAX_STORED_EXPONENT}.")
     return exponent

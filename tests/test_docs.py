@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -46,6 +47,16 @@ def test_links_lead_to_files_and_headings(page):
             assert anchor in [
                 heading.lower().replace(",", "").replace("'", "").replace(" ", "-") for heading in headings
             ]
+
+
+def test_the_design_has_the_layers_that_are_checked_and_names_only_files_that_exist():
+    text = (ROOT / "docs" / "design.md").read_text(encoding="utf-8")
+    table = text.partition("| Layer | Job |")[2].partition("\n\n")[0].splitlines()[2:]
+    described = [set(re.findall(r"`(\w+)", row.split("|")[1])) for row in table]
+    contract = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"][0]
+    assert described == [set(re.findall(r"\w+", layer)) for layer in reversed(contract["layers"])]
+    files = re.findall(r"`([\w/]+\.py)`", text)
+    assert [file for file in files if not (ROOT / "autocast" / file).exists() and not (ROOT / file).exists()] == []
 
 
 def test_the_reference_names_every_flag_and_public_name():

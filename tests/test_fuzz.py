@@ -9,7 +9,6 @@ import json
 import os
 import shutil
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -23,12 +22,11 @@ import autocast
 from autocast.base.errors import explain
 from autocast.batch.jobs import KEYS, read_jobs
 from autocast.options import Options
-from autocast.transforms.normalize import load_graph
+from autocast.transforms.prepare.normalize import load_graph
 from tests.cases import flow
-from tests.data.test_images import PIXELS, taking
-from tests.support.models import SAMPLE, dense, read_feeds, rows
+from tests.support.graphs import PIXELS, taking
+from tests.support.models import SAMPLE, STORED, dense, read_feeds, rows
 
-STORED = Path(__file__).parent / "stored"
 fuzz = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", "100")))
 EDITS = st.lists(st.tuples(st.integers(-400, 400), st.integers(0, 3), st.binary(max_size=3)), min_size=1, max_size=3)
 VALUES = st.recursive(

@@ -3,15 +3,12 @@
 import json
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 
 import autocast
 from tests.support.commands import cli
-from tests.support.models import SAMPLE, SAMPLE_DATA, low_nodes
-
-STORED = Path(__file__).parent / "stored"
+from tests.support.models import SAMPLE, SAMPLE_DATA, STORED, low_nodes
 
 
 def holds(now, then):

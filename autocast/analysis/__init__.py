@@ -1,1 +1,1 @@
-"""One dataflow solver, and the analyses on it. They answer questions and decide nothing."""
+"""Analyses answer questions about a graph, and decide nothing."""

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Collection, Container, Mapping
+from dataclasses import dataclass
 
-from autocast.analysis.dataflow import Along, downstream, outputs_of, unlabelled, upstream
-from autocast.data.random import InputHints
+from autocast.ir.dataflow import Along, downstream, outputs_of, unlabelled, upstream
 from autocast.ir.graph import Graph
 from autocast.ir.node import Node
 from autocast.ir.operators import COPYING, HEAVY, Effect
@@ -42,6 +42,14 @@ def size_setters(graph: Graph, ignored: Container[str] = ()) -> set[str]:
 def shape_inputs(graph: Graph) -> set[str]:
     """The inputs whose values set a size that is known before any activation is."""
     return size_setters(graph, ignored=computed_values(graph)).intersection(graph.inputs)
+
+
+@dataclass(frozen=True)
+class InputHints:
+    """What the graph says about the values that its integer inputs may take."""
+
+    shape_inputs: Collection[str]  # their values set sizes
+    table_rows: Mapping[str, int]  # the rows of the smallest table that each looks up
 
 
 def input_hints(graph: Graph) -> InputHints:

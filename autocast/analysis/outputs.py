@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autocast.analysis.dataflow import Along, Direction, solve, unlabelled, upstream
-from autocast.analysis.magnitude import HEADROOM
-from autocast.analysis.ranges import Ranges
+from autocast.analysis.numerics.magnitude import HEADROOM
+from autocast.analysis.numerics.ranges import Ranges
 from autocast.base.precision import BF16, FLOAT_TYPES
+from autocast.ir.dataflow import Along, Direction, origins, solve, unlabelled, upstream
 from autocast.ir.graph import WHOLE_TYPES, Graph
 from autocast.ir.node import Node
 from autocast.ir.operators import ADDING, OUTPUT, PASSING, SCALING, Effect
@@ -94,12 +94,8 @@ def _largest_integer(graph: Graph, value: str) -> float:
     dtype = numpy_type(graph.types[value])
     if dtype.kind not in "iu":  # bool, and the types of 4 bits or fewer
         return 1
-    parts = upstream(graph, unlabelled([value]), lambda node: node.effect in PASSING, Along.DATA)
-    bounds = []
-    for part in parts.values:
-        node = graph.producers.get(part)
-        if node is None or node not in parts.nodes:
-            bounds.append(_largest_from(graph, node, part))
+    parts = origins(graph, value, lambda node: node.effect in PASSING)
+    bounds = [_largest_from(graph, graph.producers.get(part), part) for part in parts]
     return min(max(bounds, default=math.inf), np.iinfo(dtype).max)
 
 

@@ -16,7 +16,7 @@ from autocast.base.log import configure_logging
 from autocast.base.signals import explain_bus_errors
 from autocast.batch import stamps
 from autocast.batch.jobs import Job
-from autocast.transforms.normalize import load_graph
+from autocast.transforms.prepare.normalize import load_graph
 
 
 def _run(job: Job) -> dict[str, Any]:

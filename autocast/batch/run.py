@@ -12,11 +12,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
-from autocast import cluster
 from autocast.base.errors import EXIT_FAULT, ProviderError, brief
 from autocast.base.log import logger
 from autocast.batch import stamps
 from autocast.batch.jobs import Job
+from autocast.runtime import cluster
 
 DONE = "done"
 SKIPPED = "skipped"

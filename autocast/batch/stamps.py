@@ -11,7 +11,7 @@ from autocast.base import stored
 from autocast.base.errors import AutocastError
 from autocast.base.version import VERSION as RELEASE
 from autocast.batch.jobs import READ_KEYS, WRITTEN_KEYS, Job
-from autocast.data.paths import files_at
+from autocast.data.readers.paths import files_at
 from autocast.ir.data_files import data_path
 
 VERSION = 1

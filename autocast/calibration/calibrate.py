@@ -7,16 +7,16 @@ from typing import Protocol
 
 import numpy as np
 
+from autocast.analysis.numerics.ranges import Range
+from autocast.base.arrays import Feed, Outputs, Shape
 from autocast.base.errors import ModelError
 from autocast.calibration.identity import DataFingerprint
-from autocast.calibration.inputs import Shape
 from autocast.calibration.original import Original
 from autocast.calibration.probes import SHAPE_END, Probes, add_probes
 from autocast.calibration.profile import InputTally
-from autocast.calibration.sessions import Outputs, on_runtime
-from autocast.calibration.statistics import Range, Statistics, larger
-from autocast.data.inputs import Feed
+from autocast.calibration.statistics import Statistics, larger
 from autocast.ir.editor import Editor
+from autocast.ir.running.sessions import on_runtime
 from autocast.ir.weights import Array
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from onnx import AttributeProto
 
-from autocast.data.inputs import Feed
+from autocast.base.arrays import Feed
 from autocast.ir import protos
 from autocast.ir.graph import Graph
 from autocast.ir.weights import Array, as_bytes, is_on_disk

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from autocast.base import stored
+from autocast.base.arrays import Shape
 
-Shape = tuple[int, ...]
 Tallies = Mapping[str, Mapping[Shape, int]]
 K = TypeVar("K")
 T = TypeVar("T")

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import ModelProto
 
+from autocast.base.arrays import Outputs
 from autocast.base.errors import RunError
 from autocast.base.log import progress
-from autocast.calibration.sessions import Outputs, on_runtime
 from autocast.data.feeds import Feeds
 from autocast.data.inputs import show
 from autocast.ir.graph import Graph
+from autocast.ir.running.sessions import on_runtime
 from autocast.runtime.providers import Backend
 
 _MOST_SHAPES_IN_A_MESSAGE = 8

@@ -6,12 +6,13 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from onnx import TensorProto
 
 from autocast.base.precision import FLOAT
+from autocast.ir.builder import NodeBuilder
 from autocast.ir.editor import Editor
 from autocast.ir.node import Node
 from autocast.ir.operators import REARRANGING
@@ -78,10 +79,9 @@ class _Prober:
     def __init__(self, editor: Editor) -> None:
         self._editor = editor
         self._graph = editor.graph
-        self._flat_shape = editor.add_constant("probe_flat", np.array([-1], np.int64))
+        self._builder = NodeBuilder(editor, "probe")
         # Stacking relies on declared shapes, which may be wrong, so it is kept for the graphs that gain from it.
         self._may_stack = len(self._graph.nodes) >= _FEWEST_NODES_TO_STACK and self._graph.opset >= 11
-        self._count_constants: dict[int, str] = {}
         self._tensors_in: dict[int, list[str]] = defaultdict(list)
         self._control_flow_in: dict[int, list[Node]] = defaultdict(list)
         for node in self._graph.nodes:
@@ -102,21 +102,16 @@ class _Prober:
         if len(parts) <= 1:
             return parts[0] if parts else Readings()
         tensors = [tensor for part in parts for tensor in part.tensors]
+        add = self._builder.within(scope)
         by_quantity = zip(*(part.vectors for part in parts), strict=True)
-        return Readings(tensors, [self._concat(scope, vectors) for vectors in by_quantity])
+        return Readings(tensors, [add("Concat", *vectors, axis=0) for vectors in by_quantity])
 
     def list_shapes(self, values: Sequence[str]) -> str:
-        end = self._editor.add_constant("probe_end", np.array([SHAPE_END], np.int64))
+        add = self._builder
         pieces = []
         for value in values:
-            pieces += [self._add("Shape", 0, value), end]
-        return self._concat(0, pieces)
-
-    def _add(self, op: str, scope: int, *inputs: str, **attributes: Any) -> str:
-        return self._editor.add(op, inputs, self._editor.name("probe"), scope=scope, **attributes)
-
-    def _concat(self, scope: int, vectors: Sequence[str]) -> str:
-        return self._add("Concat", scope, *vectors, axis=0)
+            pieces += [add("Shape", value), add.integers([SHAPE_END])]
+        return add("Concat", *pieces, axis=0)
 
     def _probe_tensors(self, scope: int) -> Iterator[Readings]:
         """A node costs more than a small tensor's arithmetic, so those of one shape share their probes."""
@@ -135,35 +130,32 @@ class _Prober:
             yield self._probe_each(scope, alone)
 
     def _probe_stack(self, scope: int, tensors: list[str], elements: int) -> Readings:
-        editor = self._editor
-        shape = editor.add_constant("probe_rows", np.array([len(tensors), elements], np.int64))
-        rows = self._add("Reshape", scope, self._concat(scope, tensors), shape)
+        add = self._builder.within(scope)
+        rows = add("Reshape", add("Concat", *tensors, axis=0), add.integers([len(tensors), elements]))
         vectors = []
         for reduction in _REDUCTIONS:
             if self._graph.opset < _AXES_AS_AN_INPUT:
-                vectors.append(self._add(reduction, scope, rows, axes=[-1], keepdims=0))
+                vectors.append(add(reduction, rows, axes=[-1], keepdims=0))
             else:
-                vectors.append(self._add(reduction, scope, rows, self._flat_shape, keepdims=0))
-        counts = editor.add_constant("probe_counts", np.full(len(tensors), elements, np.float32))
-        return Readings(tensors, [*vectors, self._add("Identity", scope, counts)])
+                vectors.append(add(reduction, rows, add.integers([-1]), keepdims=0))
+        return Readings(tensors, [*vectors, add("Identity", add.constant(np.full(len(tensors), elements)))])
 
     def _probe_each(self, scope: int, tensors: list[str]) -> Readings:
-        flats = [self._add("Reshape", scope, value, self._flat_shape) for value in tensors]
+        add = self._builder.within(scope)
+        flats = [add.flatten(value) for value in tensors]
         vectors = []
         for reduction in _REDUCTIONS:
-            vectors.append(self._concat(scope, [self._add(reduction, scope, flat) for flat in flats]))
-        counts = [self._count(scope, value, flat) for value, flat in zip(tensors, flats, strict=True)]
-        vectors.append(self._add("Cast", scope, self._concat(scope, counts), to=FLOAT))
+            vectors.append(add("Concat", *(add(reduction, flat) for flat in flats), axis=0))
+        counts = []
+        for value, flat in zip(tensors, flats, strict=True):
+            shape = self._graph.static_shape(value)
+            counts.append(add("Shape", flat) if shape is None else add.integers([math.prod(shape)]))
+        vectors.append(add("Cast", add("Concat", *counts, axis=0), to=FLOAT))
         return Readings(tensors, vectors)
 
-    def _count(self, scope: int, value: str, flat: str) -> str:
-        shape = self._graph.static_shape(value)
-        if shape is None:
-            return self._add("Shape", scope, flat)
-        count = math.prod(shape)
-        if count not in self._count_constants:
-            self._count_constants[count] = self._editor.add_constant("probe_count", np.array([count], np.int64))
-        return self._count_constants[count]
+    def _blank(self, scope: int, length: int) -> list[str]:
+        add = self._builder.within(scope)
+        return [add("Identity", add.constant(np.full(length, quantity.blank))) for quantity in _QUANTITIES]
 
     def _out_of_branches(self, owner: Node) -> Iterator[Readings]:
         """Each branch gives its own readings, and blank ones in place of the other's."""
@@ -178,13 +170,6 @@ class _Prober:
                     self._editor.add_output(vector, FLOAT, [length])
             yield Readings(inner.tensors, [self._editor.add_result(owner, "probe") for _ in _QUANTITIES])
 
-    def _blank(self, scope: int, length: int) -> list[str]:
-        vectors = []
-        for quantity in _QUANTITIES:
-            constant = self._editor.add_constant("probe", np.full(length, quantity.blank, np.float32))
-            vectors.append(self._add("Identity", scope, constant))
-        return vectors
-
     def _out_of_loop(self, owner: Node) -> Iterator[Readings]:
         """The readings so far are a state of the loop. That takes no memory for each trip, and allows zero trips."""
         (body,) = owner.bodies
@@ -194,8 +179,8 @@ class _Prober:
             return
         vectors = []
         for vector, quantity in zip(inner.vectors, _QUANTITIES, strict=True):
-            blank = self._editor.add_constant("probe", np.full(length, quantity.blank, np.float32))
+            blank = self._builder.constant(np.full(length, quantity.blank))
             so_far = self._editor.add_state_input(owner, blank, FLOAT, [length])
-            combined = self._add(quantity.over_iterations, body, so_far, vector)
+            combined = self._builder.within(body)(quantity.over_iterations, so_far, vector)
             vectors.append(self._editor.add_state_output(owner, combined, FLOAT, [length]))
         yield Readings(inner.tensors, vectors)

@@ -9,9 +9,10 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from autocast.base import syntax
+from autocast.base.arrays import Feed, Shape
 from autocast.base.errors import UsageError, listing, suggestion
-from autocast.calibration.inputs import InputStatistics, Shape, TypicalFeed
-from autocast.data.inputs import Feed, show
+from autocast.calibration.inputs import InputStatistics, TypicalFeed
+from autocast.data.inputs import show
 from autocast.ir.graph import Graph
 from autocast.runtime.tensorrt import ShapeRange
 

@@ -10,50 +10,17 @@ from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any
 
+from autocast.analysis.numerics.ranges import Range
 from autocast.base import stored
+from autocast.base.arrays import Shape
 from autocast.base.errors import UsageError
 from autocast.base.files import AnyPath
 from autocast.base.log import warn
 from autocast.base.syntax import parse_shard
 from autocast.calibration.identity import add_data_fingerprints
-from autocast.calibration.inputs import InputStatistics, Shape, merge_tables, read_shapes
+from autocast.calibration.inputs import InputStatistics, merge_tables, read_shapes
 
 VERSION = 2
-
-
-@dataclass(frozen=True, slots=True)
-class Range:
-    """The values that one tensor held."""
-
-    min: float
-    max: float
-    mean: float = 0.0  # the smallest mean magnitude of any feed that was not all zeros; 0 if there was none
-    nan: bool = False
-    peak_feed: int = 0  # the number of the feed that set the peak
-    smallest_feed: int = 0  # and of the one that set the mean
-    infinite: bool = False  # whether a weight holds infinities, which its bounds leave out
-
-    @property
-    def peak(self) -> float:
-        return max(abs(self.min), abs(self.max))
-
-    def scaled(self, exponent: int) -> Range:
-        factor = 2.0**exponent
-        return replace(self, min=self.min * factor, max=self.max * factor, mean=self.mean * factor)
-
-    def union(self, other: Range) -> Range:
-        """The range of both. Ties go to the earlier feed, so that the order of merging does not matter."""
-        largest = min(self, other, key=lambda seen: (-seen.peak, seen.peak_feed))
-        smallest = min(self, other, key=lambda seen: (seen.mean or math.inf, seen.smallest_feed))
-        return Range(
-            min=min(self.min, other.min),
-            max=max(self.max, other.max),
-            mean=smallest.mean,
-            nan=self.nan or other.nan,
-            peak_feed=largest.peak_feed,
-            smallest_feed=smallest.smallest_feed,
-            infinite=self.infinite or other.infinite,
-        )
 
 
 def larger(first: Shape, second: Shape) -> Shape:

@@ -13,10 +13,10 @@ from autocast.base import stored, syntax
 from autocast.base.errors import EXIT_FAULT, EXIT_TOLERANCE, OutputError, UsageError, brief, counted
 from autocast.base.files import check_outputs, default_output
 from autocast.cli.application import run_application
+from autocast.flows.record import environment_for, recording_into
+from autocast.flows.result import Result
 from autocast.options import Options
 from autocast.plan import Plan
-from autocast.recording import environment_for, recording_into
-from autocast.result import Result
 
 
 def convert(**arguments: Any) -> int:

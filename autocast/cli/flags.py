@@ -10,15 +10,15 @@ from typing import Any, NoReturn
 from autocast.base.errors import UsageError, suggestion
 from autocast.base.log import LEVELS
 from autocast.base.version import VERSION
-from autocast.options import BATCH, CALIBRATE, COMPARE, CONVERT, DECLARATIONS, EMULATE, RECORD, Flag, Group
+from autocast.options import BATCH, CALIBRATE, COMPARE, CONVERT, DECLARATIONS, EMULATE, RECORD, Flag, HelpSection
 
 # The arguments that are not options: the files, and where the work runs.
 _ARGUMENTS = {
     "onnx_path": Flag(
-        Group.FILES, "the FP32 model, or the folder of an export", "MODEL", commands=(CONVERT, CALIBRATE)
+        HelpSection.FILES, "the FP32 model, or the folder of an export", "MODEL", commands=(CONVERT, CALIBRATE)
     ),
     "calibration_data": Flag(
-        Group.FILES,
+        HelpSection.FILES,
         ".npz, .npy, .safetensors, Polygraphy .json, images, recordings, folders, globs or "
         "script.py[:function] (default: random inputs)",
         "DATA",
@@ -27,42 +27,49 @@ _ARGUMENTS = {
         commands=(CONVERT, COMPARE, CALIBRATE),
     ),
     "output_path": Flag(
-        Group.FILES,
+        HelpSection.FILES,
         "where to write (default: NAME.fp16.onnx or NAME.bf16.onnx beside the model)",
         "PATH",
         commands=(CONVERT, CALIBRATE, RECORD, EMULATE),
     ),
     "report": Flag(
-        Group.FILES,
+        HelpSection.FILES,
         "write a .json or .html report; may be given twice",
         "FILE",
         repeats=True,
         commands=(CONVERT, COMPARE, BATCH),
     ),
-    "save_plan": Flag(Group.FILES, "write the plan here", "FILE"),
-    "plan": Flag(Group.FILES, "replay this plan", "FILE"),
+    "save_plan": Flag(HelpSection.FILES, "write the plan here", "FILE"),
+    "plan": Flag(HelpSection.FILES, "replay this plan", "FILE"),
     "statistics": Flag(
-        Group.FILES, "use these files from 'autocast calibrate', and skip calibration", "FILE", nargs="+"
+        HelpSection.FILES, "use these files from 'autocast calibrate', and skip calibration", "FILE", nargs="+"
     ),
     "shard": Flag(
-        Group.WORKERS, "take every N-th feed or job, from the I-th (counted from 0)", "I/N", commands=(CALIBRATE, BATCH)
+        HelpSection.WORKERS,
+        "take every N-th feed or job, from the I-th (counted from 0)",
+        "I/N",
+        commands=(CALIBRATE, BATCH),
     ),
     "workers": Flag(
-        Group.WORKERS,
+        HelpSection.WORKERS,
         "start this many local Dask workers, one for each GPU",
         "N",
         type=int,
         commands=(CALIBRATE, BATCH),
     ),
-    "scheduler": Flag(Group.WORKERS, "use the workers of this Dask scheduler", "ADDRESS", commands=(CALIBRATE, BATCH)),
+    "scheduler": Flag(
+        HelpSection.WORKERS, "use the workers of this Dask scheduler", "ADDRESS", commands=(CALIBRATE, BATCH)
+    ),
     "log_level": Flag(
-        Group.OTHER,
+        HelpSection.OTHER,
         f"{', '.join(LEVELS)} (default: INFO)",
         "LEVEL",
         commands=(CONVERT, COMPARE, CALIBRATE, RECORD, EMULATE, BATCH),
     ),
-    "calibrate_per_node": Flag(Group.OTHER, "accepted for compatibility with ModelOpt, and not needed"),
-    "use_standalone_type_inference": Flag(Group.OTHER, "accepted for compatibility with ModelOpt, and not needed"),
+    "calibrate_per_node": Flag(HelpSection.OTHER, "accepted for compatibility with ModelOpt, and not needed"),
+    "use_standalone_type_inference": Flag(
+        HelpSection.OTHER, "accepted for compatibility with ModelOpt, and not needed"
+    ),
 }
 _FLAGS = _ARGUMENTS | {name: option.flag for name, option in DECLARATIONS.items() if option.flag is not None}
 
@@ -198,7 +205,7 @@ def parser_of(name: str) -> _Parser:
     for positional, text in command.positionals.items():
         parser.add_argument(positional, nargs="?" if name == COMPARE else None, metavar=positional.upper(), help=text)
 
-    sections = {group: parser.add_argument_group(group) for group in Group}
+    sections = {group: parser.add_argument_group(group) for group in HelpSection}
     for flag_name in flags_of(name):
         flag = _FLAGS[flag_name]
         spellings = filter(None, [f"--{flag_name}", flag.short])

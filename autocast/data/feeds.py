@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from autocast.base.arrays import Feed
 from autocast.base.errors import AutocastError, CalibrationDataError, brief, listing, suggestion
 from autocast.base.log import logger, progress
 from autocast.data.columns import READ_ERRORS, Column, Source
-from autocast.data.inputs import Feed, Input, Misfit, coerce, inputs_of, show
+from autocast.data.inputs import Input, Misfit, coerce, inputs_of, show
 from autocast.data.layout import Layout, Mode, Reading, Splitter
 from autocast.data.runs import Runs
 from autocast.ir.graph import Graph

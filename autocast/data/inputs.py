@@ -15,8 +15,6 @@ from autocast.ir.graph import Graph
 from autocast.ir.protos import DeclaredShape, Dimension
 from autocast.ir.weights import Array, numpy_type
 
-Feed = dict[str, Any]  # arrays, and lists of arrays for sequences
-
 # Values of NumPy's dtype.kind.
 _TEXT_KINDS = "OSU"  # objects, bytes and Unicode
 _NUMBER_KINDS = "biuf"  # booleans, signed and unsigned integers, and floats

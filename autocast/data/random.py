@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
 from polygraphy.common import TensorMetadata
 from polygraphy.comparator import DataLoader
 
+from autocast.analysis.dependence import InputHints
 from autocast.base import syntax
+from autocast.base.arrays import Shape
 from autocast.base.errors import UsageError, listing, suggestion
 from autocast.base.files import Spool
 from autocast.base.log import warn
 from autocast.data.columns import Column, Source, spooled
 from autocast.data.feeds import Feeds
 from autocast.data.inputs import Input, inputs_of
-from autocast.data.random_shapes import DEFAULT_LENGTH, Shape, choose_shapes
+from autocast.data.random_shapes import DEFAULT_LENGTH, choose_shapes
 from autocast.ir.graph import Graph
 from autocast.ir.weights import Array
 from autocast.options import Options
@@ -29,14 +30,6 @@ _LARGEST_DRAW = 1 << 62
 
 Bounds = tuple[float, float]
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class InputHints:
-    """What the graph says about the values that its integer inputs may take."""
-
-    shape_inputs: Collection[str]  # their values set sizes
-    table_rows: Mapping[str, int]  # the rows of the smallest table that each looks up
 
 
 def random_feeds(graph: Graph, options: Options, hints: InputHints) -> Feeds:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
+from autocast.base.arrays import Shape
 from autocast.base.errors import UsageError
 from autocast.base.log import warn
 from autocast.data.feeds import MAX_FEED_BYTES
@@ -17,8 +18,6 @@ IMAGE_SIDE = 224
 WAVEFORM_LENGTH = 16_000
 _LARGEST_ELEMENT_BYTES = 8
 _MOST_GUESSES_SHOWN = 12
-
-Shape = tuple[int, ...]
 
 
 def choose_shapes(inputs: Sequence[Input], given: Mapping[str, Shape]) -> dict[str, Shape]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from autocast.data.inputs import Feed
+from autocast.base.arrays import Feed
 
 Pairs = Sequence[tuple[str, str]]  # each input, with the output that it takes
 

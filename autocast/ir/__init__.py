@@ -1,1 +1,1 @@
-"""The graph, its editor, the operator table, type constraints, lazy weights, loading and saving."""
+"""The graph, its editor, the operator table, the dataflow solver, lazy weights, loading, saving and running."""

@@ -50,10 +50,10 @@ class Kernels(Protocol):
         """The title of a runtime that has no 16-bit kernel for the operator."""
 
 
-Solution = Mapping[Node, Constraints]
+NodeConstraints = Mapping[Node, Constraints]
 
 
-def solve(graph: Graph, options: Options, target: Kernels) -> Solution:
+def type_constraints(graph: Graph, options: Options, target: Kernels) -> NodeConstraints:
     """The constraints of every node that has an FP32 operand, in topological order."""
     plugins = syntax.parse_plugin_types(options.trt_plugins_precision)
     solution = {}

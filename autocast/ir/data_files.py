@@ -42,7 +42,7 @@ def _follows(file: Path, output: Path) -> bool:
 
 
 def _may_be_a_model(file: Path) -> bool:
-    """A model that was put aside may have any name."""
+    """Whether the file may be a model. One that was put aside may have any name."""
     return file.is_file() and file.suffix not in (".data", ".partial")
 
 

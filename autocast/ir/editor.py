@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -173,6 +173,14 @@ class Editor:
         else:
             self._replace_output(slot.owner, slot.position, value)
 
+    def replace(self, node: Node, op: str, inputs: Sequence[str], **attributes: Any) -> None:
+        """Let another operator write the node's outputs, under the node's name and in its place."""
+        proto = self.nodes[node.name]
+        proto.op_type = op
+        proto.input[:] = inputs
+        del proto.attribute[:]
+        proto.attribute.extend(helper.make_attribute(key, value) for key, value in attributes.items())
+
     def detach(self, value: str, suffix: str) -> str:
         """Give what a node writes a new name, which is returned. The caller then makes ``value`` from it."""
         renamed = self.name(f"{value}_{suffix}")
@@ -200,9 +208,9 @@ class Editor:
         names = {node.name for node in nodes} | {self.graph.writers.get(value) for value in constants}
         values = {*constants, *(value for node in nodes for value in node.outputs)}
         for scope in self.scopes:
-            _remove_named(scope.node, names)
+            protos.remove_named(scope.node, names)
             for listed in (scope.initializer, scope.value_info, scope.input):
-                _remove_named(listed, values)
+                protos.remove_named(listed, values)
 
     def finish(self) -> ModelProto:
         """The changed model, in topological order and with each value declared once."""
@@ -210,7 +218,7 @@ class Editor:
             scope.node.sort(key=self._place_of)
             listed = {value.name for value in (*scope.input, *scope.output)}
             listed |= {tensor.name for tensor in scope.initializer}
-            _remove_named(scope.value_info, listed)
+            protos.remove_named(scope.value_info, listed)
         return self.proto
 
     def to_graph(self) -> Graph:
@@ -247,9 +255,3 @@ class Editor:
         elif value in self._initializers:
             output.type.tensor_type.elem_type = self._initializers[value].data_type
         self._declarations.setdefault(value, []).append(output)
-
-
-def _remove_named(entries: Any, names: Container[str | None]) -> None:
-    for position in reversed(range(len(entries))):
-        if entries[position].name in names:
-            del entries[position]

@@ -25,7 +25,7 @@ _NEVER_GROWING = ("Reshape", "Slice", "Split")
 _IR_VERSION = 10
 
 
-class Folder:
+class ConstantFolder:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._arrays: dict[str, Array | None] = {}

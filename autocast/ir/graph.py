@@ -22,7 +22,7 @@ from autocast.base.errors import ModelError
 from autocast.base.files import AnyPath
 from autocast.base.precision import FLOAT, FLOAT_TYPES, LOW_TYPES
 from autocast.ir import control_flow, protos
-from autocast.ir.folding import Folder
+from autocast.ir.folding import ConstantFolder
 from autocast.ir.node import Node, Use
 from autocast.ir.operators import CARRY, INPUT, OUTPUT, Effect
 from autocast.ir.protos import DeclaredShape, Names
@@ -56,6 +56,7 @@ class Graph:
         can_override = proto.ir_version >= FIRST_IR_WITH_OVERRIDES
         self.inputs = [value.name for value in main.input if can_override or value.name not in initializers]
         self.defaults = {name: initializers[name] for name in self.inputs if name in initializers}
+        self.required_inputs = [name for name in self.inputs if name not in initializers]
         self.outputs = [value.name for value in main.output]
         self._add_main_graph()
 
@@ -189,8 +190,8 @@ class Graph:
         return None
 
     @cached_property
-    def _folder(self) -> Folder:
-        return Folder(self)
+    def _folder(self) -> ConstantFolder:
+        return ConstantFolder(self)
 
     @cached_property
     def _sources(self) -> dict[str, str]:

@@ -67,7 +67,7 @@ def read_model(source: ModelSource, weights: Weights) -> ModelProto:
 
 
 def read_as_written(source: ModelSource, weights: Weights) -> ModelProto:
-    """The same, ready for a runtime without being normalized: sparse tensors and functions hold their own values."""
+    """The model, ready for a runtime but not normalized: sparse tensors and functions hold their own values."""
     model = read_model(source, weights)
     mappable = {tensor.external_data[0].value for tensor in all_tensors(model) if is_on_disk(tensor)}
     for tensor in _tensors_in(model):

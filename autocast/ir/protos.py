@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from functools import cache
 from typing import Any
 
@@ -84,14 +84,8 @@ def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
     return default
 
 
-def remove_attribute(node: NodeProto, name: str) -> None:
-    for index in reversed(range(len(node.attribute))):
-        if node.attribute[index].name == name:
-            del node.attribute[index]
-
-
 def set_attribute(node: NodeProto, name: str, value: Any) -> None:
-    remove_attribute(node, name)
+    remove_named(node.attribute, [name])
     node.attribute.append(helper.make_attribute(name, value))
 
 
@@ -144,3 +138,9 @@ class Names:
             name = f"{wanted}_{self._counts[wanted]}"
         self._taken.add(name)
         return name
+
+
+def remove_named(entries: Any, names: Container[str | None]) -> None:
+    for position in reversed(range(len(entries))):
+        if entries[position].name in names:
+            del entries[position]

@@ -61,7 +61,7 @@ def is_too_large(model: ModelProto, weights: Weights) -> bool:
 def save(
     model: ModelProto, weights: Weights, path: Path, *, external_data: bool, data_file: Path | None = None
 ) -> None:
-    """With ``data_file``, the weights go there, and not to ``data_path``."""
+    """Write the model. With ``data_file``, the weights go there, and not to ``data_path``."""
     if external_data or data_file or is_too_large(model, weights):
         _save_with_data_file(model, weights, path, data_file)
     else:

@@ -8,18 +8,19 @@ from typing import Any
 
 from onnx import ModelProto
 
-from autocast import api, pipeline
+from autocast import api
 from autocast.base.files import AnyPath
 from autocast.base.log import keeping_warnings, warn
 from autocast.base.precision import BF16
-from autocast.evidence import Request
+from autocast.flows.convert import convert_model
+from autocast.flows.measure import Request
 from autocast.ir.load import ModelSource, name_of
 from autocast.ir.operators import QUANTIZING
 from autocast.ir.save import to_proto
 from autocast.modelopt.internals import not_mirrored
 from autocast.options import NodeRule, Options
 from autocast.runtime.providers import plugin_paths
-from autocast.transforms.settle import load_original
+from autocast.transforms.prepare.settle import load_original
 
 __getattr__ = not_mirrored(
     "DEFAULT_(DATA|INIT)_MAX|PrecisionConverter|NodeClassifier",
@@ -123,5 +124,5 @@ def convert_to_f16(
             warn("Only TensorRT runs Q/DQ nodes in BF16, so the result goes by its kernels. Pass target= to choose.")
             options = replace(options, target="tensorrt")
         request = Request(source, options, name_of(model), "model", may_run=False)
-        converted = pipeline.convert(request).graph
+        converted = convert_model(request).graph
     return to_proto(converted.proto, converted.weights)

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from autocast.analysis import exactness
-from autocast.analysis.facts import Facts
+from autocast.analysis.numerics import exactness
 from autocast.base.reasons import Heading
 from autocast.ir.node import Node
 from autocast.ir.operators import Effect
+from autocast.policy.facts import Facts
 from autocast.policy.pins import Pin, pin, pin_all
 
 _MOST_DEVIATIONS = 32  # for a mean beyond this, rounding a value costs a hundredth of a deviation

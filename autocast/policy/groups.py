@@ -5,37 +5,44 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
-from autocast.analysis import fusions
-from autocast.analysis.facts import Facts
+from autocast.analysis.patterns.activations import gated_activations
+from autocast.analysis.patterns.attention import attention_blocks
+from autocast.analysis.patterns.norms import spelled_out_norms
+from autocast.analysis.patterns.quantized import quantized_operators
 from autocast.ir.node import Node
 from autocast.ir.operators import HEAVY, OUTPUT
+from autocast.policy.facts import Facts
 
 T = TypeVar("T", bound=Hashable)
 
 
-class Group(NamedTuple):
+class SameTypeGroup(NamedTuple):
     nodes: Sequence[Node]
     name: str  # as in "it shares a mask with ..."
     leader: Node | None = None  # the group takes its type unless a member is pinned, but never gives it its own
 
 
-def same_type_groups(facts: Facts) -> list[Group]:
+def same_type_groups(facts: Facts) -> list[SameTypeGroup]:
     """The groups, which may overlap."""
     graph = facts.graph
     # One mask serves many attention blocks, each of which may take its own type.
-    in_attention = {node for block in fusions.attention_blocks(graph) for node in block}
-    groups = [Group([node for node in mask.nodes if node not in in_attention], "a mask") for mask in facts.masks]
+    in_attention = {node for block in attention_blocks(graph) for node in block}
+    groups = [
+        SameTypeGroup([node for node in mask.nodes if node not in in_attention], "a mask") for mask in facts.masks
+    ]
     for pair in facts.states:
         outputs = [node for node in graph.consumers(pair.output) if node.op == OUTPUT]
-        groups.append(Group([graph.producers[pair.input], *outputs], "a cache"))
-    for nodes in fusions.quantized_operators(graph):
-        groups.append(Group([node for node in nodes if node not in facts.folded_biases], "a Q/DQ group"))
-    groups += [Group(nodes, "a fused activation") for nodes in fusions.gated_activations(graph)]
-    for producer, nodes in fusions.norm_borders(graph):
-        if producer is None or producer.effect in HEAVY:
-            groups.append(Group(nodes, "a fused norm", leader=producer))  # the fusion is not worth a product in FP32
+        groups.append(SameTypeGroup([graph.producers[pair.input], *outputs], "a cache"))
+    for nodes in quantized_operators(graph):
+        groups.append(SameTypeGroup([node for node in nodes if node not in facts.folded_biases], "a Q/DQ group"))
+    groups += [SameTypeGroup(nodes, "a fused activation") for nodes in gated_activations(graph)]
+    for norm in spelled_out_norms(graph):
+        # ONNX Runtime fuses a LayerNorm across Casts, and the result loads only if its input has the gain's type.
+        producer = graph.real_producer(norm.centring[0].inputs[0]) if norm.is_layer_norm else None
+        if producer is None or producer.effect in HEAVY:  # the fusion is not worth a product in FP32
+            groups.append(SameTypeGroup(norm.border, "a fused norm", leader=producer))
         else:
-            groups.append(Group([producer, *nodes], "a fused norm"))
+            groups.append(SameTypeGroup([producer, *norm.border], "a fused norm"))
     return groups
 
 

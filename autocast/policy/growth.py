@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from autocast.analysis import lengths, levels
-from autocast.analysis.facts import Facts
-from autocast.analysis.growth import differences_of_long_sums, reaching_weights
-from autocast.analysis.magnitude import HEADROOM
+from autocast.analysis.numerics import lengths, levels
+from autocast.analysis.numerics.growth import differences_of_long_sums, reaching_weights
+from autocast.analysis.numerics.magnitude import HEADROOM
 from autocast.base.reasons import Heading
 from autocast.ir.node import Node
 from autocast.ir.operators import Effect
+from autocast.policy.facts import Facts
 from autocast.policy.pins import Pin, pin
 
 _USUAL_MEAN = 16  # where none was measured
@@ -69,9 +69,9 @@ def growing_products(facts: Facts) -> Iterator[Pin]:
     ranges, largest = facts.ranges, facts.options.precision.largest
     grown = {value: growth for value, growth in facts.growth.items() if value in ranges}
     overflowing = {value: growth for value, growth in grown.items() if ranges[value].peak * growth.factor > largest}
-    beyond_help = reaching_weights(facts.graph, overflowing)
+    feeds_a_weight_matmul = reaching_weights(facts.graph, overflowing)
     for node, value in facts.convertible_operands():
-        if value in overflowing and node not in beyond_help and not facts.may_overflow_harmlessly(value):
+        if value in overflowing and node not in feeds_a_weight_matmul and not facts.may_overflow_harmlessly(value):
             detail = f"on larger or longer inputs '{value}' may overflow, through '{grown[value].cause}'"
             yield pin(node, Heading.TOO_LARGE, detail)
 
@@ -93,7 +93,7 @@ def shrinking_inverses(facts: Facts) -> Iterator[Pin]:
 
 
 def shrinking_products(facts: Facts) -> Iterator[Pin]:
-    """Such a product shrinks as fast, which matters where it goes on to a division."""
+    """Pin a product that underflows on smaller inputs and then reaches a division."""
     graph, smallest = facts.graph, facts.options.precision.smallest_normal
     products = []
     for value, growth in facts.growth.items():

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from autocast.analysis.facts import Facts
+from autocast.analysis.numerics.ranges import Range
 from autocast.base.precision import Format
 from autocast.base.reasons import Heading
-from autocast.calibration.statistics import Range
 from autocast.ir.operators import BIAS, QUANTIZING, SCALE, Effect
+from autocast.policy.facts import Facts
 from autocast.policy.pins import Pin, pin
 
 

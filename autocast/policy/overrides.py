@@ -6,7 +6,6 @@ import copy
 import re
 from collections.abc import Container, Iterator, Sequence
 
-from autocast.analysis.facts import Facts
 from autocast.base import syntax
 from autocast.base.errors import suggestion
 from autocast.base.log import warn
@@ -15,6 +14,7 @@ from autocast.ir import protos
 from autocast.ir.graph import Graph
 from autocast.ir.node import Node
 from autocast.options import Options
+from autocast.policy.facts import Facts
 from autocast.policy.pins import Pin, pin
 
 

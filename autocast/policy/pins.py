@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from autocast.analysis.facts import Facts
 from autocast.base.reasons import Heading, Reason
 from autocast.ir.node import Node
+from autocast.policy.facts import Facts
 
 
 class Pin(NamedTuple):

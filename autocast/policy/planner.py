@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Container, Mapping
 from dataclasses import replace
 
-from autocast.analysis.facts import Facts
-from autocast.analysis.masks import Mask
+from autocast.analysis.patterns.masks import Mask
 from autocast.base.errors import listing
 from autocast.base.log import warn
 from autocast.base.reasons import Heading, Reason
@@ -17,6 +16,7 @@ from autocast.ir.operators import HEAVY, QUANTIZING, Effect
 from autocast.options import Options
 from autocast.plan import Plan
 from autocast.policy import overrides
+from autocast.policy.facts import Facts
 from autocast.policy.groups import merge_groups, same_type_groups
 from autocast.policy.partition import partition
 from autocast.policy.rescaling import rescale_where_useful

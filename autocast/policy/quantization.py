@@ -6,14 +6,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from autocast.analysis import exactness
-from autocast.analysis.facts import Facts
-from autocast.analysis.scales import harmful_scale
+from autocast.analysis.numerics import exactness
+from autocast.analysis.numerics.scales import harmful_scale
 from autocast.base.reasons import Heading
 from autocast.ir.graph import Graph
 from autocast.ir.node import Node
 from autocast.ir.operators import QUANTIZING, SCALE, ZERO_POINT, Effect
 from autocast.ir.weights import numpy_type
+from autocast.policy.facts import Facts
 from autocast.policy.pins import Pin, pin
 
 

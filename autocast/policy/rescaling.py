@@ -6,11 +6,11 @@ import math
 from collections.abc import Container
 from typing import NamedTuple
 
-from autocast.analysis.facts import Facts
-from autocast.analysis.fusions import quantized_operators
+from autocast.analysis.patterns.quantized import quantized_operators
 from autocast.ir.node import Node
 from autocast.ir.operators import HEAVY, MOVING, Effect
 from autocast.policy import limits, overrides
+from autocast.policy.facts import Facts
 from autocast.policy.groups import merge_groups
 from autocast.transforms.rescale import (
     Scaling,

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from autocast.analysis import exactness, outputs
+from autocast.analysis import outputs
 from autocast.analysis.dependence import learned_values
-from autocast.analysis.facts import Facts
-from autocast.analysis.lengths import growing_values
+from autocast.analysis.numerics import exactness
+from autocast.analysis.numerics.lengths import growing_values
 from autocast.base.reasons import Heading, Reason
 from autocast.ir.node import Node
 from autocast.ir.operators import Effect
+from autocast.policy.facts import Facts
 from autocast.policy.pins import Pin, pin, pin_all
 
 MOST_WORK_FOR_LENGTHS = 0.25
@@ -31,18 +32,16 @@ def exact_values(facts: Facts) -> Iterator[Pin]:
 def lengths(facts: Facts) -> Iterator[Pin]:
     """Where a decision sets a tensor's length and all that feeds it is cheap, all of that is FP32."""
     decisions = exactness.length_decisions(facts.graph)
-    for node, decision in exactness.affordable_causes(
-        facts.graph, decisions, facts.work, MOST_WORK_FOR_LENGTHS
-    ).items():
+    causes = exactness.affordable_causes(facts.graph, decisions, facts.work, MOST_WORK_FOR_LENGTHS)
+    for node, decision in causes.items():
         yield pin(node, Heading.LENGTH, f"it leads to '{decision.name}', which sets a length")
 
 
 def whole_numbers(facts: Facts) -> Iterator[Pin]:
     """A class number or an index that leaves in a float output must not move to its neighbour."""
     precision = facts.options.precision
-    for node, source in outputs.large_whole_numbers_leaving(
-        facts.graph, facts.ranges, precision.exact_integers
-    ).items():
+    leaving = outputs.large_whole_numbers_leaving(facts.graph, facts.ranges, precision.exact_integers)
+    for node, source in leaving.items():
         detail = f"it takes the whole numbers of '{source}' to an output, and they may pass {precision.exact_integers}"
         yield pin(node, Heading.WHOLE_NUMBER, detail)
 

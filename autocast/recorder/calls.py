@@ -31,7 +31,7 @@ class Tensor:
 
     @cached_property
     def digest(self) -> str:
-        """It names the array's file, so an array that repeats is stored once."""
+        """A hash that names the array's file, so an array that repeats is stored once."""
         digest = hashlib.sha256(repr((self.values.dtype.str, self.values.shape)).encode())
         digest.update(self.values.reshape(-1).view(np.uint8))
         return digest.hexdigest()[:24]
@@ -82,7 +82,7 @@ def _peak(array: Any) -> float:
 
 
 def choose(calls: Sequence[Call]) -> list[Call]:
-    """Those to keep, of calls that are in order. It depends on nothing else, so a recording is repeatable."""
+    """The calls to keep, of calls that are in order. Nothing else decides, so a recording is repeatable."""
     if not calls:
         return []
     kept = {calls[0], calls[-1]}

@@ -1,1 +1,1 @@
-"""The record of a conversion, as JSON, text and HTML."""
+"""Formats the record of a conversion as JSON, text and HTML. It runs no model."""

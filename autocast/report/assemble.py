@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from autocast.analysis.facts import Facts
-from autocast.analysis.ranges import Ranges, complete
-from autocast.analysis.work import Work, work_of_converted
+from autocast.analysis.cost.work import Work, work_of_converted
+from autocast.analysis.numerics.ranges import Ranges, complete
 from autocast.base.errors import listing
 from autocast.base.log import warn, warnings_so_far
 from autocast.calibration.statistics import Statistics
 from autocast.ir.graph import Graph
 from autocast.options import Options
 from autocast.plan import Plan
+from autocast.policy.facts import Facts
 from autocast.report import record, speed
 from autocast.report.nodes import found_nodes, fp32_reasons, planned_nodes
 from autocast.report.record import Section

@@ -11,20 +11,18 @@ from autocast.report.record import Section
 from autocast.runtime.builder import Build
 from autocast.runtime.tensorrt import Profile
 from autocast.targets.target import target_named
-from autocast.verify.build_check import BuildCheck
 
 
-def build_section(build: Build | None, check: BuildCheck | None) -> Section:
-    if build is None or check is None:
+def build_section(build: Build | None) -> Section:
+    if build is None:
         return {}
-    original_builds = None if build.refusal is None else check.original_builds
-    if original_builds:
-        warn(f"{check.title} builds the original, but not the result: {build.refusal}.")
+    if build.original_builds:
+        warn(f"{build.builder} builds the original, but not the result: {build.refusal}.")
     details = {
-        "builder": check.title,
+        "builder": build.builder,
         "builds": build.refusal is None,
         "refusal": build.refusal,
-        "original_builds": original_builds,
+        "original_builds": build.original_builds,
         "kernels": build.kernels,
         "fused_attention": build.fused_attention,
     }

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from autocast.verify.verdict import View
+from autocast.verify.judge.verdict import View
 
 Record = Mapping[str, Any]
 

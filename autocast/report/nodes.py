@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from autocast.analysis.ranges import Ranges
-from autocast.analysis.work import Work
+from autocast.analysis.cost.work import Work
+from autocast.analysis.numerics.ranges import Ranges
 from autocast.base.precision import FLOAT, TYPE_NAMES
 from autocast.base.reasons import Heading, Reason
-from autocast.ir.constraints import Constraint, Constraints, Solution
+from autocast.ir.constraints import Constraint, Constraints, NodeConstraints
 from autocast.ir.graph import Graph
 from autocast.ir.node import Node
 from autocast.ir.operators import Effect
@@ -41,7 +41,7 @@ def found_nodes(graph: Graph, ranges: Ranges, work: Work) -> list[Section]:
     return entries
 
 
-def fp32_reasons(solution: Solution, plan: Plan) -> dict[Node, Reason]:
+def fp32_reasons(solution: NodeConstraints, plan: Plan) -> dict[Node, Reason]:
     reasons = {node: _why_fp32(node, constraints, plan) for node, constraints in solution.items()}
     return {node: reason for node, reason in reasons.items() if reason is not None}
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import onnx
 
-from autocast.analysis.coverage import unexercised
-from autocast.analysis.ranges import Ranges
-from autocast.analysis.work import Work
+from autocast.analysis.cost.work import Work
+from autocast.analysis.numerics.ranges import Ranges
 from autocast.base.precision import LOW_TYPES, TYPE_NAMES, Format
 from autocast.base.version import VERSION
+from autocast.calibration.coverage import unexercised
 from autocast.calibration.statistics import Statistics
 from autocast.ir import save
 from autocast.ir.graph import Graph

@@ -3,19 +3,12 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Sequence
 from dataclasses import asdict
 
-from autocast.analysis.state import state_pairs
-from autocast.base.log import warn
 from autocast.data.feeds import Feeds
-from autocast.ir.graph import Graph
 from autocast.report.record import Section
-from autocast.verify.divergence import Divergence
-from autocast.verify.runners import Emulator, Runner
-from autocast.verify.timing import measure_times
-from autocast.verify.verdict import Finding, OutputErrors, Verdict, View, root_mean_square
-from autocast.verify.verifier import Verifier
+from autocast.verify.conclusion import Conclusion
+from autocast.verify.judge.verdict import Finding, OutputErrors, Verdict, View, root_mean_square
 
 _MOST_FINDINGS = 50
 
@@ -24,27 +17,16 @@ def unverified(why: str, tolerance: float) -> Section:
     return {"passed": None, "error": None, "tolerance": tolerance, "not_verified": why, "verification": None}
 
 
-def verified(
-    verdict: Verdict,
-    verifier: Verifier,
-    converted: Graph,
-    given_states: Sequence[str],
-    reachable_tolerance: float | None = None,
-    divergence: Divergence | None = None,
-) -> Section:
+def verified(conclusion: Conclusion, reachable_tolerance: float | None = None) -> Section:
     """``reachable_tolerance`` is that of the most accurate plan that was tried, if that is another."""
+    verdict, verifier, times = conclusion.verdict, conclusion.verifier, conclusion.times
     feeds = verifier.reference.feeds
     metric = verifier.criteria.metric
-    if metric is not None and verdict.feed_errors and statistics.fmean(verdict.feed_errors) < -verdict.tolerance:
-        warn(
-            f"The metric {metric.name} is negative, which passes. It must be larger for worse outputs: check its sign."
-        )
-    times = None if verdict.run_failure else measure_times(verifier, converted)
     details = {
         "method": verifier.runner.name,
-        "accumulation": _accumulation(verifier.runner),
-        "with_fp16_accumulators": verifier.error_with_fp16_accumulators(converted) if verdict.passed else None,
-        "measured_seconds": None if times is None else times._asdict(),
+        "accumulation": verifier.accumulation,
+        "with_fp16_accumulators": conclusion.with_fp16_accumulators,
+        "measured_seconds": times,
         "reference": str(verifier.reference.backend),
         "random_inputs": feeds.random,
         "total_feeds": len(feeds),
@@ -63,11 +45,11 @@ def verified(
             {"feed": feed, "source": feeds.label(feed), "error": error}
             for feed, error in zip(verdict.feeds, verdict.feed_errors, strict=True)
         ],
-        "state": [pair._asdict() for pair in state_pairs(verifier.reference.graph, given_states)],
+        "state": [pair._asdict() for pair in conclusion.states],
         "longest_run": None
         if feeds.runs is None
         else max(map(len, feeds.runs.leading_to(verdict.feeds, verdict.feeds))),
-        "divergence": None if divergence is None else asdict(divergence),
+        "divergence": None if conclusion.divergence is None else asdict(conclusion.divergence),
     }
     return {
         "passed": verdict.passed,
@@ -76,12 +58,6 @@ def verified(
         "not_verified": None,
         "verification": details,
     }
-
-
-def _accumulation(runner: Runner) -> str | None:
-    if not isinstance(runner, Emulator):
-        return None
-    return "fp16" if runner.arithmetic.terms_per_rounding else "fp32"
 
 
 def _findings(verdict: Verdict) -> list[Section]:

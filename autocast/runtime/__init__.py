@@ -1,1 +1,1 @@
-"""Providers, sessions and operator schemas: the only importer of ONNX Runtime."""
+"""Providers, sessions, TensorRT and Dask: the only importer of ONNX Runtime and TensorRT."""

@@ -31,20 +31,22 @@ class Build:
     refused_node: str | None = None
     kernels: int | None = None
     fused_attention: int | None = None
+    builder: str = ""  # its name and version
+    original_builds: bool | None = None  # tried only after a refusal, which otherwise says nothing about the conversion
 
 
 @dataclass(frozen=True)
-class Builder:
+class EngineBuilder:
     package: str
     plugins: Sequence[str] = ()
 
     @staticmethod
-    def find(plugins: Sequence[str] = ()) -> Builder:
+    def find(plugins: Sequence[str] = ()) -> EngineBuilder:
         """TensorRT on a GPU, and else TensorRT-RTX, which needs none."""
         if find_spec("tensorrt") is not None and visible_gpus():
-            return Builder("tensorrt", plugins)
+            return EngineBuilder("tensorrt", plugins)
         if find_spec(_RTX) is not None:
-            return Builder(_RTX, plugins)
+            return EngineBuilder(_RTX, plugins)
         raise ProviderError(
             "--check_build needs TensorRT. Install onnx-autocast with its extra 'tensorrt', which works without a GPU."
         )

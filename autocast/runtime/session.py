@@ -29,6 +29,7 @@ class Tuning:
     pack: bool  # whether it prepacks the weights
     concurrent_runs: int  # how many runs go on at once
     pool_memory: bool = False  # whether it keeps freed memory for later runs
+    is_measuring: bool = True  # if not, it plans memory and fuses Q/DQ groups, as in an application
 
 
 def _cores() -> int:
@@ -58,7 +59,7 @@ def _settings(folder: Path | None, tuning: Tuning) -> Any:
     # In this order a probe runs right after its tensor is made, which can then be freed.
     settings.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     # Planning memory for each new input shape takes time that is quadratic in the probes. DirectML forbids it.
-    settings.enable_mem_pattern = False
+    settings.enable_mem_pattern = not tuning.is_measuring
     settings.enable_cpu_mem_arena = tuning.pool_memory
     threads = min(_cores(), _MAX_THREADS)
     other_runs = tuning.concurrent_runs - 1  # each of them brings a thread of its own
@@ -66,7 +67,7 @@ def _settings(folder: Path | None, tuning: Tuning) -> Any:
     if not tuning.optimise:
         settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     # Integer kernels would stand in for the float arithmetic of Q/DQ groups, which is what is measured.
-    settings.add_session_config_entry("session.disable_quant_qdq", "1")
+    settings.add_session_config_entry("session.disable_quant_qdq", "1" if tuning.is_measuring else "0")
     settings.add_session_config_entry("session.disable_prepacking", "0" if tuning.pack else "1")
     if folder is not None:
         settings.add_session_config_entry(_WEIGHTS_FOLDER, os.fsencode(folder))
@@ -103,19 +104,9 @@ def _load(model: bytes, folder: Path | None, backend: Backend, tuning: Tuning) -
 
 def run_with_defaults(model: bytes, folder: Path | None, feed: dict[str, Any], optimise: bool = True) -> dict[str, Any]:
     """Load a model with the default optimisations and memory plan, as an application would, and run one feed."""
-    ort = onnxruntime()
-    settings = ort.SessionOptions()
-    settings.log_severity_level = FATAL_ONLY
-    settings.intra_op_num_threads = min(_cores(), _MAX_THREADS)
-    # These two copy all the weights, which makes many runs quicker but cannot make one fail.
-    settings.add_session_config_entry("session.disable_prepacking", "1")
+    settings = _settings(folder, Tuning(optimise, pack=False, concurrent_runs=1, is_measuring=False))
+    # Like packing, this copies all the weights.
     settings.add_session_config_entry("optimization.disable_specified_optimizers", _WIDENS_WEIGHTS)
-    settings.enable_cpu_mem_arena = False
-    settings.execution_order = ort.ExecutionOrder.PRIORITY_BASED
-    if not optimise:
-        settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    if folder is not None:
-        settings.add_session_config_entry(_WEIGHTS_FOLDER, os.fsencode(folder))
     runner = _Runner(_create(model, settings, Backend()))
     with runner:
         return _infer(runner, feed)

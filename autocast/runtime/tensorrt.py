@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from autocast.base.arrays import Shape
 from autocast.base.errors import ModelError, ProviderError, RunError, brief
 from autocast.runtime.providers import load_plugins
-
-Shape = tuple[int, ...]
 
 
 class ShapeRange(NamedTuple):

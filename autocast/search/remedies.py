@@ -10,21 +10,21 @@ from typing import Protocol
 
 import numpy as np
 
-from autocast.analysis.fusions import with_projections
+from autocast.analysis.patterns.attention import with_projections
 from autocast.base.reasons import Heading, Reason
-from autocast.calibration.sessions import on_runtime
+from autocast.emulation.model import NOISE_GAINS, emulated_proto
 from autocast.ir.node import Node
 from autocast.ir.operators import HEAVY, QUANTIZING, Effect
+from autocast.ir.running.sessions import on_runtime
 from autocast.plan import Plan
 from autocast.policy.groups import merge_groups
 from autocast.policy.planner import Planner
 from autocast.search.trials import Trial, cached, converted_trials, plan_with_only, switched_trials
+from autocast.targets.target import Arithmetic
 from autocast.transforms.apply import apply
-from autocast.verify.emulation import NOISE_GAINS, emulated_proto
-from autocast.verify.runners import Emulator
 from autocast.verify.verifier import Verifier
 
-Group = Sequence[Node]  # nodes that get a remedy together
+Bundle = Sequence[Node]  # nodes that get a remedy together
 _LARGE_TABLE = 0.01  # of the file's size
 _COST_OF_AN_FP32_INTERFACE = 0.02  # callers must adapt to it
 
@@ -44,11 +44,11 @@ class Remedy(Protocol):
     def leaves_an_error(self) -> bool:
         """Whether some error remains when every node that may has the remedy."""
 
-    def kinds(self) -> list[list[Group]]:
+    def kinds(self) -> list[list[Bundle]]:
         """The groups that may have the remedy, in order, and sorted into kinds that differ widely in cost."""
 
     def cost(self, nodes: Collection[Node], treated: Set[Node]) -> float:
-        """Of giving it to these nodes after those in ``treated``, as a share of the estimated time."""
+        """The cost of giving it to these nodes after those in ``treated``, as a share of the estimated time."""
 
     def size(self, nodes: Collection[Node]) -> float:
         """The share by which that makes the file larger."""
@@ -80,13 +80,13 @@ class ToFp32:
     def _low(self) -> set[Node]:
         return set(self.planner.low_nodes(self.start))
 
-    def kinds(self) -> list[list[Group]]:
+    def kinds(self) -> list[list[Bundle]]:
         """Where Casts fuse, light nodes cost next to nothing. Elsewhere only neighbours are cheap together."""
         facts = self.planner.facts
         free = [node for node in self.planner.nodes if node in self._low and node not in self.planner.forced]
         blocks = [with_projections(facts.graph, block.nodes) for block in facts.costs.blocks]
         in_blocks = {node for block in blocks for node in block}
-        kinds: dict[str, list[Group]] = {}
+        kinds: dict[str, list[Bundle]] = {}
         for group in merge_groups(free, [*self.planner.groups, *blocks]):
             if any(node.effect is Effect.INTERFACE for node in group):
                 kind = "interface"
@@ -110,7 +110,7 @@ class ToFp32:
         return self.planner.facts.costs.size_of_promoting(nodes)
 
     def trials(self, verifier: Verifier, feeds: Sequence[int]) -> AbstractContextManager[Trial]:
-        if isinstance(verifier.runner, Emulator):
+        if not verifier.is_on_a_device:
             return cached(switched_trials(self.planner, self.start, verifier, feeds))
 
         def plan_for(low_nodes: Collection[Node]) -> Plan:
@@ -144,7 +144,7 @@ class ToFp32Arithmetic:
         low_nodes = self.planner.low_nodes(self.start)
         return [node for node in low_nodes if node.effect is Effect.LINEAR and node not in excluded]
 
-    def kinds(self) -> list[list[Group]]:
+    def kinds(self) -> list[list[Bundle]]:
         return [[[node] for node in self.products]]
 
     def cost(self, nodes: Collection[Node], treated: Set[Node]) -> float:
@@ -157,8 +157,8 @@ class ToFp32Arithmetic:
         return 0.0
 
     def trials(self, verifier: Verifier, feeds: Sequence[int]) -> AbstractContextManager[Trial]:
-        if isinstance(verifier.runner, Emulator):
-            return cached(self._noise_trials(verifier, verifier.runner, feeds))
+        if verifier.runner.arithmetic is not None:
+            return cached(self._noise_trials(verifier, verifier.runner.arithmetic, feeds))
 
         def plan_for(narrow: Collection[Node]) -> Plan:
             return self.plan({node: Reason(Heading.TOLERANCE) for node in self.products if node not in narrow})
@@ -173,11 +173,11 @@ class ToFp32Arithmetic:
         return replace(self.start, fp32_arithmetic={node.name: treated[node] for node in in_order})
 
     @contextmanager
-    def _noise_trials(self, verifier: Verifier, emulator: Emulator, feeds: Sequence[int]) -> Iterator[Trial]:
+    def _noise_trials(self, verifier: Verifier, arithmetic: Arithmetic, feeds: Sequence[int]) -> Iterator[Trial]:
         """One emulated model serves all trials, since an input switches each node's noise."""
         nodes = self.products
         graph, replays = verifier.replaying(apply(self.planner.graph, self.start).converted)
-        emulated = emulated_proto(graph, emulator.arithmetic, emulator.seed, [node.name for node in nodes])
+        emulated = emulated_proto(graph, arithmetic, verifier.reference.seed, [node.name for node in nodes])
         with on_runtime(emulated, graph.weights, verifier.reference.backend, len(feeds)) as loaded:
 
             def trial(narrow: Collection[Node]) -> float:

@@ -8,18 +8,18 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import cache
 
-from autocast.analysis.facts import Facts
 from autocast.base.log import progress
 from autocast.base.reasons import Heading, Reason
-from autocast.calibration.sessions import on_runtime
+from autocast.emulation.model import emulate
+from autocast.emulation.switched import Edge, SwitchedModel
 from autocast.ir.constraints import Constraint
 from autocast.ir.node import Node
 from autocast.ir.operators import MOVING, Effect
+from autocast.ir.running.sessions import on_runtime
 from autocast.plan import Plan
+from autocast.policy.facts import Facts
 from autocast.policy.planner import Planner
-from autocast.search.switched import Edge, SwitchedModel
 from autocast.transforms.apply import apply
-from autocast.verify.emulation import emulate
 from autocast.verify.verifier import Verifier
 
 Trial = Callable[[Collection[Node]], float]

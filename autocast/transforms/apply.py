@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from autocast.base.errors import UsageError, suggestion
-from autocast.ir.constraints import Solution, solve
+from autocast.ir.constraints import NodeConstraints, type_constraints
 from autocast.ir.graph import Graph
 from autocast.ir.operators import HEAVY, TOTALLING
 from autocast.plan import Plan
@@ -15,11 +15,11 @@ from autocast.transforms.clamp import clamp_masks
 from autocast.transforms.fold_biases import fold_integer_biases
 from autocast.transforms.fp32_arithmetic import with_fp32_arithmetic
 from autocast.transforms.insert_casts import insert_casts
-from autocast.transforms.protect_biases import protect_biases
-from autocast.transforms.recurrent import separate_casts_from_recurrences
-from autocast.transforms.redundant_casts import without_redundant_casts
 from autocast.transforms.rescale import Rescaled, rescale
-from autocast.transforms.unfuse import block_broken_fusions
+from autocast.transforms.workarounds.protect_biases import protect_biases
+from autocast.transforms.workarounds.recurrent import separate_casts_from_recurrences
+from autocast.transforms.workarounds.redundant_casts import without_redundant_casts
+from autocast.transforms.workarounds.unfuse import block_broken_fusions
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Applied:
 
     rescaled: Rescaled
     prepared: Graph  # still FP32, and with every node that the plan speaks of
-    constraints: Solution  # of the prepared graph
+    constraints: NodeConstraints  # of the prepared graph
     converted: Graph
 
 
@@ -48,7 +48,7 @@ def apply(graph: Graph, plan: Plan) -> Applied:
     prepared = clamp_masks(graph, plan.masks, options.precision.mask_limit)
 
     target = target_named(options.target)
-    constraints = solve(prepared, options, target)
+    constraints = type_constraints(prepared, options, target)
     converted = insert_casts(prepared, constraints, plan.fp32, options)
     converted = fold_integer_biases(converted, options.precision.onnx_type)
     converted = without_redundant_casts(converted, options.precision.onnx_type)

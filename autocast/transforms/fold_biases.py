@@ -7,8 +7,7 @@ from __future__ import annotations
 
 from onnx import numpy_helper
 
-from autocast.ir import protos
-from autocast.ir.biases import integer_bias
+from autocast.analysis.patterns.quantized import integer_bias
 from autocast.ir.editor import Editor
 from autocast.ir.graph import Graph
 from autocast.ir.weights import numpy_type
@@ -28,10 +27,7 @@ def fold_integer_biases(graph: Graph, low_type: int) -> Graph:
 
     editor = Editor(graph)
     for cast, values in folded.values():
-        constant = editor.nodes[cast.name]
-        constant.op_type = "Constant"
-        del constant.input[:], constant.attribute[:]
-        protos.set_attribute(constant, "value", numpy_helper.from_array(values.astype(numpy_type(low_type))))
+        editor.replace(cast, "Constant", [], value=numpy_helper.from_array(values.astype(numpy_type(low_type))))
     operands = {value for node in folded for value in node.operands}
     unused = {value for value in operands if value in graph.constants and folded.keys() >= {*graph.consumers(value)}}
     editor.remove(folded, unused)

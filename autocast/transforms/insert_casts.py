@@ -10,7 +10,7 @@ from onnx import TensorProto
 
 from autocast.base.precision import FLOAT
 from autocast.ir import protos
-from autocast.ir.constraints import Constraint, Solution, is_low
+from autocast.ir.constraints import Constraint, NodeConstraints, is_low
 from autocast.ir.editor import Editor
 from autocast.ir.graph import Graph
 from autocast.ir.node import Node, Use
@@ -19,7 +19,7 @@ from autocast.ir.weights import MAX_ELEMENTS_TO_COPY, KeepPositive, Retype
 from autocast.options import Options
 
 
-def insert_casts(graph: Graph, constraints: Solution, fp32: Container[str], options: Options) -> Graph:
+def insert_casts(graph: Graph, constraints: NodeConstraints, fp32: Container[str], options: Options) -> Graph:
     """The model with every node in 16 bits that can be, except those named in ``fp32``."""
     low_nodes = {node for node, allowed in constraints.items() if allowed.is_convertible and not node.is_among(fp32)}
     rewriter = _Rewriter(graph, constraints, low_nodes, options)
@@ -41,7 +41,9 @@ class _Uses:
 
 
 class _Rewriter:
-    def __init__(self, graph: Graph, constraints: Solution, low_nodes: Collection[Node], options: Options) -> None:
+    def __init__(
+        self, graph: Graph, constraints: NodeConstraints, low_nodes: Collection[Node], options: Options
+    ) -> None:
         self.editor = Editor(graph)
         self._graph = graph
         self._constraints = constraints

@@ -8,19 +8,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autocast.analysis.work import Work
+from autocast.analysis.cost.work import Work
+from autocast.base.arrays import Outputs
 from autocast.base.errors import ModelError, RunError
 from autocast.base.precision import FLOAT, FLOAT_TYPES
 from autocast.calibration.calibrate import calibrate
-from autocast.calibration.sessions import Outputs, on_runtime
+from autocast.emulation.tapes import Tapes, can_tape, entries
 from autocast.ir.editor import Editor
 from autocast.ir.graph import Graph
+from autocast.ir.running.sessions import on_runtime
 from autocast.ir.weights import Array
-from autocast.verify.fills import fill_threshold, real_values
-from autocast.verify.tapes import Tapes, can_tape, entries
-from autocast.verify.verdict import Verdict
+from autocast.verify.judge.fills import fill_threshold, real_values
+from autocast.verify.judge.verdict import Verdict
+from autocast.verify.judge.views import relative_error
 from autocast.verify.verifier import Verifier
-from autocast.verify.views import relative_error
 
 _ELEMENTS_AT_ONCE = 1 << 25
 

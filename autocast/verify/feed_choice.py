@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from autocast.analysis.work import Work
+from autocast.analysis.cost.work import Work
 from autocast.calibration.statistics import Statistics
 from autocast.data.feeds import Feeds
 from autocast.data.runs import Runs

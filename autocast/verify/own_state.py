@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
+from autocast.base.arrays import Feed, Outputs
 from autocast.base.errors import RunError
-from autocast.calibration.sessions import LoadedModel, Outputs
-from autocast.data.inputs import Feed
 from autocast.data.runs import Runs, next_state
+from autocast.ir.running.sessions import LoadedModel
 
-Result = tuple[int, Outputs | RunError]  # of the feed with that index
+FeedOutcome = tuple[int, Outputs | RunError]  # of the feed with that index
 
 
 def on_its_own_state(
     loaded: LoadedModel, runs: Runs, indices: Sequence[int], verified: Sequence[int], feed_at: Callable[[int], Feed]
-) -> Iterator[Result]:
+) -> Iterator[FeedOutcome]:
     """The results of these feeds. The verified steps before them run too, the first on the original's state."""
     wanted = set(indices)
     for steps in runs.leading_to(indices, verified):

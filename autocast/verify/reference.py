@@ -4,30 +4,38 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from autocast.analysis.dependence import shape_inputs
+from autocast.base.arrays import Feed, Outputs
 from autocast.base.files import Spool
-from autocast.calibration.optimising import is_worth_optimising
 from autocast.calibration.original import Original
-from autocast.calibration.sessions import Outputs, on_runtime
 from autocast.data.columns import Column, spooled
 from autocast.data.feeds import Feeds
-from autocast.data.inputs import Feed
+from autocast.emulation.decisions import (
+    Decision,
+    Replay,
+    Replaying,
+    Taps,
+    add_replays,
+    counterpart,
+    find_decisions,
+    tap,
+)
+from autocast.emulation.model import emulate
+from autocast.emulation.randomness import with_fixed_draws
 from autocast.ir.editor import Editor
 from autocast.ir.graph import Graph
+from autocast.ir.running.optimising import is_worth_optimising
+from autocast.ir.running.sessions import on_runtime
 from autocast.ir.weights import Array
 from autocast.runtime.providers import Backend
-from autocast.verify.decisions import Decision, Replay, Replaying, Taps, add_replays, counterpart, find_decisions, tap
-from autocast.verify.emulation import emulate
-from autocast.verify.members import members
-from autocast.verify.randomness import fix_noise
-from autocast.verify.views import relative_error
+from autocast.verify.judge.members import members
+from autocast.verify.judge.views import relative_error
 
 
 def measurable(graph: Graph, feeds: Feeds, backend: Backend, seed: int) -> Original:
-    """The original as it is measured: with fixed noise, and with its own 16-bit parts emulated."""
-    return Original(emulate(fix_noise(graph, seed)), feeds, backend, shape_inputs(graph))
+    """The original as it is measured: with fixed random draws, and with its own 16-bit parts emulated."""
+    return Original(emulate(with_fixed_draws(graph, seed)), feeds, backend, shape_inputs(graph))
 
 
 class Reference:
@@ -56,11 +64,6 @@ class Reference:
     def members(self, index: int, output: str) -> list[Array]:
         return [column.read() for column in self._outputs[index][output]]
 
-    def output(self, index: int, name: str) -> Any:
-        """An output as the user's metric gets it: an array, or for a sequence a list of them."""
-        tensors = self.members(index, name)
-        return tensors[0] if self.graph.types.get(name) else tensors
-
     def choice(self, index: int, decision: Decision) -> Array:
         return self._choices[index][decision][0].read()
 
@@ -69,9 +72,9 @@ class Reference:
         return self.feeds[index] | {replay.given: self.choice(index, replay.decision) for replay in replays}
 
     def replaying(self, graph: Graph) -> Replaying:
-        """The graph on the original's noise and decisions. The latest is kept, since several checks ask for it."""
+        """The graph on the original's random draws and decisions. The latest is kept, since several checks use it."""
         if self._latest is None or self._latest[0] is not graph:
-            self._latest = graph, add_replays(fix_noise(graph, self.seed), self.decisions)
+            self._latest = graph, add_replays(with_fixed_draws(graph, self.seed), self.decisions)
         return self._latest[1]
 
     def evidence(self, index: int, decision: Decision, number: int) -> Array:
@@ -103,7 +106,7 @@ class Reference:
         for index, outputs in self.original.run(editor.finish(), missing, "Running the original"):
             self.store(index, outputs)
 
-    def fp32_noise(self, index: int) -> float:
+    def optimiser_drift(self, index: int) -> float:
         """How far the outputs for one feed move in FP32, through ONNX Runtime's optimisations alone."""
         # The stored outputs may come from calibration, whose probes prevent some fusions. So either run may differ.
         graph = self.original.graph

@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from autocast.analysis.dependence import shape_inputs
+from autocast.base.arrays import Feed
 from autocast.calibration.profile import InputTally, profile
-from autocast.calibration.sessions import LoadedModel, on_runtime, on_tensorrt
-from autocast.data.inputs import Feed
+from autocast.emulation.model import emulated_proto
 from autocast.ir.graph import Graph
+from autocast.ir.running.sessions import LoadedModel, on_runtime, on_tensorrt
 from autocast.options import Options
 from autocast.runtime.providers import Backend, plugin_paths, select
 from autocast.runtime.tensorrt import require_tensorrt
 from autocast.targets.target import Arithmetic, target_named
 from autocast.transforms.interface import with_fp32_interface
-from autocast.verify.emulation import emulated_proto
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,10 @@ class Runner(Protocol):
     @property
     def name(self) -> str:
         """What the report calls it."""
+
+    @property
+    def arithmetic(self) -> Arithmetic | None:
+        """The arithmetic that it emulates inside a node. A device has ``None``, since its kernels are real."""
 
     def load(self, graph: Graph, workload: Workload) -> AbstractContextManager[LoadedModel]:
         """The model, taking and giving FP32 in place of 16 bits."""
@@ -56,6 +60,7 @@ class Device:
     """Runs the real model on one of ONNX Runtime's providers."""
 
     backend: Backend
+    arithmetic: None = None
 
     @property
     def name(self) -> str:
@@ -71,6 +76,7 @@ class TensorRT:
 
     name: str
     plugins: tuple[str, ...]
+    arithmetic: None = None
 
     def load(self, graph: Graph, workload: Workload) -> AbstractContextManager[LoadedModel]:
         tally = InputTally(shape_inputs(graph))

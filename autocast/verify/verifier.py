@@ -8,24 +8,24 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
+from autocast.base.arrays import Feed
 from autocast.base.errors import ModelError, RunError
 from autocast.base.log import progress, warn
 from autocast.base.precision import FLOAT16
-from autocast.calibration.sessions import LoadedModel
-from autocast.data.inputs import Feed
+from autocast.emulation.decisions import Replay, Replaying
+from autocast.emulation.randomness import with_fixed_draws
 from autocast.ir.graph import Graph
 from autocast.ir.operators import Effect
-from autocast.verify.baseline import Baseline
-from autocast.verify.criteria import Criteria
-from autocast.verify.decisions import Replay, Replaying
-from autocast.verify.judge import Judge
-from autocast.verify.load_check import load_check
-from autocast.verify.optimiser_check import OptimiserCheck
-from autocast.verify.own_state import Result, on_its_own_state
-from autocast.verify.randomness import fix_noise
+from autocast.ir.running.sessions import LoadedModel
+from autocast.verify.gates.load import load_check
+from autocast.verify.gates.optimiser import OptimiserCheck
+from autocast.verify.judge.baseline import Baseline
+from autocast.verify.judge.criteria import Criteria
+from autocast.verify.judge.judge import Judge
+from autocast.verify.judge.verdict import Verdict, failed_run
+from autocast.verify.own_state import FeedOutcome, on_its_own_state
 from autocast.verify.reference import Reference
 from autocast.verify.runners import Emulator, Runner, Workload
-from autocast.verify.verdict import Verdict, failed_run
 
 _FEEDS_FOR_AN_ESTIMATE = 2
 
@@ -39,8 +39,19 @@ class Verifier:
         self.runner = runner
         self.criteria = criteria
         self.baseline = Baseline(reference, indices)
-        self._has_measured_noise = False
+        self._has_measured_drift = False
         self._is_brief = False  # for so few runs that optimising the graph takes longer than they do
+
+    @property
+    def is_on_a_device(self) -> bool:
+        return self.runner.arithmetic is None
+
+    @property
+    def accumulation(self) -> str | None:
+        """The emulated type of the sums inside a product: "fp16" or "fp32". That of a device is not known."""
+        if self.runner.arithmetic is None:
+            return None
+        return "fp16" if self.runner.arithmetic.terms_per_rounding else "fp32"
 
     def with_criteria(self, criteria: Criteria) -> Verifier:
         other = copy.copy(self)
@@ -49,16 +60,16 @@ class Verifier:
 
     def verify(self, converted: Graph) -> Verdict:
         verdict = self._run_all_feeds(converted)
-        if verdict.passed or verdict.run_failure or self._has_measured_noise:
+        if verdict.passed or verdict.run_failure or self._has_measured_drift:
             return verdict
         # Quantized models and vocoders amplify even FP32's last digit, which must not be blamed on 16 bits.
-        self._has_measured_noise = True
-        noise = self.reference.fp32_noise(verdict.worst_feeds(1)[0])
-        if noise <= min(self.criteria.tolerances.values()) / 4:
+        self._has_measured_drift = True
+        drift = self.reference.optimiser_drift(verdict.worst_feeds(1)[0])
+        if drift <= min(self.criteria.tolerances.values()) / 4:
             return verdict
         warn(
             f"The model amplifies the smallest rounding, as quantized ones do: in FP32, ONNX Runtime's optimisations "
-            f"alone move its outputs by {noise:.2g}. A tolerance below that keeps much of it in FP32."
+            f"alone move its outputs by {drift:.2g}. A tolerance below that keeps much of it in FP32."
         )
         self.reference.disable_optimisations()
         self.baseline = Baseline(self.reference, self.indices)
@@ -82,23 +93,23 @@ class Verifier:
 
     def error_with_fp16_accumulators(self, converted: Graph) -> float | None:
         """The tolerance that a few feeds would need on such kernels, if the emulation assumes FP32 ones."""
-        runner = self.runner
-        if not isinstance(runner, Emulator) or runner.arithmetic.terms_per_rounding:
+        arithmetic = self.runner.arithmetic
+        if arithmetic is None or arithmetic.terms_per_rounding:
             return None
         if not any(node.effect is Effect.LINEAR and converted.float_type(node) == FLOAT16 for node in converted.nodes):
             return None
         narrow = copy.copy(self)
-        narrow.runner = replace(runner, arithmetic=replace(runner.arithmetic, terms_per_rounding=1))
+        narrow.runner = Emulator(replace(arithmetic, terms_per_rounding=1), self.reference.seed)
         narrow.indices = self.indices[:: math.ceil(len(self.indices) / _FEEDS_FOR_AN_ESTIMATE)]
         narrow._is_brief = True
         verdict = narrow._run_all_feeds(converted)
         return None if verdict.run_failure else verdict.needed_tolerance
 
     def replaying(self, graph: Graph) -> Replaying:
-        """The graph on the reference's noise and decisions. A user's metric sees the model's own decisions."""
+        """The graph on the reference's random draws and decisions. A user's metric sees the model's own decisions."""
         if self.criteria.metric is None:
             return self.reference.replaying(graph)
-        return Replaying(fix_noise(graph, self.reference.seed), [])
+        return Replaying(with_fixed_draws(graph, self.reference.seed), [])
 
     def load(self, graph: Graph, replays: Sequence[Replay]) -> AbstractContextManager[LoadedModel]:
         feeds = (self.reference.feed(index, replays) for index in self.indices)
@@ -121,7 +132,7 @@ class Verifier:
 
         runs = self.reference.feeds.runs
         if runs is None:
-            results: Iterable[Result] = zip(indices, loaded.run_each(map(feed, indices)), strict=True)
+            results: Iterable[FeedOutcome] = zip(indices, loaded.run_each(map(feed, indices)), strict=True)
         else:
             results = on_its_own_state(loaded, runs, indices, self.indices, feed)
         for index, outputs in results:

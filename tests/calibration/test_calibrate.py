@@ -5,7 +5,7 @@ import autocast
 from autocast import Statistics
 from autocast.calibration.probes import add_probes
 from autocast.ir.editor import Editor
-from autocast.transforms.normalize import load_graph
+from autocast.transforms.prepare.normalize import load_graph
 from tests.cases.kit import Draw
 from tests.support.models import dense, low_nodes, parse, reasons, rows, weight
 

@@ -4,8 +4,8 @@ import pytest
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import autocast
-from tests.policy.test_rescaling import IDS, block
 from tests.support.commands import cli, refusal
+from tests.support.graphs import IDS, block
 from tests.support.models import dense, parse, rows, write_dense
 
 

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from onnxruntime.quantization import CalibrationDataReader
 from safetensors.numpy import save_file
 
 import autocast
 from autocast import CalibrationDataError
-from autocast.transforms.normalize import load_graph
+from autocast.transforms.prepare.normalize import load_graph
 from tests.support.models import dense, parse, read_feeds, rows, split
+from tests.support.readers import Reader
 
 
 def taking(**inputs):
@@ -108,14 +108,6 @@ def test_many_tiny_rows_share_feeds_and_none_is_lost_or_repeated():
 def test_unequal_counts_on_one_batch_symbol_are_refused():
     with pytest.raises(CalibrationDataError, match=r"'a' holds 3 samples.*'b' holds 5"):
         shapes(taking(a="float[batch,4]", b="float[batch,4]"), a=(3, 4), b=(5, 4))
-
-
-class Reader(CalibrationDataReader):
-    def __init__(self, feeds):
-        self.feeds = iter(feeds)
-
-    def get_next(self):
-        return next(self.feeds, None)
 
 
 class Tensor:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import autocast
-from autocast.transforms.normalize import load_graph
+from autocast.transforms.prepare.normalize import load_graph
 from tests.support.models import dense, parse, read_feeds, rows
 
 TEXT = """g (int64[batch,seq] input_ids, int64[batch,seq] attention_mask, int64[batch,seq] position_ids,

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from autocast.transforms.normalize import load_graph
+from autocast.transforms.prepare.normalize import load_graph
 from tests.support.models import parse
 
 

@@ -7,7 +7,7 @@ from onnx import helper
 
 import autocast
 from autocast import ModelError
-from autocast.transforms.normalize import load_graph
+from autocast.transforms.prepare.normalize import load_graph
 from tests.support.commands import refusal
 from tests.support.models import dense, parse, rows, write_dense
 

@@ -7,9 +7,9 @@ from onnxruntime.quantization import QuantFormat, quantize_dynamic, quantize_sta
 
 import autocast
 from tests.cases.kit import Draw
-from tests.data.test_feeds import Reader
 from tests.support.commands import cli
 from tests.support.models import SAMPLE, SAMPLE_DATA, dense, low_nodes, measure, parse, rows, run, split, types, weight
+from tests.support.readers import Reader
 
 FP32, FP16 = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16
 IMAGES = {"x": Draw(1).normal(16, 3, 8, 8)}

@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 import autocast
 from tests.cases import flow, numeric, structure  # noqa: F401  (importing a theme registers its cases)
 from tests.cases.kit import CASES, graphs
-from tests.policy import test_unseen_data as unseen
+from tests.support import sequences as unseen
 from tests.support.models import low_nodes, reasons
 
 NOT_PROTECTIONS = ("fewer bytes", "interface", "cannot be low")

@@ -5,29 +5,10 @@ import pytest
 import autocast
 from autocast.ir.save import to_proto
 from autocast.transforms.apply import apply
-from autocast.transforms.normalize import load_graph
+from autocast.transforms.prepare.normalize import load_graph
 from tests.cases.kit import Draw
+from tests.support.graphs import IDS, NORMS, block
 from tests.support.models import low_nodes, measure, parse, reasons, run, split, weight
-
-NORMS = {
-    "spelled out": "p = Pow (s, two)  m = ReduceMean (p, last)  g = Add (m, eps)  r = Sqrt (g)  i = Reciprocal (r)  n = Mul (s, i)",
-    "fused": "n = LayerNormalization (s, gain)",
-    "none": "n = Tanh (s)",
-}
-IDS = {"ids": Draw(1).integers(0, 40, 16, 6)}
-
-
-def block(norm="spelled out", table_scale=50):
-    """An embedding that is tied to the head, and a gated feed-forward layer whose result is far beyond FP16."""
-    d = Draw()
-    text = f"""g (int64[1,6] ids) => (float[1,6,40] y) <float two = {{2}}, float eps = {{1e-6}}, int64[1] last = {{-1}}> {{
-        e = Gather (table, ids)
-        [gate] a = MatMul (e, w_gate)  [up] b = MatMul (e, w_up)  bent = Sigmoid (a)  act = Mul (a, bent)  both = Mul (act, b)
-        [down] update = MatMul (both, w_down)  s = Add (e, update)
-        {NORMS[norm]}
-        turned = Transpose (table)  [head] y = MatMul (n, turned) }}"""
-    weights = {"w_gate": d.matrix(gain=2), "w_up": d.matrix(gain=8), "w_down": d.matrix(gain=4)}
-    return parse(text, {**weights, "table": d.normal(40, 16, scale=table_scale), "gain": d.uniform(0.5, 1, 16)})
 
 
 @pytest.mark.parametrize("norm", ["spelled out", "fused"])

@@ -4,9 +4,9 @@ import pytest
 
 import autocast
 from tests.cases.kit import Draw
+from tests.support.graphs import MASKS, PADDED, W, masked
 from tests.support.models import dense, low_nodes, measure, parse, reasons, rows, run, split, types, weight
 
-W = {"w": Draw().matrix()}
 FP32, FP16 = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16
 
 
@@ -53,25 +53,6 @@ def test_a_layer_norm_without_bias_keeps_the_residual_add():
         g = Add (v, eps)  r = Sqrt (g)  n = Div (c, r)  s = Mul (n, two)  y = Add (s, x) }"""
     model = parse(text, W)
     assert measure(model, autocast.convert(model, rows()), split(rows(seed=4))).worst < 0.002
-
-
-MASKS = {
-    "times": "hidden = Sub (one, mask)  p = Mul (hidden, lowest)  [add] m = Add (s, p)",
-    "subtracted": "hidden = Sub (one, mask)  p = Mul (hidden, huge)  [add] m = Sub (s, p)",
-    "negated": "hidden = Sub (mask, one)  p = Mul (hidden, huge)  [add] m = Add (s, p)",
-    "chosen": "keep = Cast <to = 9> (mask)  [add] m = Where (keep, s, lowest)",
-    "filled": """size = Shape (s)  p = ConstantOfShape <value = float[1] {-3e38}> (size)
-        keep = Cast <to = 9> (mask)  [add] m = Where (keep, s, p)""",
-}
-
-
-def masked(form):
-    text = f"""g (float[1,16] x, float[1,16] mask) => (float[1,16] y) <float one = {{1}}, float lowest = {{-3.4028234e38}},
-        float huge = {{1e9}}> {{ s = MatMul (x, w)  {MASKS[form]}  [softmax] a = Softmax (m)  y = MatMul (a, w) }}"""
-    return parse(text, W, opset=20, ir_version=9)
-
-
-PADDED = [{**rows(1), "mask": np.float32([[1] * kept + [0] * (16 - kept)])} for kept in (16, 9, 0)]
 
 
 @pytest.mark.parametrize("low", ["fp16", "bf16"])

@@ -6,34 +6,15 @@ import pytest
 import autocast
 from tests.cases.kit import Draw
 from tests.support.models import low_nodes, measure, parse, reasons, run
+from tests.support.sequences import CONSTANTS, STEPS, model, tokens
 
 LOWEST = np.finfo(np.float32).min
-CONSTANTS = {
-    **{name: Draw(seed).matrix() for seed, name in enumerate("wvu")},
-    **{
-        k: np.array(v, np.float32)
-        for k, v in {"one": 1, "three": 3, "third": 1 / 3, "tiny": 1e-8, "huge": -1e9}.items()
-    },
-    **{k: np.array(v, np.int64) for k, v in {"last": [-1], "time": [1], "i0": 0, "i1": 1, "i_huge": -(10**9)}.items()},
-    "offset": Draw().normal(16, scale=10),
-}
-STEPS = "shape = Shape (x)  length = Gather (shape, i1)  steps = Range (i0, length, i1)  at = Cast <to = 1> (steps)"
 HIDDEN = "seen = Cast <to = 1> (mask)  hidden = Sub (one, seen)"
-
-
-def model(body, more=""):
-    text = f"g (float[1,T,16] x {more}) => (float[1,A,B] y) {{ [dense] h = MatMul (x, w)  {body} }}"
-    words = text.replace(",", " ").replace("(", " ").replace(")", " ").split()
-    return parse(text, {name: value for name, value in CONSTANTS.items() if name in words})
 
 
 def attention(masking, more=""):
     scores = "k = MatMul (x, v)  kt = Transpose <perm = [0, 2, 1]> (k)  s = MatMul (h, kt)"
     return model(f"{scores}  {masking}  [mix] y = MatMul (p, k)", more)
-
-
-def tokens(length=8, scale=1.0, seed=0):
-    return {"x": Draw(seed).normal(1, length, 16, scale=scale)}
 
 
 def padded(kept):

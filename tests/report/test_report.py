@@ -6,7 +6,7 @@ import pytest
 
 import autocast
 from tests.cases.kit import Draw
-from tests.policy.test_rules import PADDED, masked
+from tests.support.graphs import PADDED, masked
 from tests.support.models import SAMPLE, SAMPLE_DATA, parse
 
 

@@ -5,14 +5,14 @@ import pytest
 
 import autocast
 from autocast.base.syntax import Provider
-from autocast.calibration.sessions import with_plugin_domain
+from autocast.ir.running.sessions import with_plugin_domain
 from autocast.ir.weights import Retype
 from autocast.runtime import library
 from autocast.runtime.gpus import visible_gpus
 from autocast.runtime.providers import provider_options
 from tests.cases import flow, numeric
-from tests.policy.test_rescaling import IDS, block
 from tests.support.commands import process, refusal
+from tests.support.graphs import IDS, block
 from tests.support.models import dense, parse, rows, write_dense
 
 without_gpu = pytest.mark.skipif(bool(visible_gpus()), reason="needs a machine without an NVIDIA GPU")

@@ -9,13 +9,13 @@ import onnx
 import pytest
 
 import autocast
-from autocast.runtime.builder import Builder
+from autocast.runtime.builder import EngineBuilder
 from autocast.runtime.tensorrt import ShapeRange
 from autocast.targets.target import Runtime
 from tests.cases.kit import Draw
-from tests.report.test_trtexec import DECODER, LENGTHS, STEPS, flags_of
 from tests.support.commands import cli
 from tests.support.models import SAMPLE, SAMPLE_DATA, dense, low_nodes, parse, reasons, rows
+from tests.support.profiles import DECODER, LENGTHS, STEPS, flags_of
 
 pytestmark = [
     pytest.mark.tensorrt,
@@ -63,8 +63,8 @@ def test_the_table_keeps_a_bf16_hard_swish_from_the_builder(caplog):
 def test_a_node_that_the_builder_refuses_goes_back_to_fp32(names_the_node, verify_samples, monkeypatch):
     monkeypatch.setattr(Runtime, "refuses", lambda *_: False)
     if not names_the_node:
-        build = Builder.build
-        monkeypatch.setattr(Builder, "build", lambda *arguments: replace(build(*arguments), refused_node=None))
+        build = EngineBuilder.build
+        monkeypatch.setattr(EngineBuilder, "build", lambda *arguments: replace(build(*arguments), refused_node=None))
     result = autocast.convert(MOBILE, rows(), verify_samples=verify_samples, op_types_to_include="HardSwish", **BF16)
     assert build_of(result)["builds"] and low_nodes(result) >= {"dense", "head"}
     assert "TensorRT" in reasons(result)["swish"] and "HardSwish" in reasons(result)["swish"]
@@ -85,7 +85,7 @@ def test_the_printed_profile_builds(model, feeds, tmp_path):
         name: ShapeRange(*(flags[f"--{bound}Shapes"][name] for bound in ShapeRange._fields))
         for name in flags["--minShapes"]
     }
-    assert build_of(result)["builds"] and Builder.find().build(tmp_path / "o.onnx", profile).refusal is None
+    assert build_of(result)["builds"] and EngineBuilder.find().build(tmp_path / "o.onnx", profile).refusal is None
     assert shlex.split(result.report.to_dict()["trtexec"])[1] == f"--onnx={tmp_path / 'o.onnx'}"
 
 

@@ -8,9 +8,8 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 import autocast
 from tests.cases import flow, numeric
 from tests.cases.kit import Draw
-from tests.policy.test_rescaling import IDS, block
-from tests.search.test_search import chain, inputs
 from tests.support.commands import process
+from tests.support.graphs import IDS, block, chain, inputs
 from tests.support.models import SAMPLE, SAMPLE_DATA, dense, halved, parse, reasons, rows, run, split
 
 pytestmark = [

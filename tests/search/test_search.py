@@ -6,21 +6,8 @@ import autocast
 from autocast import ToleranceError
 from tests.cases.kit import Draw
 from tests.support.commands import cli
+from tests.support.graphs import chain, inputs
 from tests.support.models import dense, low_nodes, measure, parse, reasons, rows, split, write_dense
-
-
-def chain(layers=24, culprit=None, width=64):
-    """Rotations, which hand each rounding error on unchanged. A culprit layer adds and removes 500."""
-    d, lines = Draw(), []
-    for i in range(layers):
-        detour = f"[up] u = Add (x{i}, big)  [down] d = Sub (u, big)" if i == culprit else ""
-        lines.append(f"{detour} [layer{i}] x{i + 1} = MatMul ({'d' if detour else f'x{i}'}, w{i})")
-    text = f"g (float[1,{width}] x0) => (float[1,{width}] x{layers}) <float big = {{500}}> {{ {' '.join(lines)} }}"
-    return parse(text, {f"w{i}": np.linalg.qr(d.normal(width, width))[0] for i in range(layers)})
-
-
-def inputs(count, seed):
-    return {"x0": Draw(seed).normal(count, 64)}
 
 
 def test_the_search_promotes_the_culprit_and_nothing_heavy():

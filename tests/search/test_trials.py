@@ -2,13 +2,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autocast.evidence import Request, run_original
+from autocast.flows.measure import Request, run_original
 from autocast.options import Options
 from autocast.policy.planner import Planner
 from autocast.search.trials import plan_with_only, switched_trials
 from autocast.transforms.apply import apply
-from autocast.transforms.normalize import load_graph
-from autocast.verify.criteria import Criteria
+from autocast.transforms.prepare.normalize import load_graph
+from autocast.verify.judge.criteria import Criteria
 from tests.cases import flow, numeric, structure  # noqa: F401  (importing a theme registers its cases)
 from tests.cases.kit import CASES
 from tests.support.models import dense, rows

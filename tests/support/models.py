@@ -7,13 +7,14 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from autocast.feeding import open_feeds
+from autocast.flows.feeding import open_feeds
 from autocast.options import Options
 from autocast.runtime.providers import Backend
 from benchmarks import judge as yardstick
 from tests.cases.kit import Draw, build, graphs
 
 ROOT = Path(__file__).parents[2]
+STORED = ROOT / "tests" / "stored"
 SAMPLE, SAMPLE_DATA = ROOT / "calib_samples" / "digits.onnx", ROOT / "calib_samples" / "digits.npz"
 
 

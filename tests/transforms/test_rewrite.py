@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 
 import autocast
 from autocast.base.reasons import Reason
+from autocast.emulation.model import emulate
 from autocast.ir.save import to_proto
 from autocast.options import Options
 from autocast.plan import Plan
 from autocast.transforms.apply import apply
-from autocast.transforms.normalize import load_graph
+from autocast.transforms.prepare.normalize import load_graph
 from autocast.transforms.rescale import rescale
-from autocast.verify.emulation import emulate
 from tests.cases.kit import Draw
 from tests.support.models import dense, low_nodes, parse, rows, run, types, weight
 

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import autocast
-from autocast.transforms.normalize import load_graph
-from autocast.verify.emulation import emulate
-from autocast.verify.views import relative_error
+from autocast.emulation.model import emulate
+from autocast.transforms.prepare.normalize import load_graph
+from autocast.verify.judge.views import relative_error
 from tests.cases.kit import Draw
 from tests.support.models import dense, low_nodes, measure, parse, rows, run, split
 

@@ -1,0 +1,1 @@
+"""Estimates of work, kernels and time."""

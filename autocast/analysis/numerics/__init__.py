@@ -1,0 +1,1 @@
+"""How large values are, on this data and on other inputs, and where their digits matter."""

@@ -1,0 +1,1 @@
+"""Recognisers for the idioms that exporters write, one for each."""

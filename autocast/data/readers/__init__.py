@@ -1,0 +1,1 @@
+"""Reads calibration data from files, folders and Python objects."""

@@ -1,0 +1,72 @@
+"""The flow of a comparison: judges any converter's result against its original."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+
+from autocast.analysis.cost.work import Work
+from autocast.base.errors import ModelError, listing
+from autocast.base.log import warn
+from autocast.base.precision import BF16, FP16, LOW_TYPES, Format
+from autocast.flows.measure import Request, run_original
+from autocast.ir.check import new_fault
+from autocast.ir.graph import Graph
+from autocast.report import assemble, verification
+from autocast.report.report import Report
+from autocast.verify.conclusion import conclude
+from autocast.verify.divergence import first_divergence
+from autocast.verify.judge.criteria import Criteria
+
+
+def compare_models(request: Request, converted: Graph) -> Report:
+    original, name = request.source, request.output_name
+    _check_pair(original, converted, name)
+    options = replace(request.options, low_precision_type=_main_format(converted, name).name)
+    criteria = Criteria.of(options, original)
+    measured = run_original(replace(request, options=options), criteria)
+    subject = assemble.Subject(original, request.source_name, name, options, measured.statistics)
+    verifier = measured.verifier
+    if verifier is None:
+        return assemble.comparison(
+            subject, verification.unverified(measured.why_unverified, criteria.tolerance), converted
+        )
+
+    verdict = verifier.with_load_check(converted, verifier.verify(converted), as_written=True)
+    for graph in (original, converted):
+        graph.weights.check_unchanged()
+    conclusion = conclude(verifier, converted, verdict, options.state)
+    if not verdict.passed and not verdict.run_failure:
+        conclusion = replace(conclusion, divergence=first_divergence(verifier, converted, verdict))
+    return assemble.comparison(subject, verification.verified(conclusion), converted)
+
+
+def _main_format(converted: Graph, name: str) -> Format:
+    """The 16-bit format that does the most work, or else has the most tensors. It sets the default tolerance."""
+    tensors = Counter(converted.types.values())
+    if not any(tensors[element_type] for element_type in LOW_TYPES):
+        warn(f"{name} has no 16-bit tensor. Are the two models in the right order?")
+    work = Work(converted, {})
+
+    def use_of(precision: Format) -> tuple[float, int]:
+        nodes = [node for node in converted.nodes if converted.float_type(node) == precision.onnx_type]
+        return work.share(nodes), tensors[precision.onnx_type]
+
+    return max(FP16, BF16, key=use_of)
+
+
+def _check_pair(original: Graph, converted: Graph, name: str) -> None:
+    interfaces = (
+        ("inputs", original.required_inputs, converted.required_inputs),
+        ("outputs", original.outputs, converted.outputs),
+    )
+    for noun, expected, actual in interfaces:
+        if set(expected) != set(actual):
+            raise ModelError(
+                f"{name} has the {noun} {listing(actual)}, but the original has {listing(expected)}. "
+                "Compare a model with its own conversion."
+            )
+    # The emulated model is all FP32, and would hide operands that disagree in type.
+    fault = new_fault(converted.proto, original.proto)
+    if fault:
+        raise ModelError(f"{name} is not a valid model: {fault}. Convert the original again.")

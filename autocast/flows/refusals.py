@@ -1,0 +1,76 @@
+"""The cases in which a conversion gives an error, and no model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from autocast.base.errors import ModelError, ToleranceError, listing
+from autocast.base.log import warn
+from autocast.base.reasons import Heading, Reason
+from autocast.flows.measure import Request
+from autocast.ir.graph import Graph
+from autocast.ir.node import Node
+from autocast.ir.operators import Effect
+from autocast.options import Options
+from autocast.plan import Plan
+from autocast.policy.facts import Facts
+from autocast.report.failure import failure
+from autocast.report.record import Section
+
+
+def refuse_or_warn(request: Request, verdict: Section) -> None:
+    """A negative verdict is an error, unless the user forced some nodes and left the criteria at their defaults."""
+    options = request.options
+    why = failure({**verdict, "options": options.to_dict()})
+    if verdict["verification"]["run_failure"]:
+        raise ModelError(f"{request.source_name}: {why}. This is no matter of accuracy, so no tolerance would help.")
+    if request.plan is not None:
+        raise ToleranceError(f"With {request.plan.origin}, {why}. Or convert without the plan.")
+    if not options.forces_nodes_low and options.metric is not None:
+        raise ToleranceError(
+            f"Even in FP32, {why}. A metric must be an error: 0 for equal outputs, and larger for worse ones."
+        )
+    if not options.forces_nodes_low:
+        raise ToleranceError(
+            f"Even in FP32, {why}. The cause is not precision, but a change of opset, "
+            "the device, or a model that does not repeat itself."
+        )
+    if options.force_io_types:
+        raise ToleranceError(f"With --force_io_types, {why}. Or drop that flag.")
+    message = f"With the nodes that are forced to 16 bits, {why}. Or include fewer nodes."
+    if options.has_own_criteria:
+        raise ToleranceError(message)
+    warn(message)
+
+
+def check_forced_interface(overridden: Mapping[Node, Reason], is_verified: bool) -> None:
+    """Say what ``--force_io_types`` overrides. With no verdict to catch it, a value out of range is an error."""
+    for node, reason in overridden.items():
+        if node.effect is not Effect.INTERFACE:
+            continue
+        if not is_verified and reason.heading in (Heading.TOO_LARGE, Heading.TOO_SMALL, Heading.WHOLE_NUMBER):
+            raise ToleranceError(f"With --force_io_types, '{node.name}' would be wrong ({reason}). Drop that flag.")
+        warn(f"--force_io_types makes '{node.name}' 16-bit, which may do harm on other data ({reason}).")
+
+
+def require_low_interface(converted: Graph, options: Options) -> None:
+    floats = filter(converted.is_float, [*converted.inputs, *converted.outputs])
+    others = [name for name in floats if converted.types[name] != options.precision.onnx_type]
+    if others:
+        raise ToleranceError(
+            f"--force_io_types: {listing(others)} cannot be {options.precision.label}, because it is a constant or of "
+            "another float type, or a plan holds it. Drop that flag."
+        )
+
+
+def refuse_overflowing_weights(plan: Plan, facts: Facts) -> None:
+    """Retrained weights may have left the format, which must not go unnoticed for lack of data."""
+    for node, value in facts.convertible_operands():
+        if value not in facts.graph.constants or node.is_among(plan.fp32) or value in plan.masks:
+            continue
+        peak = facts.ranges_with_masks[value].peak
+        if peak > plan.options.precision.largest:
+            raise ToleranceError(
+                f"The weight '{value}' reaches {peak:.3g}, and {plan.origin} would make it "
+                f"infinite. List '{node.name}' under \"fp32\" there, or verify with --calibration_data."
+            )

@@ -1,0 +1,65 @@
+"""The outcome of a conversion."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from onnx import ModelProto
+
+from autocast.base.errors import UsageError
+from autocast.base.files import AnyPath, check_writable
+from autocast.flows.folders.contents import Contents
+from autocast.flows.folders.convert import FolderConversion
+from autocast.flows.folders.writing import check_folder, write_folder
+from autocast.ir import save
+from autocast.ir.data_files import data_path
+from autocast.ir.graph import Graph
+from autocast.plan import Plan
+from autocast.report.report import Report
+
+
+class Result:
+    """A converted model, with its ``plan`` and its ``report``.
+
+    Its weights are read from the source's files when it is saved.
+    """
+
+    def __init__(self, converted: Graph, plan: Plan, report: Report, inputs: Sequence[Path]) -> None:
+        self.plan = plan
+        self.report = report
+        self._model = converted.proto
+        self._weights = converted.weights
+        self._inputs = inputs
+
+    def save(self, path: AnyPath, *, external_data: bool = False) -> None:
+        """Write the model to ``path``. Above 2 GB, or with ``external_data``, its weights go to ``path`` + ".data"."""
+        path = Path(path)
+        check_writable(path, self._inputs)
+        if self.plan.options.external_data or save.is_too_large(self._model, self._weights):
+            external_data = True
+        if external_data:
+            check_writable(data_path(path), self._inputs)
+        save.save(self._model, self._weights, path, external_data=external_data)
+
+    def to_proto(self) -> ModelProto:
+        """The model with all its weights in memory."""
+        return save.to_proto(self._model, self._weights)
+
+
+class FolderResult(Result):
+    """The converted models of a folder. It has a ``report``, but no one ``plan``."""
+
+    def __init__(self, contents: Contents, conversion: FolderConversion, external_data: bool) -> None:
+        self.report = conversion.report
+        self._contents = contents
+        self._models = conversion.models
+        self._external_data = external_data
+
+    def save(self, path: AnyPath, *, external_data: bool = False) -> None:
+        """Write the whole folder to ``path``."""
+        check_folder(self._contents, Path(path))
+        write_folder(self._contents, self._models, Path(path), external_data or self._external_data)
+
+    def to_proto(self) -> ModelProto:
+        raise UsageError("A folder holds several models, so it is no one proto. Save it, and load the part you need.")

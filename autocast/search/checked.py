@@ -1,0 +1,71 @@
+"""Searches for a plan whose real model also loads in ONNX Runtime and, if asked, builds with TensorRT."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import NamedTuple
+
+from autocast.ir.graph import Graph
+from autocast.plan import Plan
+from autocast.policy.facts import Facts
+from autocast.policy.planner import Planner
+from autocast.runtime.builder import Build
+from autocast.search.repair import Gate, Refusal, repair
+from autocast.search.search import search
+from autocast.transforms.apply import Applied, apply
+from autocast.verify.gates.build import BuildCheck
+from autocast.verify.judge.verdict import Verdict
+from autocast.verify.verifier import Verifier
+
+_MOST_SEARCHES = 4
+
+
+class CheckedPlan(NamedTuple):
+    """A plan, its model, and all that was found out about that."""
+
+    plan: Plan
+    applied: Applied
+    facts: Facts
+    build: Build | None = None
+    verdict: Verdict | None = None
+    reachable_tolerance: float | None = None
+
+
+def checked_search(planner: Planner, verifier: Verifier | None, build_check: BuildCheck | None) -> CheckedPlan:
+    """The best plan, or without a verifier the rules'. A node that a runtime refuses is pinned for a new search."""
+    for searches_left in reversed(range(_MOST_SEARCHES)):
+        outcome = _best(planner, verifier)
+        failure = outcome.verdict and outcome.verdict.run_failure
+        if verifier is not None and failure:
+            gate, refusal = Gate("the runtime", partial(_run_refusal, verifier)), Refusal(failure)
+        elif build_check is not None:
+            build = build_check.build(outcome.applied.converted)
+            outcome = outcome._replace(build=build)
+            if build.refusal is None or not build.original_builds:
+                break
+            gate = Gate(build_check.title, partial(_build_refusal, build_check))
+            refusal = Refusal(build.refusal, build.refused_node)
+        else:
+            break
+        if not searches_left or not repair(planner, outcome.plan, gate, refusal):
+            break
+    return outcome
+
+
+def _best(planner: Planner, verifier: Verifier | None) -> CheckedPlan:
+    if verifier is None:
+        plan = planner.plan()
+        return CheckedPlan(plan, apply(planner.graph, plan), planner.facts)
+    best = search(planner, verifier)
+    verdict = verifier.with_load_check(best.applied.converted, best.verdict)
+    return CheckedPlan(best.plan, best.applied, planner.facts, None, verdict, best.reachable_tolerance)
+
+
+def _run_refusal(verifier: Verifier, converted: Graph) -> Refusal | None:
+    words = verifier.run_failure(converted)
+    return None if words is None else Refusal(words)
+
+
+def _build_refusal(check: BuildCheck, converted: Graph) -> Refusal | None:
+    build = check.build(converted)
+    return None if build.refusal is None else Refusal(build.refusal, build.refused_node)

@@ -1,0 +1,1 @@
+"""Changes that come before any node's precision is chosen."""

@@ -1,0 +1,1 @@
+"""Turns two models' outputs into a verdict."""
