@@ -1,4 +1,4 @@
-"""What a model's outputs hold: whole numbers, or scores to choose from."""
+"""What reaches a model's outputs: whole numbers, and the results of decisions."""
 
 from __future__ import annotations
 
@@ -7,18 +7,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from onnx import TensorProto
 
 from autocast.analysis.numerics.magnitude import HEADROOM
 from autocast.analysis.numerics.ranges import Ranges
 from autocast.base.precision import BF16, FLOAT_TYPES
-from autocast.ir.dataflow import Along, Direction, origins, solve, unlabelled, upstream
+from autocast.ir.dataflow import Along, Direction, destinations, origins, solve, unlabelled, upstream
 from autocast.ir.graph import WHOLE_TYPES, Graph
 from autocast.ir.node import Node
-from autocast.ir.operators import ADDING, OUTPUT, PASSING, SCALING, Effect
+from autocast.ir.operators import ADDING, EXACT, OUTPUT, PASSING, Effect
 from autocast.ir.weights import numpy_type
-
-_BEFORE_SCORES = ADDING | SCALING | {Effect.VIEW, Effect.CAST, Effect.SELECT, Effect.SATURATE, Effect.CARRY}
-_GIVING_SCORES = ("MatMul", "Gemm", "FusedMatMul", "MatMulNBits", "GlobalAveragePool")
 
 
 class WholeNumbers(NamedTuple):
@@ -55,10 +53,6 @@ def whole_numbers(graph: Graph, ranges: Ranges) -> dict[str, WholeNumbers]:
         return old if new.largest <= old.largest else new._replace(largest=math.inf)  # it grows around a loop
 
     return solve(graph, Direction.FORWARD, seeds, transfer, join)
-
-
-def whole_number_outputs(graph: Graph) -> set[str]:
-    return set(whole_numbers(graph, {})).intersection(graph.outputs)
 
 
 def large_whole_numbers_leaving(graph: Graph, ranges: Ranges, exact_up_to: float) -> dict[Node, str]:
@@ -125,33 +119,6 @@ def _largest_in_table(graph: Graph, value: str) -> float:
     return largest if largest > BF16.exact_integers else 0
 
 
-def class_score_outputs(graph: Graph) -> set[str]:
-    """The outputs whose last axis is that of a Softmax, or the features of a last layer, as a waveform's is not."""
-    found = set()
-    for output in graph.outputs:
-        shape = graph.shape(output) or ()
-        if len(shape) not in (2, 3) or shape[-1] == 1:
-            continue
-        values = upstream(graph, unlabelled([output]), lambda node: node.effect in _BEFORE_SCORES, Along.DATA).values
-        producers = [graph.producers[value] for value in values if value in graph.producers]
-        if any(_scores_last_axis(graph, node, shape[-1]) for node in producers):
-            found.add(output)
-    return found
-
-
-def _scores_last_axis(graph: Graph, node: Node, length: object) -> bool:
-    shape = graph.shape(node.outputs[0]) or ()
-    if node.effect is Effect.SOFTMAX:
-        return node.attribute("axis", -1) in (-1, len(shape) - 1)
-    if node.op not in _GIVING_SCORES:
-        return False
-    if node.op == "GlobalAveragePool":
-        return shape[1:2] == (length,)
-    # Inference loses many shapes, but a weight's is always known.
-    weight = graph.shape(node.input(1)) or ()
-    return isinstance(length, int) and length in (*shape[-1:], *weight[-2:])
-
-
 def tolerance_of_decisions(
     graph: Graph, decisions: Sequence[Node], tolerance_of: Callable[[str], float], default: float
 ) -> dict[Node, float]:
@@ -165,3 +132,14 @@ def tolerance_of_decisions(
         causes = upstream(graph, unlabelled(outputs), lambda node: True).nodes
         found |= {node: tolerance for node in decisions if node in causes}
     return found
+
+
+def only_stores_an_output(graph: Graph, decision: Node) -> bool:
+    """Whether the decision rounds numbers that then only leave the model, as 16-bit audio does. It chooses nothing."""
+
+    def stores(node: Node) -> bool:
+        return (
+            node.effect in EXACT | {Effect.CAST, Effect.ROUND} and graph.types.get(node.outputs[0]) != TensorProto.BOOL
+        )
+
+    return stores(decision) and all(node.op == OUTPUT for node in destinations(graph, decision.outputs[0], stores))

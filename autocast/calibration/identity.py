@@ -49,12 +49,16 @@ class DataFingerprint:
         self.text = NO_DATA
 
     def add(self, feed: Feed) -> None:
-        digest = hashlib.sha256()
-        for name, value in sorted(feed.items()):
-            for array in value if isinstance(value, list) else [value]:
-                digest.update(repr((name, array.shape)).encode())
-                _add_values(digest, array)
-        self.text = add_data_fingerprints(self.text, digest.hexdigest()[:_DIGITS])
+        self.text = add_data_fingerprints(self.text, feed_fingerprint(feed))
+
+
+def feed_fingerprint(feed: Feed) -> str:
+    digest = hashlib.sha256()
+    for name, value in sorted(feed.items()):
+        for array in value if isinstance(value, list) else [value]:
+            digest.update(repr((name, array.shape)).encode())
+            _add_values(digest, array)
+    return digest.hexdigest()[:_DIGITS]
 
 
 def add_data_fingerprints(first: str, second: str) -> str:

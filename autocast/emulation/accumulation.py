@@ -15,12 +15,10 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
 from autocast.analysis.patterns.attention import applies_attention_weights
 from autocast.base.precision import FLOAT, FLOAT_TYPES, Format
@@ -56,7 +54,7 @@ class Accumulation:
         varying = WEIGHT if self._graph.is_foldable(node.inputs[0]) else 0
         operands = inputs[:2]
         operands[varying] = self._with_random_signs(inputs[varying], node)
-        spread = add(node.op, *operands, **_attributes(node))
+        (spread,) = add.repeat(node, operands)
         squares = add("Mul", result, result)
         wander = add("Sqrt", add("Add", add("Add", squares, squares), add("Mul", spread, spread)))
 
@@ -141,8 +139,3 @@ def _dimension(add: NodeBuilder, value: str, axis: int) -> str:
 
 def _size(add: NodeBuilder, value: str) -> str:
     return add("Cast", add("Size", value), to=FLOAT)
-
-
-def _attributes(node: Node) -> Mapping[str, Any]:
-    assert node.proto is not None
-    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.proto.attribute}

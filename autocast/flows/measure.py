@@ -19,6 +19,7 @@ from autocast.ir.constraints import signature_of
 from autocast.ir.graph import Graph
 from autocast.options import Options
 from autocast.plan import Plan
+from autocast.runtime import isolated
 from autocast.runtime.providers import Backend, select
 from autocast.verify.feed_choice import FEWEST_FEEDS, affordable_feeds, choose_feeds
 from autocast.verify.judge.criteria import Criteria
@@ -75,6 +76,8 @@ def run_original(request: Request, criteria: Criteria) -> Measurements:
     source, options = request.source, request.options
     backend = select(options.reference_providers, options.trt_plugins)
     runner = choose_runner(options)
+    if options.verify_samples != 0:
+        isolated.start()  # for the load check
     if request.data is None:
         _require_kernels(source, backend)  # before random feeds warn of what they are
     feeds = open_feeds(source, request.data, options, backend)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +12,7 @@ from onnx import GraphProto, NodeProto, helper
 
 from autocast.base.precision import FLOAT
 from autocast.ir.editor import Editor
+from autocast.ir.node import Node
 
 
 class NodeBuilder:
@@ -30,6 +32,13 @@ class NodeBuilder:
 
     def __call__(self, op: str, *inputs: str, output: str | None = None, **attributes: Any) -> str:
         return self.editor.add(op, inputs, output or self.name(), scope=self.scope, **attributes)
+
+    def repeat(self, node: Node, inputs: Sequence[str]) -> list[str]:
+        """Add the node's operator once more, on other inputs, and return all its outputs."""
+        assert node.proto is not None
+        attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.proto.attribute}
+        first = self(node.op, *inputs, **attributes)
+        return [first, *(self.editor.add_sibling(first, self.name()) for _ in node.outputs[1:])]
 
     def name(self) -> str:
         return self.editor.name(self._prefix)

@@ -78,6 +78,13 @@ class Editor:
             self.set_type(output, element_type, like=inputs[0] if inputs else None)
         return output
 
+    def add_sibling(self, added: str, name: str) -> str:
+        """Give one more output to the node that was just added for the value ``added``."""
+        scope = self.scope_of[added]
+        self.scopes[scope].node[-1].output.append(name)
+        self._define(name, scope, self._value_places[added])
+        return name
+
     def add_tensor(self, name: str, tensor: TensorProto) -> TensorProto:
         """Add a copy of ``tensor``, visible in every scope, and return the copy."""
         copy = self.proto.graph.initializer.add()

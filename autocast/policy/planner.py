@@ -63,6 +63,14 @@ class Planner:
         listed = {node.name: reasons[node] for node in self.nodes if node in fp32 and node not in self._unsupported}
         return Plan(self._fingerprint, self.facts.options, listed, self._exponents, tuple(masks))
 
+    def with_fp32(self, plan: Plan, promoted: Mapping[Node, Reason]) -> Plan:
+        """The plan with these nodes in FP32 too, and with the light nodes around them chosen anew."""
+        by_name = self.facts.graph.by_name
+        earlier = {by_name[name]: why for name, why in plan.fp32.items() if why.heading is Heading.TOLERANCE}
+        wider = self.plan(earlier | dict(promoted))
+        still_low = {name: why for name, why in plan.fp32_arithmetic.items() if name not in wider.fp32}
+        return replace(wider, fp32_arithmetic=still_low)
+
     def safest_plan(self, reason: Reason) -> Plan:
         """The plan that leaves in FP32 all that the user did not force to 16 bits."""
         plan = self.plan(dict.fromkeys(self.nodes, reason))

@@ -19,6 +19,7 @@ _PHRASES = {
     View.VARIATION: "'{subject}' is off by {error} of its variation ({detail})",
     View.CHANGE: "'{subject}' is off by {error} of how much it changes from feed to feed",
     View.FLIPS: "'{subject}' {detail}, which is {error} of the rarer outcome",
+    View.TIES: "in '{subject}' {detail} become ties, a rate of {error}",
     View.METRIC: "the metric {subject} is {error}",
 }
 

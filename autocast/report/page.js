@@ -207,7 +207,7 @@ function showAccuracy() {
       figure(output.cosine_similarity, 7), percent(output.top1_agreement),
     ]));
   const { atol, rtol } = report.options;
-  const criteria = [verification.metric ? `the metric ${verification.metric}` : "each view of each output, within its limit"];
+  const criteria = [verification.metric ? `the metric ${verification.metric}` : "each piece and part of each output, within its limit"];
   if (atol != null || rtol != null) criteria.push(`each element, within atol ${JSON.stringify(atol)} or rtol ${JSON.stringify(rtol)}`);
   byId("criteria").textContent = `The criteria: ${criteria.join("; and ")}.`;
   fillTable("findings", ["View", "Of", "Where", "Error", "Limit"],

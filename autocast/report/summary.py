@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from autocast.base.reasons import Reason
 from autocast.report.failure import Record, describe, failure
 
 _LONGEST_COMMAND = 600
+_MOST_OUTPUTS = 3
 
 
 class _Row(NamedTuple):
@@ -78,6 +80,7 @@ def _verdict(record: Record) -> Iterator[_Row]:
         yield from _passed(record)
     else:
         yield _Row("Verdict", f"FAILED: {failure(record)}")
+    yield from _top_1(checked["outputs"])
     if checked["divergence"]:
         yield _Row("Breaks at", _divergence(checked["divergence"]))
     yield _Row("Verified", _method(checked))
@@ -116,6 +119,16 @@ def _passed(record: Record) -> Iterator[_Row]:
     closest = (checked.get("findings") or [None])[0]
     if closest is not None and closest["view"] not in ("overall", "metric") and float(closest["severity"]) > 0.5:
         yield _Row("Closest", describe(closest))
+    for doubt in checked.get("doubts", [])[:1]:
+        yield _Row("Doubt", f"{describe(doubt)}. If your task reads that, judge it with --metric")
+
+
+def _top_1(outputs: list[Record]) -> Iterator[_Row]:
+    scored = [output for output in outputs if output.get("top1_agreement") is not None]
+    worst = sorted(scored, key=lambda output: output["top1_agreement"])[:_MOST_OUTPUTS]
+    shares = [f"{math.floor(output['top1_agreement'] * 1000) / 1000:.1%} in '{output['name']}'" for output in worst]
+    if shares:
+        yield _Row("Top-1", f"the highest score stays the same for {', '.join(shares)}")
 
 
 def _what_the_sample_shows(feeds: int) -> str:
@@ -139,6 +152,8 @@ def _method(checked: Record) -> str:
         feeds = f"{verified:,} of {counted(checked['total_feeds'], 'feed')}"
     else:
         feeds = counted(verified, "feed")
+    if checked.get("repeats"):
+        feeds += f" ({checked['repeats']:,} more are repeats)"
     if checked["random_inputs"]:
         feeds += " of RANDOM inputs"
     if checked.get("accumulation") == "fp16":

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import statistics
+from collections.abc import Sequence
 from dataclasses import asdict
 
 from autocast.data.feeds import Feeds
 from autocast.report.record import Section
 from autocast.verify.conclusion import Conclusion
-from autocast.verify.judge.verdict import Finding, OutputErrors, Verdict, View, root_mean_square
+from autocast.verify.judge.verdict import Finding, SubjectErrors, Verdict, View, root_mean_square
 
 _MOST_FINDINGS = 50
 
@@ -30,17 +31,16 @@ def verified(conclusion: Conclusion, reachable_tolerance: float | None = None) -
         "reference": str(verifier.reference.backend),
         "random_inputs": feeds.random,
         "total_feeds": len(feeds),
+        "repeats": verifier.repeats,
         "metric": None if metric is None else metric.name,
         "needed_tolerance": verdict.needed_tolerance,
         "reachable_tolerance": min(reachable_tolerance or verdict.needed_tolerance, verdict.needed_tolerance),
         "run_failure": verdict.run_failure,
         "not_loaded": verdict.why_not_loaded,
-        "findings": _findings(verdict),
+        "findings": _findings(verdict.findings),
+        "doubts": _findings(verdict.doubts),
         "outputs": [_output(name, errors, verdict, feeds) for name, errors in verdict.outputs.items()],
-        "decisions": [
-            {"node": name, "flipped": each.flipped, "total": each.total, "input_error": root_mean_square(each.errors)}
-            for name, each in verdict.decisions.items()
-        ],
+        "decisions": [_decision(name, each) for name, each in verdict.decisions.items()],
         "feeds": [
             {"feed": feed, "source": feeds.label(feed), "error": error}
             for feed, error in zip(verdict.feeds, verdict.feed_errors, strict=True)
@@ -60,16 +60,16 @@ def verified(conclusion: Conclusion, reachable_tolerance: float | None = None) -
     }
 
 
-def _findings(verdict: Verdict) -> list[Section]:
+def _findings(findings: Sequence[Finding]) -> list[Section]:
     """The worst finding of each view of each subject, worst first."""
     worst: dict[tuple[View, str], Finding] = {}
-    for finding in sorted(verdict.findings, key=lambda finding: -finding.severity):
+    for finding in sorted(findings, key=lambda finding: -finding.severity):
         worst.setdefault((finding.view, finding.subject), finding)
     listed = list(worst.values())[:_MOST_FINDINGS]
     return [{**asdict(finding), "view": str(finding.view), "severity": finding.severity} for finding in listed]
 
 
-def _output(name: str, output: OutputErrors, verdict: Verdict, feeds: Feeds) -> Section:
+def _output(name: str, output: SubjectErrors, verdict: Verdict, feeds: Feeds) -> Section:
     worst_error = max(output.errors)
     worst_feed = verdict.feeds[output.errors.index(worst_error)]
     return {
@@ -83,3 +83,8 @@ def _output(name: str, output: OutputErrors, verdict: Verdict, feeds: Feeds) -> 
         "cosine_similarity": statistics.fmean(output.cosines) if output.cosines else None,
         "top1_agreement": output.same_top / output.rows if output.rows else None,
     }
+
+
+def _decision(name: str, found: SubjectErrors) -> Section:
+    input_error = root_mean_square(found.errors)
+    return {"node": name, "flipped": round(found.flipped), "total": found.total, "input_error": input_error}

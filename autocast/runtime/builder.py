@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import re
 import subprocess
 import sys
@@ -15,6 +14,7 @@ from pathlib import Path
 
 from autocast.base.errors import ProviderError, brief
 from autocast.runtime.gpus import visible_gpus
+from autocast.runtime.isolated import child_environment
 from autocast.runtime.tensorrt import Profile, ShapeRange, build_engine
 
 _RTX = "tensorrt_rtx"
@@ -59,11 +59,7 @@ class EngineBuilder:
 
     def build(self, path: Path, profile: Profile) -> Build:
         request = {"package": self.package, "path": str(path), "profile": profile, "plugins": list(self.plugins)}
-        environment = os.environ | {
-            "POLYGRAPHY_USE_TENSORRT_RTX": str(int(self.package == _RTX)),
-            "PYTHONPATH": os.pathsep.join(sys.path),
-            "PYTHONIOENCODING": "utf-8",
-        }
+        environment = child_environment() | {"POLYGRAPHY_USE_TENSORRT_RTX": str(int(self.package == _RTX))}
         command = [sys.executable, "-P", "-m", __name__]
         child = subprocess.run(command, input=json.dumps(request).encode(), capture_output=True, env=environment)
         log = child.stdout.decode(errors="replace")

@@ -19,7 +19,6 @@ _NO_KERNEL = re.compile(r"NOT_IMPLEMENTED|not a registered function/op|No Op reg
 _CPP_LOCATION = re.compile(r"/onnxruntime_src/\S+:\d+ (?:.*?\)(?: const)? (?:\[with .*?\] )?)?")
 _STATUS_PREFIX = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : ")
 _MAX_THREADS = 32
-_WIDENS_WEIGHTS = "FuseFp16InitializerToFp32NodeTransformer"
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
@@ -29,7 +28,6 @@ class Tuning:
     pack: bool  # whether it prepacks the weights
     concurrent_runs: int  # how many runs go on at once
     pool_memory: bool = False  # whether it keeps freed memory for later runs
-    is_measuring: bool = True  # if not, it plans memory and fuses Q/DQ groups, as in an application
 
 
 def _cores() -> int:
@@ -52,25 +50,31 @@ class _Runner(OnnxrtRunner):  # type: ignore[misc]
         return dict(zip(names, values, strict=True))
 
 
-def _settings(folder: Path | None, tuning: Tuning) -> Any:
+def _default_settings(folder: Path | None, optimise: bool) -> Any:
     ort = onnxruntime()
     settings = ort.SessionOptions()
     settings.log_severity_level = FATAL_ONLY
-    # In this order a probe runs right after its tensor is made, which can then be freed.
-    settings.execution_order = ort.ExecutionOrder.PRIORITY_BASED
-    # Planning memory for each new input shape takes time that is quadratic in the probes. DirectML forbids it.
-    settings.enable_mem_pattern = not tuning.is_measuring
-    settings.enable_cpu_mem_arena = tuning.pool_memory
-    threads = min(_cores(), _MAX_THREADS)
-    other_runs = tuning.concurrent_runs - 1  # each of them brings a thread of its own
-    settings.intra_op_num_threads = max(threads - other_runs, 1)
-    if not tuning.optimise:
+    settings.intra_op_num_threads = min(_cores(), _MAX_THREADS)
+    if not optimise:
         settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    # Integer kernels would stand in for the float arithmetic of Q/DQ groups, which is what is measured.
-    settings.add_session_config_entry("session.disable_quant_qdq", "1" if tuning.is_measuring else "0")
-    settings.add_session_config_entry("session.disable_prepacking", "0" if tuning.pack else "1")
     if folder is not None:
         settings.add_session_config_entry(_WEIGHTS_FOLDER, os.fsencode(folder))
+    return settings
+
+
+def _settings(folder: Path | None, tuning: Tuning) -> Any:
+    """The settings for measuring."""
+    settings = _default_settings(folder, tuning.optimise)
+    # In this order a probe runs right after its tensor is made, which can then be freed.
+    settings.execution_order = onnxruntime().ExecutionOrder.PRIORITY_BASED
+    # Planning memory for each new input shape takes time that is quadratic in the probes. DirectML forbids it.
+    settings.enable_mem_pattern = False
+    settings.enable_cpu_mem_arena = tuning.pool_memory
+    other_runs = tuning.concurrent_runs - 1  # each of them brings a thread of its own
+    settings.intra_op_num_threads = max(settings.intra_op_num_threads - other_runs, 1)
+    # Integer kernels would stand in for the float arithmetic of Q/DQ groups, which is what is measured.
+    settings.add_session_config_entry("session.disable_quant_qdq", "1")
+    settings.add_session_config_entry("session.disable_prepacking", "0" if tuning.pack else "1")
     return settings
 
 
@@ -104,10 +108,7 @@ def _load(model: bytes, folder: Path | None, backend: Backend, tuning: Tuning) -
 
 def run_with_defaults(model: bytes, folder: Path | None, feed: dict[str, Any], optimise: bool = True) -> dict[str, Any]:
     """Load a model with the default optimisations and memory plan, as an application would, and run one feed."""
-    settings = _settings(folder, Tuning(optimise, pack=False, concurrent_runs=1, is_measuring=False))
-    # Like packing, this copies all the weights.
-    settings.add_session_config_entry("optimization.disable_specified_optimizers", _WIDENS_WEIGHTS)
-    runner = _Runner(_create(model, settings, Backend()))
+    runner = _Runner(_create(model, _default_settings(folder, optimise), Backend()))
     with runner:
         return _infer(runner, feed)
 

@@ -35,9 +35,10 @@ def checked_search(planner: Planner, verifier: Verifier | None, build_check: Bui
     """The best plan, or without a verifier the rules'. A node that a runtime refuses is pinned for a new search."""
     for searches_left in reversed(range(_MOST_SEARCHES)):
         outcome = _best(planner, verifier)
-        failure = outcome.verdict and outcome.verdict.run_failure
-        if verifier is not None and failure:
-            gate, refusal = Gate("the runtime", partial(_run_refusal, verifier)), Refusal(failure)
+        verdict = outcome.verdict
+        if verifier is not None and verdict is not None and verdict.run_failure:
+            gate = Gate("the runtime", partial(_run_refusal, verifier, verdict))
+            refusal = Refusal(verdict.run_failure)
         elif build_check is not None:
             build = build_check.build(outcome.applied.converted)
             outcome = outcome._replace(build=build)
@@ -61,8 +62,8 @@ def _best(planner: Planner, verifier: Verifier | None) -> CheckedPlan:
     return CheckedPlan(best.plan, best.applied, planner.facts, None, verdict, best.reachable_tolerance)
 
 
-def _run_refusal(verifier: Verifier, converted: Graph) -> Refusal | None:
-    words = verifier.run_failure(converted)
+def _run_refusal(verifier: Verifier, failed: Verdict, converted: Graph) -> Refusal | None:
+    words = verifier.run_failure(converted, failed)
     return None if words is None else Refusal(words)
 
 

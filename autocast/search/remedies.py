@@ -122,9 +122,7 @@ class ToFp32:
         return self.planner.low_nodes(plan)
 
     def plan(self, treated: Mapping[Node, Reason]) -> Plan:
-        plan = self.planner.plan(treated)
-        still_low = {name: why for name, why in self.start.fp32_arithmetic.items() if name not in plan.fp32}
-        return replace(plan, fp32_arithmetic=still_low)
+        return self.planner.with_fp32(self.start, treated)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from autocast.analysis.cost.work import Work
+from autocast.analysis.dependence import computed_values
+from autocast.analysis.patterns.masks import MASK_LEVEL, may_hold_masks
 from autocast.base.arrays import Outputs
 from autocast.base.errors import ModelError, RunError
 from autocast.base.precision import FLOAT, FLOAT_TYPES
@@ -18,9 +20,8 @@ from autocast.ir.editor import Editor
 from autocast.ir.graph import Graph
 from autocast.ir.running.sessions import on_runtime
 from autocast.ir.weights import Array
-from autocast.verify.judge.fills import fill_threshold, real_values
+from autocast.verify.judge.parts import relative_error
 from autocast.verify.judge.verdict import Verdict
-from autocast.verify.judge.views import relative_error
 from autocast.verify.verifier import Verifier
 
 _ELEMENTS_AT_ONCE = 1 << 25
@@ -128,8 +129,9 @@ def _diverging(
             error, peak, overflows = math.inf, 0.0, False
         else:
             # Converters clamp masks on purpose, and raising the opset flattens a Softmax.
-            real = real_values(wanted, fill_threshold(wanted))
-            is_compared = (wanted > -1e8) if real is None else real
+            is_compared = np.isfinite(wanted)
+            if wanted.min(initial=0) <= MASK_LEVEL and may_hold_masks(graph, value, computed_values(graph)):
+                is_compared &= wanted > MASK_LEVEL
             wanted, found = wanted[is_compared], found.reshape(wanted.shape)[is_compared]
             peak = float(np.abs(wanted).max(initial=0))
             error = relative_error(wanted, _without_rescaling(found, peak))

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from autocast.analysis.cost.work import Work
+from autocast.calibration.identity import feed_fingerprint
 from autocast.calibration.statistics import Statistics
 from autocast.data.feeds import Feeds
 from autocast.data.runs import Runs
@@ -44,6 +45,16 @@ def choose_feeds(feeds: Feeds, most: int, statistics: Statistics) -> list[int]:
         return sorted(_extremes_and_a_spread(len(feeds), most, statistics))
     wanted = _extremes_and_a_spread(len(feeds), min(most, _MOST_STRETCHES), statistics)
     return sorted(_runs_and_stretches(feeds.runs, wanted, most))
+
+
+def without_repeats(feeds: Feeds, indices: Sequence[int]) -> Sequence[int]:
+    """The first of each set of equal feeds. A repeat adds no evidence, unless it is a step of a run."""
+    if feeds.runs is not None:
+        return indices
+    first_of: dict[str, int] = {}
+    for index in indices:
+        first_of.setdefault(feed_fingerprint(feeds[index]), index)
+    return list(first_of.values())
 
 
 def _runs_and_stretches(runs: Runs, wanted: Sequence[int], most: int) -> list[int]:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 from autocast.analysis.dependence import shape_inputs
 from autocast.base.arrays import Feed, Outputs
@@ -25,12 +28,22 @@ from autocast.emulation.model import emulate
 from autocast.emulation.randomness import with_fixed_draws
 from autocast.ir.editor import Editor
 from autocast.ir.graph import Graph
+from autocast.ir.node import Node
 from autocast.ir.running.optimising import is_worth_optimising
 from autocast.ir.running.sessions import on_runtime
 from autocast.ir.weights import Array
 from autocast.runtime.providers import Backend
-from autocast.verify.judge.members import members
-from autocast.verify.judge.views import relative_error
+from autocast.verify.judge.parts import relative_error
+from autocast.verify.judge.unpacking import Unpacked, Unpacker, members
+
+Subject = str | Decision  # what is judged: an output, by its name, or the floats that go into a decision
+
+
+class PieceKey(NamedTuple):
+    """Identifies one piece of a subject over all feeds."""
+
+    member: int
+    place: int
 
 
 def measurable(graph: Graph, feeds: Feeds, backend: Backend, seed: int) -> Original:
@@ -46,8 +59,11 @@ class Reference:
         self.original = measurable(graph, feeds, backend, seed)
         self.decisions = [found for found in find_decisions(graph) if counterpart(self.original.graph, found)]
         self._taps: dict[Decision, Taps] = {}
-        self._outputs: dict[int, dict[str, list[Column]]] = {}  # by feed and name, each output's members
-        self._choices: dict[int, dict[Decision, list[Column]]] = {}  # by feed: each choice, then its evidence
+        # For each subject, the values of the graph that its tensors hold.
+        self.subjects: dict[Subject, list[str]] = {name: [name] for name in graph.outputs}
+        self.subjects |= {decision: self._node_of(decision).inputs_at(decision.evidence) for decision in self.decisions}
+        self._unpacker = Unpacker(self.original.graph, itertools.chain(*self.subjects.values()))
+        self._stored: dict[int, dict[str, list[Column]]] = {}  # by feed and name: the members of each output and tap
         self._spool = Spool()
         self._latest: tuple[Graph, Replaying] | None = None
 
@@ -55,17 +71,23 @@ class Reference:
     def backend(self) -> Backend:
         return self.original.backend
 
-    def member_count(self, index: int, output: str) -> int:
-        return len(self._outputs[index][output])
+    def tensors(self, index: int, subject: Subject) -> list[Array]:
+        """An output's members, or a decision's evidence."""
+        if isinstance(subject, str):
+            return [column.read() for column in self._stored[index][subject]]
+        return [subject.evidence_values(self._tapped(index, tap)) for tap in self._taps[subject].evidence]
 
-    def member(self, index: int, output: str, member: int) -> Array:
-        return self._outputs[index][output][member].read()
-
-    def members(self, index: int, output: str) -> list[Array]:
-        return [column.read() for column in self._outputs[index][output]]
+    def unpack(self, index: int, subject: Subject, tensors: Sequence[Array]) -> dict[PieceKey, Unpacked]:
+        """The pieces of a subject's float tensors, as either model gave them on this feed. Empty ones are left out."""
+        pieces: dict[PieceKey, Unpacked] = {}
+        for member, (value, tensor) in enumerate(zip(itertools.cycle(self.subjects[subject]), tensors)):
+            if tensor.dtype.kind == "f" and tensor.size:
+                unpacked = self._unpacker.unpack(value, tensor, partial(self._tapped, index))
+                pieces |= {PieceKey(member, place): each for place, each in enumerate(unpacked) if each.values.size}
+        return pieces
 
     def choice(self, index: int, decision: Decision) -> Array:
-        return self._choices[index][decision][0].read()
+        return self._tapped(index, self._taps[decision].choice)
 
     def feed(self, index: int, replays: Sequence[Replay]) -> Feed:
         """A feed, with the original's choices for a model that replays them."""
@@ -77,28 +99,21 @@ class Reference:
             self._latest = graph, add_replays(with_fixed_draws(graph, self.seed), self.decisions)
         return self._latest[1]
 
-    def evidence(self, index: int, decision: Decision, number: int) -> Array:
-        return decision.evidence_values(self._choices[index][decision][1 + number].read())
-
     def expose(self, editor: Editor) -> None:
-        """Add outputs for the decisions."""
+        """Add outputs for the decisions, and for unpacking. Their names depend only on the graph."""
         for decision in self.decisions:
-            node = counterpart(editor.graph, decision)
-            assert node is not None
+            node = self._node_of(decision)
             self._taps[decision] = tap(editor, decision, node, node.outputs[-1])
+        self._unpacker.expose(editor)
 
     def store(self, index: int, outputs: Outputs) -> None:
-        self._outputs[index] = {}
-        for name in self.graph.outputs:
-            self._outputs[index][name] = [spooled(tensor, self._spool) for tensor in members(outputs[name])]
-        self._choices[index] = {}
-        for decision, taps in self._taps.items():
-            names = (taps.choice, *taps.evidence)
-            self._choices[index][decision] = [spooled(outputs[name], self._spool) for name in names]
+        names = [*self.graph.outputs, *self._unpacker.taps]
+        names += [name for taps in self._taps.values() for name in (taps.choice, *taps.evidence)]
+        self._stored[index] = {name: [spooled(each, self._spool) for each in members(outputs[name])] for name in names}
 
     def run_missing(self, indices: Sequence[int]) -> None:
         """Run the original on those of the feeds whose outputs are not yet stored."""
-        missing = [index for index in indices if index not in self._outputs]
+        missing = [index for index in indices if index not in self._stored]
         if not missing:
             return
         editor = Editor(self.original.graph)
@@ -118,11 +133,18 @@ class Reference:
             with on_runtime(graph.proto, graph.weights, backend, len(self.feeds)) as loaded:
                 outputs = loaded.run(self.feeds[index])
             for name in graph.outputs:
-                errors += map(relative_error, self.members(index, name), members(outputs[name]))
+                errors += map(relative_error, self.tensors(index, name), members(outputs[name]))
         return max(errors)
 
     def disable_optimisations(self) -> None:
         """Run every node as it is written from here on, so that equal graphs give equal bits."""
         self.original = replace(self.original, backend=replace(self.backend, unoptimised=True))
-        self._outputs.clear()
-        self._choices.clear()
+        self._stored.clear()
+
+    def _tapped(self, index: int, name: str) -> Array:
+        return self._stored[index][name][0].read()
+
+    def _node_of(self, decision: Decision) -> Node:
+        node = counterpart(self.original.graph, decision)
+        assert node is not None
+        return node

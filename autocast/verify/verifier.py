@@ -17,7 +17,8 @@ from autocast.emulation.randomness import with_fixed_draws
 from autocast.ir.graph import Graph
 from autocast.ir.operators import Effect
 from autocast.ir.running.sessions import LoadedModel
-from autocast.verify.gates.load import load_check
+from autocast.verify.feed_choice import without_repeats
+from autocast.verify.gates.load import LoadCheck, load_check
 from autocast.verify.gates.optimiser import OptimiserCheck
 from autocast.verify.judge.baseline import Baseline
 from autocast.verify.judge.criteria import Criteria
@@ -35,10 +36,11 @@ class Verifier:
 
     def __init__(self, reference: Reference, indices: Sequence[int], runner: Runner, criteria: Criteria) -> None:
         self.reference = reference
-        self.indices = indices
+        self.indices = without_repeats(reference.feeds, indices)
+        self.repeats = len(indices) - len(self.indices)
         self.runner = runner
         self.criteria = criteria
-        self.baseline = Baseline(reference, indices)
+        self.baseline = Baseline(reference, self.indices)
         self._has_measured_drift = False
         self._is_brief = False  # for so few runs that optimising the graph takes longer than they do
 
@@ -79,17 +81,16 @@ class Verifier:
         """The verdict, once the real model has also been loaded with default options and has run a feed."""
         if verdict.run_failure:
             return verdict
-        index = self.indices[0]
-        check = load_check(converted, self.reference.graph, self.reference.feeds[index], as_written)
-        failure = check.failure
-        if check.outputs is not None:
-            optimiser = OptimiserCheck(self.reference, self.baseline, self.criteria, index)
-            failure = optimiser.failure(converted, check.outputs)
-        return replace(verdict, run_failure=failure, why_not_loaded=check.why_skipped)
+        check = self._load_check(converted, as_written)
+        return replace(verdict, run_failure=check.failure, why_not_loaded=check.why_skipped)
 
-    def run_failure(self, converted: Graph) -> str | None:
-        """The runtime's own words, if the model fails to load or to run."""
-        return self.with_load_check(converted, self._run_all_feeds(converted)).run_failure
+    def run_failure(self, converted: Graph, failed: Verdict) -> str | None:
+        """The runtime's own words, if the model fails to load or to run as the model of that verdict did."""
+        if not failed.outputs:  # it did not get through the feeds
+            verdict = self._on(failed.worst_feeds(1))._run_all_feeds(converted)
+            if verdict.run_failure:
+                return verdict.run_failure
+        return self._load_check(converted).failure
 
     def error_with_fp16_accumulators(self, converted: Graph) -> float | None:
         """The tolerance that a few feeds would need on such kernels, if the emulation assumes FP32 ones."""
@@ -98,9 +99,8 @@ class Verifier:
             return None
         if not any(node.effect is Effect.LINEAR and converted.float_type(node) == FLOAT16 for node in converted.nodes):
             return None
-        narrow = copy.copy(self)
+        narrow = self._on(self.indices[:: math.ceil(len(self.indices) / _FEEDS_FOR_AN_ESTIMATE)])
         narrow.runner = Emulator(replace(arithmetic, terms_per_rounding=1), self.reference.seed)
-        narrow.indices = self.indices[:: math.ceil(len(self.indices) / _FEEDS_FOR_AN_ESTIMATE)]
         narrow._is_brief = True
         verdict = narrow._run_all_feeds(converted)
         return None if verdict.run_failure else verdict.needed_tolerance
@@ -143,6 +143,19 @@ class Verifier:
             if step is not None:
                 step()
         return judge.verdict()
+
+    def _on(self, indices: Sequence[int]) -> Verifier:
+        other = copy.copy(self)
+        other.indices = indices
+        return other
+
+    def _load_check(self, converted: Graph, as_written: bool = False) -> LoadCheck:
+        index = self.indices[0]
+        check = load_check(converted, self.reference.graph, self.reference.feeds[index], as_written)
+        if check.outputs is None:
+            return check
+        optimiser = OptimiserCheck(self.reference, self.baseline, self.criteria, index)
+        return replace(check, failure=optimiser.failure(converted, check.outputs))
 
     def _run_all_feeds(self, converted: Graph) -> Verdict:
         graph, replays = self.replaying(converted)

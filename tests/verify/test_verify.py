@@ -4,7 +4,7 @@ import pytest
 import autocast
 from autocast.emulation.model import emulate
 from autocast.transforms.prepare.normalize import load_graph
-from autocast.verify.judge.views import relative_error
+from autocast.verify.judge.parts import relative_error
 from tests.cases.kit import Draw
 from tests.support.models import dense, low_nodes, measure, parse, rows, run, split
 
@@ -79,14 +79,14 @@ def test_suppression_and_top_k_are_replayed():
 
 
 def test_decisions_that_flip_all_the_time_are_not_near_ties():
-    text = """g (float[1,16] x) => (int64[1,16] y) <float steps = {3000}> {
-        [dense] h = MatMul (x, w)  s = Mul (h, steps)  y = Cast <to = 7> (s) }"""
+    text = """g (float[1,16] x) => (int64[1,16] y) <float steps = {3000}, int64 two = {2}> {
+        [dense] h = MatMul (x, w)  s = Mul (h, steps)  i = Cast <to = 7> (s)  y = Mod (i, two) }"""
     assert "dense" not in low_nodes(autocast.convert(parse(text, W), rows()))
 
 
 def test_a_failure_by_flips_names_the_decision():
-    text = """g (float[1,16] x) => (int64[1,16] y) <float steps = {3000}> {
-        [dense] h = MatMul (x, w)  s = Mul (h, steps)  [whole] y = Cast <to = 7> (s) }"""
+    text = """g (float[1,16] x) => (int64[1,16] y) <float steps = {3000}, int64 two = {2}> {
+        [dense] h = MatMul (x, w)  s = Mul (h, steps)  [whole] i = Cast <to = 7> (s)  y = Mod (i, two) }"""
     with pytest.raises(autocast.ToleranceError, match=r"'whole' makes \d+ of its \d+ choices differently"):
         autocast.convert(parse(text, W), rows(), nodes_to_include=["dense"], tolerance=0.01)
 

@@ -1,4 +1,4 @@
-"""Masks: huge negative constants or inputs on their way into a Softmax, which are not overflows."""
+"""Masks: huge negative constants or inputs that hide scores, and are neither overflows nor a signal."""
 
 from __future__ import annotations
 
@@ -7,18 +7,21 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 
+import numpy as np
 from onnx import TensorProto
 
 from autocast.analysis.numerics.ranges import Ranges
 from autocast.base.precision import Format
-from autocast.ir.dataflow import Direction, solve
+from autocast.ir.dataflow import Along, Direction, solve, unlabelled, upstream
 from autocast.ir.graph import Graph
 from autocast.ir.node import Node, Use
-from autocast.ir.operators import DIVISOR, HEAVY, INPUT, NUMERATOR, PASSING, SCALING, Effect
+from autocast.ir.operators import ADDING, DIVISOR, HEAVY, INPUT, NUMERATOR, PASSING, SCALING, Effect
 
 _MOST_SHRINKING = 128  # a clamped mask may shrink by this much and still give a weight of exactly zero
 _FIRST_OPSET_TO_CLAMP = 8  # before it, Max does not broadcast
 _SUBTRAHEND = 1
+MASK_LEVEL = -9000.0  # exporters' masks are -10,000 or lower, and a score may have been added
+_KEEPING_A_MASK = PASSING | ADDING | SCALING | {Effect.SIGN, Effect.BOUND, Effect.SCATTER}
 
 
 class Sign(IntEnum):
@@ -38,12 +41,39 @@ class Mask:
 
 
 def find_masks(graph: Graph, ranges: Ranges, precision: Format, computed: Container[str]) -> list[Mask]:
-    """``computed`` holds the values that depend on heavy operators."""
+    """The masks that end in a Softmax. ``computed`` holds the values that depend on heavy operators."""
     tracer = _Tracer(graph, ranges, precision, clamp_keeps_infinity=False)
     candidates = [tracer.from_input(name, computed) for name in graph.floats(graph.inputs)]
     tracer = _Tracer(graph, ranges, precision, clamp_keeps_infinity=True)
     candidates += [tracer.from_constant(name) for name in graph.literals() if name in ranges]
     return [mask for mask in candidates if mask is not None]
+
+
+def may_hold_masks(graph: Graph, value: str, computed: Container[str]) -> bool:
+    """Whether the graph puts a mask into the value, whose elements below ``MASK_LEVEL`` are then no signal."""
+
+    def passes(node: Node) -> bool:
+        return node.effect in _KEEPING_A_MASK or node.op == "LogSoftmax"
+
+    joining = [
+        node for node in upstream(graph, unlabelled([value]), passes, Along.DATA).nodes if node.effect not in SCALING
+    ]
+    put_in = [operand for node in joining for operand in node.data_inputs]
+    operands = [operand for operand in (value, *put_in) if operand not in computed]
+    for source in graph.floats(upstream(graph, unlabelled(operands), passes, Along.DATA).values):
+        if _is_a_mask_value(graph, source) or (source in graph.inputs and value in computed):
+            return True
+    return False
+
+
+def _is_a_mask_value(graph: Graph, value: str) -> bool:
+    """Whether a constant holds huge numbers and otherwise zeros. One that is added everywhere is only an offset."""
+    numbers = graph.constant_values(value)
+    if numbers is None:
+        return False
+    is_huge = np.abs(numbers) >= -MASK_LEVEL
+    is_offset = is_huge.all() and all(node.effect in ADDING for node in graph.real_consumers(value))
+    return bool(is_huge.any() and not numbers[~is_huge].any() and not is_offset)
 
 
 class _Tracer:

@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
+from onnx import ModelProto, helper
 
 from autocast.base.arrays import Feed, Outputs
 from autocast.base.errors import ModelError, NoKernelError, RunError
@@ -15,8 +16,11 @@ from autocast.base.precision import BFLOAT16, FLOAT16
 from autocast.ir import protos, save
 from autocast.ir.graph import Graph
 from autocast.ir.load import read_as_written
-from autocast.runtime.session import run_with_defaults
+from autocast.ir.weights import Weights
+from autocast.runtime.isolated import run_isolated
 from autocast.transforms.interface import with_fp32_interface
+
+_MOST_BYTES_TO_READ = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,23 @@ def _run(graph: Graph, feed: Feed, optimise: bool = True, as_written: bool = Fal
     if any(graph.types.get(value) == BFLOAT16 for value in (*graph.inputs, *graph.outputs)):
         graph = with_fp32_interface(graph)
     model = read_as_written(graph.source, graph.weights) if as_written and graph.source is not None else graph.proto
-    return run_with_defaults(*save.for_runtime(model, graph.weights), _narrowed(feed, graph), optimise)
+    model = _with_large_weights_unread(model, graph.weights)
+    return run_isolated(*save.for_runtime(model, graph.weights), _narrowed(feed, graph), optimise)
+
+
+def _with_large_weights_unread(model: ModelProto, weights: Weights) -> ModelProto:
+    """A copy whose largest weights are the defaults of inputs, so that the runtime leaves them in their files.
+
+    With its default options it would copy each weight into memory, widened and packed.
+    """
+    model = protos.copy_of(model)
+    listed = {value.name for value in model.graph.input}
+    total = 0
+    for tensor in sorted(model.graph.initializer, key=weights.length):
+        total += weights.length(tensor)
+        if total > _MOST_BYTES_TO_READ and tensor.name not in listed:
+            model.graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+    return model
 
 
 def _narrowed(feed: Feed, graph: Graph) -> Feed:

@@ -1,43 +1,22 @@
-"""What the original's outputs and decisions are like over the verified feeds: the denominators of every error."""
+"""What the original's outputs and decisions are like over the verified feeds."""
 
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
-from autocast.analysis.outputs import class_score_outputs, whole_number_outputs
 from autocast.base.errors import listing
 from autocast.data.feeds import Feeds
 from autocast.emulation.decisions import Decision
 from autocast.ir.weights import Array
 from autocast.verify.judge.flips import picks_a_set, rarer_share
-from autocast.verify.judge.moments import moments
-from autocast.verify.judge.signal import Signal
-from autocast.verify.reference import Reference
+from autocast.verify.judge.signal import Signal, real_elements
+from autocast.verify.reference import PieceKey, Reference, Subject
 
-_FEEDS_TO_COMPARE = 4
-_CLEAR_DIFFERENCE = 0.25  # of an input's standard deviation
-
-
-@dataclass(frozen=True)
-class OutputBaseline:
-    signals: list[Signal]  # for each member of a float output
-    rare_share: float | None  # for any other output: the share of its elements that are not the commonest
-    has_classes: bool  # whether its last axis holds scores to choose from
-
-    @property
-    def mean_square(self) -> float:
-        count = sum(signal.pooled.count for signal in self.signals)
-        return sum(signal.pooled.squares for signal in self.signals) / max(count, 1)
-
-
-@dataclass(frozen=True)
-class DecisionBaseline:
-    evidence: list[Signal]
-    rare_share: float
+_FEEDS_TO_COMPARE = 8  # enough to tell samples from one sample with noise
 
 
 class Baseline:
@@ -45,81 +24,74 @@ class Baseline:
         reference.run_missing(indices)
         self._reference = reference
         self._indices = indices
-        self._with_whole_numbers = whole_number_outputs(reference.graph)
-        self._with_classes = class_score_outputs(reference.graph)
-        self._feeds_differ = _differ(reference.feeds, indices)
-        self.outputs = {name: self._of_output(name) for name in reference.graph.outputs}
-        self.decisions = {decision: self._of_decision(decision) for decision in reference.decisions}
+        self._diversity = _diversity(reference.feeds, indices)
+        self._has_floats: set[Subject] = set()
+        self._has_integers = False
+        self.signals: dict[Subject, dict[PieceKey, Signal]] = {}
+        self.rare_shares: dict[Subject, float] = {}  # of the choices that are not the commonest outcome
+        for subject in reference.subjects:
+            self.signals[subject] = self._measure(subject)
+            self.rare_shares[subject] = rarer_share(self._choices(subject))
 
     def why_nothing_to_compare(self) -> str | None:
         """Why any model would pass, if that is so."""
-        floats = [output for output in self.outputs.values() if output.rare_share is None]
-        if any(map(_has_finite_values, floats)):
+        outputs = self._reference.graph.outputs
+        if any(self.signals[name] for name in outputs):
             return None
-        if any(signal.has_values for output in floats for signal in output.signals):
+        if self._has_floats.intersection(outputs):
             return "the original gives no finite value on this data, so there is nothing to compare with"
-        has_evidence = any(signal.pooled.count for found in self.decisions.values() for signal in found.evidence)
-        if has_evidence or any(self._has_elements(name) for name in self.outputs):
+        if self._has_integers or any(self.signals.values()):
             return None
         return "the original's outputs are all empty on this data, so there is nothing to compare with"
 
     def warnings(self) -> Iterator[str]:
-        """About the outputs that this data does not test."""
-        floats = {name: output for name, output in self.outputs.items() if output.rare_share is None}
-        untested = [name for name, output in floats.items() if not _has_finite_values(output)]
+        """Warnings about the outputs that this data does not test."""
+        graph = self._reference.graph
+        floats = {name: self.signals[name].values() for name in graph.outputs if graph.is_float(name)}
+        untested = [name for name, signals in floats.items() if not signals]
         if untested:
             yield f"The original gives no finite value in {listing(untested)} on this data, so that is not verified."
-        zeros = [name for name, output in floats.items() if name not in untested and not output.mean_square]
+        zeros = [name for name, signals in floats.items() if signals and not any(each.squares for each in signals)]
         if zeros:
             yield f"The original gives only zeros in {listing(zeros)} on this data, so the verdict says little there."
 
-    def _has_elements(self, name: str) -> bool:
-        return any(tensor.size for index in self._indices for tensor in self._reference.members(index, name))
-
-    def _of_output(self, name: str) -> OutputBaseline:
-        most_members = max(self._reference.member_count(index, name) for index in self._indices)
-        first = next((tensor for _, tensor in self._tensors(name, 0)), None)
-        if first is not None and first.dtype.kind != "f":
-            tensors = (tensor for member in range(most_members) for _, tensor in self._tensors(name, member))
-            return OutputBaseline([], rarer_share(tensors), has_classes=False)
-        may_be_whole = name in self._with_whole_numbers
-        signals = [
-            Signal(self._tensors(name, member), may_be_whole, self._feeds_differ) for member in range(most_members)
-        ]
-        return OutputBaseline(signals, None, name in self._with_classes)
-
-    def _tensors(self, name: str, member: int) -> Iterator[tuple[int, Array]]:
+    def _measure(self, subject: Subject) -> dict[PieceKey, Signal]:
+        signals: dict[PieceKey, Signal] = {}
         for index in self._indices:
-            if member < self._reference.member_count(index, name):
-                yield index, self._reference.member(index, name, member)
+            tensors = self._reference.tensors(index, subject)
+            self._has_integers |= any(tensor.size and tensor.dtype.kind != "f" for tensor in tensors)
+            for key, unpacked in self._reference.unpack(index, subject, tensors).items():
+                self._has_floats.add(subject)
+                real = real_elements(unpacked)
+                if unpacked.piece is not None and (real is None or real.any()):
+                    if key not in signals:
+                        signals[key] = Signal(unpacked.piece, self._diversity)
+                    signals[key].add(index, unpacked.values, real)
+        return signals
 
-    def _of_decision(self, decision: Decision) -> DecisionBaseline:
-        reference = self._reference
-        evidence = []
-        for number in range(len(decision.evidence)):
-            evidence.append(Signal((index, reference.evidence(index, decision, number)) for index in self._indices))
-        if picks_a_set(decision.node):
-            return DecisionBaseline(evidence, 1.0)
-        choices = (choice for index in self._indices for choice in decision.choices(reference.choice(index, decision)))
-        return DecisionBaseline(evidence, rarer_share(choices))
-
-
-def _differ(feeds: Feeds, indices: Sequence[int]) -> bool:
-    """Whether the feeds are more than one sample with noise, as the frames of a still camera are."""
-    first = feeds[indices[0]]
-    for index in indices[:: -math.ceil(len(indices) / _FEEDS_TO_COMPARE)]:
-        if any(_differs(first.get(name), value) for name, value in feeds[index].items()):
-            return True
-    return False
+    def _choices(self, subject: Subject) -> Iterator[Array]:
+        for index in self._indices:
+            if isinstance(subject, Decision) and not picks_a_set(subject.node):
+                yield from subject.choices(self._reference.choice(index, subject))
+            elif isinstance(subject, str) and subject not in self._has_floats:
+                yield from self._reference.tensors(index, subject)
 
 
-def _differs(first: object, second: object) -> bool:
-    if not isinstance(first, np.ndarray) or not isinstance(second, np.ndarray) or first.dtype.kind not in "fiu":
-        return False
-    if first.shape != second.shape:
-        return True
-    return moments(second, minus=first).mean_square > moments(first).variance * _CLEAR_DIFFERENCE**2
-
-
-def _has_finite_values(output: OutputBaseline) -> bool:
-    return any(signal.pooled.count for signal in output.signals)
+def _diversity(feeds: Feeds, indices: Sequence[int]) -> float:
+    """The share of the inputs' variance that lies between the feeds: near 0 for the frames of a still camera."""
+    some = [feeds[index] for index in indices[:: math.ceil(len(indices) / _FEEDS_TO_COMPARE)]]
+    if len(some) == 1:
+        return 1.0
+    shares, sizes = [], []
+    for name, first in some[0].items():
+        if not isinstance(first, np.ndarray) or first.dtype.kind not in "fiu" or not first.size:
+            continue
+        sizes.append(first.size)
+        if any(getattr(feed.get(name), "shape", None) != first.shape for feed in some):
+            shares.append(1.0)
+            continue
+        with np.errstate(all="ignore"):
+            between = statistics.fmean(np.square(feed[name] - first.astype(np.float64)).mean() for feed in some[1:]) / 2
+            within = first.var(dtype=np.float64)
+        shares.append(min(between / within, 1.0) if 0 < within < math.inf else float(between != 0))
+    return statistics.fmean(shares, sizes) if sizes else 1.0

@@ -9,10 +9,12 @@ import numpy as np
 
 from autocast.base.checks import DEFAULT_KEY, Limits
 from autocast.base.errors import UsageError, listing, suggestion
+from autocast.data.inputs import show
 from autocast.ir.graph import Graph
 from autocast.ir.weights import Array
 from autocast.options import Options
 from autocast.verify.judge.metric import Metric, load_metric
+from autocast.verify.judge.verdict import Finding, View
 
 _POLYGRAPHY_DEFAULT = 1e-5
 
@@ -24,7 +26,7 @@ class Criteria:
     tolerances: Mapping[str, float]
     atol: Mapping[str, float] = field(default_factory=dict)
     rtol: Mapping[str, float] = field(default_factory=dict)
-    metric: Metric | None = None  # it takes the place of the built-in views
+    metric: Metric | None = None  # it takes the place of the built-in statistic
 
     @staticmethod
     def of(options: Options, graph: Graph) -> Criteria:
@@ -46,17 +48,19 @@ class Criteria:
     def checks_elements_of(self, output: str) -> bool:
         return any(key in limits for key in (output, DEFAULT_KEY) for limits in (self.atol, self.rtol))
 
-    def element_excess(self, output: str, expected: Array, actual: Array) -> Array:
-        """How many times its limit each element is off by. As in Polygraphy, it fails only beyond both limits."""
-        atol, rtol = (
-            limits.get(output, limits.get(DEFAULT_KEY, _POLYGRAPHY_DEFAULT)) for limits in (self.atol, self.rtol)
-        )
+    def worst_element(self, output: str, feed: int, expected: Array, actual: Array) -> Finding:
+        """The element that is off by most times its limit. As in Polygraphy, it fails only beyond both limits."""
+        atol = self.atol.get(output, self.atol.get(DEFAULT_KEY, _POLYGRAPHY_DEFAULT))
+        rtol = self.rtol.get(output, self.rtol.get(DEFAULT_KEY, _POLYGRAPHY_DEFAULT))
         expected = expected.astype(np.float64)
         with np.errstate(all="ignore"):
             excess = np.abs(actual - expected) / np.maximum(atol, rtol * np.abs(expected))
-        # The other views see to the values that are not finite.
-        result: Array = np.where((actual == expected) | ~np.isfinite(expected), 0.0, excess)
-        return result
+        excess = np.where((actual == expected) | ~np.isfinite(expected), 0.0, excess)  # the faults cover inf and NaN
+        place = np.unravel_index(excess.argmax(), excess.shape)
+        detail = (
+            f"element {show(list(map(int, place)))} of feed {feed} is {actual[place]:.6g}, not {expected[place]:.6g}"
+        )
+        return Finding(View.ELEMENTS, output, float(excess[place]), 1.0, detail)
 
 
 def _by_output(limits: Limits | None, flag: str, graph: Graph) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -10,15 +11,13 @@ import numpy as np
 
 from autocast.ir.node import Node
 from autocast.ir.weights import Array
+from autocast.verify.judge.signal import FEW_VALUES
 
-_FORGIVEN_FLIPS = 2  # so that a near tie among a handful of samples proves nothing
-_FEWEST_RARE_CHOICES = 5
-_RAREST_SHARE = 1e-4
 _MOST_OUTCOMES = 64  # only the commonest outcomes of each feed can be the commonest of all
 
 
 class Flips(NamedTuple):
-    flipped: int
+    flipped: float
     total: int
 
 
@@ -39,9 +38,12 @@ def rarer_share(choices: Iterable[Array]) -> float:
 
 
 def flip_rate(flips: Flips, rare_share: float) -> float:
-    """An alarm that fires once in a thousand is lost by flipping a thousandth, so the rarer outcome is the base."""
-    base = max(flips.total * max(rare_share, _RAREST_SHARE), min(flips.total, _FEWEST_RARE_CHOICES), 1)
-    return max(flips.flipped - _FORGIVEN_FLIPS, 0) / base
+    """The least rate that the flips prove, at two standard errors: the root of a count has one of a half.
+
+    An alarm that fires once in a thousand is lost by flipping a thousandth, so the rarer outcome is the base.
+    """
+    proven = max(math.sqrt(flips.flipped) - 1, 0) ** 2
+    return proven / max(flips.total * rare_share, FEW_VALUES)
 
 
 def picks_a_set(decision: Node) -> bool:
@@ -50,7 +52,7 @@ def picks_a_set(decision: Node) -> bool:
 
 
 def count_flips(decision: Node, expected: Array, actual: Array) -> Flips:
-    """The order of near-equal picks does not count."""
+    """How many of the decision's choices differ."""
     if decision.operator.is_filter:
         if decision.op == "NonZero":
             expected, actual = expected.T, actual.T
@@ -60,8 +62,17 @@ def count_flips(decision: Node, expected: Array, actual: Array) -> Flips:
     if expected.shape != actual.shape:
         return Flips(expected.size, expected.size)
     if decision.op == "TopK" and expected.size:
-        axis = decision.attribute("axis", -1)
-        together = np.sort(np.concatenate([expected, actual], axis), axis)
-        in_both = int(np.count_nonzero(np.diff(together, axis=axis) == 0))
-        return Flips(expected.size - in_both, expected.size)
+        return Flips(_changes_of_rank(decision, expected, actual), expected.size)
     return Flips(int(np.count_nonzero(expected != actual)), expected.size)
+
+
+def _changes_of_rank(top_k: Node, expected: Array, actual: Array) -> float:
+    """A pick that drops out counts as one. A pick that moves counts by how far, as a share of its rank."""
+    axis = top_k.attribute("axis", -1)
+    length = expected.shape[axis]
+    picks = np.moveaxis(np.concatenate([expected, actual], axis), axis, -1)
+    order = np.argsort(picks, kind="stable")
+    is_in_both = np.diff(np.take_along_axis(picks, order, -1)) == 0
+    old_rank, new_rank = order[..., :-1][is_in_both] + 1, order[..., 1:][is_in_both] + 1 - length
+    moves = np.abs(old_rank - new_rank) / np.maximum(old_rank, new_rank).clip(1)
+    return float(expected.size - len(moves) + moves.sum() * top_k.attribute("sorted", 1))

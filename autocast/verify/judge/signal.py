@@ -1,219 +1,190 @@
-"""The signal in one float tensor of the original: what a user reads there, over all the verified feeds.
+"""The signal in one piece of the original, over all the verified feeds: the denominator of each of its errors.
 
-Each error is divided by a size that is measured here, so a trial on a few feeds has the same scale as the verdict.
+They are measured once, so a trial on a few feeds has the same scale as the verdict. All of them are mean squares.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from autocast.analysis.patterns.masks import MASK_LEVEL
+from autocast.analysis.pieces import Piece
+from autocast.base.arrays import Shape
 from autocast.base.precision import FP16
 from autocast.ir.weights import Array
-from autocast.verify.judge.fills import fill_threshold, real_values
-from autocast.verify.judge.moments import NOTHING, Moments, Sums, moments
+from autocast.verify.judge.unpacking import Unpacked
 
-_SCALE_GAP = 8  # slices whose sizes differ by this factor, with none between, are of different scales
-_COORDINATES_GAP, _MOST_COORDINATES = 32, 8
-_LONGEST_FIELD_AXIS = 1024
-_LONGEST_RECORD = 16  # along such an axis each scale is a quantity of its own, and its offset is no signal
-_NEGLIGIBLE = 1e-3  # of a probability or a score
-_FEWEST_VALUES = 8  # for a statistic that chance does not dominate
-_FEWEST_FEEDS = 4
-_CONSTANT_BELOW = 1e-5  # a variation this small beside the mean is FP32's own noise
-_FINEST_VARIATION = 2.0**-10
+BOUNDED_FLOOR = 0.02  # chosen: no threshold on a probability is set much finer than this
+FEW_VALUES = 8  # chosen: the spread of fewer values is mostly chance
+_PIECE_FLOOR = 1 / 30  # measured: a pause or a dead channel below this share of its piece holds only the others' error
+_CONSTANT_BELOW = 1e-5  # derived: a variation this small beside the size is FP32's own rounding
+_USUAL_FEED = 0.75  # chosen: this quantile of the feeds' sizes ignores both blank feeds and a few huge ones
 
 
-class FeedSignal(NamedTuple):
-    fill_threshold: float | None
-    values: float  # the number of those that are not fills
-    mean_square: float
+class SliceSignal(NamedTuple):
+    """For each slice along one axis. It is infinite where there is nothing to measure against."""
+
+    size: Array
+    spread: Array  # the variance, but at least a share of the piece's
+    fine_spread: Array  # the same without that floor, where the slices are fields
 
 
-@dataclass(frozen=True)
-class AxisSignal:
-    """The slices along one axis."""
+def real_elements(unpacked: Unpacked) -> Array | None:
+    """Marks the piece's elements that are neither inf, NaN nor a mask; ``None`` if all are."""
+    piece, values, own = unpacked
+    if piece is None:
+        return np.zeros(values.shape, bool)
+    lowest = MASK_LEVEL if piece.may_hold_masks else -np.inf
+    if values.min(initial=0) > lowest and values.max(initial=0) < np.inf:
+        return own
+    is_real: Array = (values > lowest) & (values < np.inf)
+    return is_real if own is None else is_real & own
 
-    slice_sizes: Array  # for each slice, the mean square that its error is measured against
-    scales: list[Array]  # the indices of the slices of each scale, if there are several scales
-    scale_sizes: list[float]
-    whole: Array  # marks the slices that hold only whole numbers
+
+def sum_by_slice(values: Array, axis: int | None) -> Array:
+    """A sum for each entry of the axis. Without an axis, the whole tensor is one slice."""
+    others = tuple(other for other in range(-values.ndim, 0) if other != axis)
+    return np.reshape(values.sum(others), -1).astype(np.float64)
 
 
-class _Pattern:
-    """What all feeds share, such as a detector's anchors: each element's mean, while the shape stays the same."""
-
-    def __init__(self) -> None:
-        self._total: Array | None = None
-        self._feeds = 0
-
-    def add(self, tensor: Array, fill_threshold: float | None) -> None:
-        real = real_values(tensor, fill_threshold)
-        if real is not None:
-            tensor = np.where(real, tensor, 0)
-        if not self._feeds:
-            self._total = tensor.astype(np.float64)
-        elif self._total is not None and self._total.shape == tensor.shape:
-            self._total += tensor
-        else:
-            self._total = None
-        self._feeds += 1
-
-    def change(self, pooled: Moments) -> float | None:
-        """The variance around the pattern. ``None`` if the feeds are too few, or give the same within rounding."""
-        if self._total is None or self._feeds < _FEWEST_FEEDS or pooled.count < _FEWEST_VALUES:
-            return None
-        flat = self._total.reshape(-1)
-        shared = float(np.einsum("i,i", flat, flat)) / self._feeds
-        variance = (pooled.squares - shared) / pooled.count * self._feeds / (self._feeds - 1)
-        finest = pooled.mean_square * _FINEST_VARIATION**2
-        return max(variance, 4 * finest) if variance > finest else None
+def count_by_slice(shape: Shape, real: Array | None, axis: int | None) -> Array:
+    if real is not None:
+        return sum_by_slice(real, axis)
+    length = 1 if axis is None else shape[axis]
+    return np.full(length, math.prod(shape) / length)
 
 
 class Signal:
-    """``may_hold_whole_numbers`` says whether the graph passes indices or counts into the tensor.
+    """``diversity`` is the share of the inputs' variance that lies between the feeds.
 
-    ``should_change`` says whether the feeds differ enough for the tensor to do so too.
+    What changes from feed to feed is divided by it, since alike inputs rightly give alike outputs.
     """
 
-    def __init__(
-        self, tensors: Iterable[tuple[int, Array]], may_hold_whole_numbers: bool = False, should_change: bool = False
-    ) -> None:
-        self.feeds: dict[int, FeedSignal] = {}
-        self.pooled = NOTHING
-        self.has_values = False
-        self.may_hold_whole_numbers = may_hold_whole_numbers
-        self._zeros = NOTHING  # the moments of flags: 1 where a value is zero
-        self._fractions = NOTHING  # and where it is not whole
-        pattern = _Pattern()
-        for feed, tensor in tensors:
-            self._add(feed, tensor)
-            if should_change:
-                pattern.add(tensor, self.feeds[feed].fill_threshold)
-        self.change = pattern.change(self.pooled)  # the variance from feed to feed, if errors can be held against it
+    def __init__(self, piece: Piece, diversity: float) -> None:
+        self.piece = piece
+        self.count = self.squares = 0.0
+        self._diversity = diversity or 1.0
+        self._shape: Shape = ()  # on the first feed
+        self._feeds: dict[int, tuple[float, float]] = {}  # each one's count and mean square
+        self._rows: dict[int, Array] = {}  # by axis: the squares about each row's mean, and their degrees of freedom
+        self._slices: dict[int | None, Array] = {}  # by axis: count, total, squares, and the squares of feeds' means
+        self._elements: tuple[Array, Array | int] | None = None  # each one's total and count, while the shape stays
 
-    def feed_size(self, feed: int, floor: float = 0.0) -> float:
-        """The mean square that one feed's error is measured against: its own, unless that is near zero."""
-        _, count, own = self.feeds[feed]
+    def add(self, feed: int, values: Array, real: Array | None) -> None:
+        count = float(values.size if real is None else np.count_nonzero(real))
+        if not count:
+            return
+        values = values.astype(np.float64) if real is None else np.where(real, values.astype(np.float64), 0)
+        if not self._feeds:
+            self._shape = values.shape
+            axes = [axis for axis in range(-values.ndim, 0) if values.shape[axis] > 1]
+            self._slices = dict.fromkeys([None, *axes], np.zeros(()))
+            self._elements = np.zeros(values.shape), 0
+        squares = values * values
+        total_squares = float(squares.sum())
+        self._add_rows(values, real, total_squares, count)
+        self._add_slices(values, real, squares)
+        self._add_elements(values, real)
+        self._feeds[feed] = count, total_squares / count
+        self.count += count
+        self.squares += total_squares
+
+    def size_on(self, feed: int) -> float:
+        """The size of one feed: its own, unless that is near zero."""
+        count, own = self._feeds[feed]
         # A few values may be near zero by chance. Many are so only if the feed holds nothing, as a blank page does.
-        share = max(0.5 / math.sqrt(max(count, 1)), 1 / 32)
-        blank = min(self.pooled.mean_square / 32**2, _NEGLIGIBLE**2)
-        return max(own, self._usual * share**2, blank, floor)
+        floor = self._usual_size * max(1 / (4 * count), _PIECE_FLOOR**2)
+        if self.piece.is_probability and not self.piece.sums_to_one:
+            floor = max(floor, min(BOUNDED_FLOOR**2, 1 / count))  # all scores together count as one hit at most
+        return max(own, floor)
+
+    @cached_property
+    def spreads(self) -> dict[int | None, float]:
+        """The variance along each axis within a feed, and under ``None`` that of each element from feed to feed."""
+        variances: dict[int | None, float] = {
+            axis: squares / freedom for axis, (squares, freedom) in self._rows.items()
+        }
+        if self._elements is not None:
+            total, count = self._elements
+            freedom = self.count - np.count_nonzero(np.broadcast_to(count, total.shape))
+            if freedom >= FEW_VALUES - 1:
+                variances[None] = (self.squares - _explained(total, count)) / freedom
+            self._elements = None
+        least = self.squares / max(self.count, 1) * _CONSTANT_BELOW**2
+        varying = {axis: variance for axis, variance in variances.items() if variance > least}
+        if None in varying:
+            varying[None] /= self._diversity
+        return {axis: max(variance, self._bounded_floor) for axis, variance in varying.items()}
+
+    @cached_property
+    def slices(self) -> dict[int | None, SliceSignal]:
+        """By axis, for the axes that keep their length over all feeds."""
+        return {axis: self._slice_signal(axis) for axis in self._slices}
+
+    @cached_property
+    def _usual_size(self) -> float:
+        sizes = [size for _, size in self._feeds.values() if size]
+        return float(np.quantile(sizes, _USUAL_FEED, method="lower")) if sizes else 0.0
 
     @property
-    def is_all_whole(self) -> bool:
-        return self.may_hold_whole_numbers and not self._fractions.total
+    def _bounded_floor(self) -> float:
+        return BOUNDED_FLOOR**2 if self.piece.is_bounded else 0.0
 
-    @cached_property
-    def variation(self) -> float | None:
-        """The variance to measure errors against; ``None`` if the values are too few, or constant."""
-        return _usable_variance(self.pooled.variance, self.pooled.mean_square, self.pooled.count)
+    def _add_rows(self, values: Array, real: Array | None, squares: float, count: float) -> None:
+        for axis in range(-values.ndim, 0):
+            if values.shape[axis] < FEW_VALUES:
+                continue
+            totals = values.sum(axis)
+            counts = values.shape[axis] if real is None else real.sum(axis)
+            freedom = count - np.count_nonzero(np.broadcast_to(counts, totals.shape))
+            if freedom >= count / 2:  # masks may leave rows of one element
+                self._rows[axis] = self._rows.get(axis, 0) + np.array([squares - _explained(totals, counts), freedom])
 
-    @cached_property
-    def row_variation(self) -> float | None:
-        """The same, about the mean of each row along the last axis."""
-        width = self.pooled.shape[-1] if self.pooled.shape else 1
-        return _usable_variance(self.pooled.row_variance, self.pooled.mean_square, width)
+    def _add_slices(self, values: Array, real: Array | None, squares: Array) -> None:
+        for axis, sums in list(self._slices.items()):
+            if axis is not None and (values.ndim != len(self._shape) or values.shape[axis] != self._shape[axis]):
+                del self._slices[axis]
+                continue
+            count, total = count_by_slice(values.shape, real, axis), sum_by_slice(values, axis)
+            of_the_mean = total**2 / np.maximum(count, 1)
+            self._slices[axis] = sums + np.stack([count, total, sum_by_slice(squares, axis), of_the_mean])
 
-    @cached_property
-    def axes(self) -> dict[int, AxisSignal]:
-        return {axis: self._axis(axis) for axis in self.pooled.slices if self.pooled.squares}
+    def _add_elements(self, values: Array, real: Array | None) -> None:
+        if self._elements is None or values.shape != self._shape:
+            self._elements = None
+            return
+        total, count = self._elements
+        total += values
+        self._elements = total, count + (1 if real is None else real.astype(np.int32))
 
-    @cached_property
-    def _usual(self) -> float:
-        """The mean square of a typical feed. The upper quartile ignores both blank feeds and a few huge ones."""
-        sizes = [feed.mean_square for feed in self.feeds.values() if feed.values]
-        return float(np.quantile(sizes, 0.75, method="lower")) if sizes else 0.0
+    def _slice_signal(self, axis: int | None) -> SliceSignal:
+        count, total, squares, of_the_means = self._slices[axis]
+        has_enough = count >= FEW_VALUES
+        count = np.maximum(count, 1)
+        level = (total / count) ** 2
+        within_feeds = np.maximum(squares - of_the_means, 0) / count
+        between_feeds = np.maximum(of_the_means / count - level, 0)
+        varies = has_enough & (within_feeds + between_feeds > level * _CONSTANT_BELOW**2)
+        variance = within_feeds + between_feeds / self._diversity
+        size = level + variance
+        is_field = varies & (axis in self.piece.field_axes)
 
-    def _add(self, feed: int, tensor: Array) -> None:
-        threshold = fill_threshold(tensor)
-        real = real_values(tensor, threshold)
-        own = moments(tensor, counted=real)
-        self.feeds[feed] = FeedSignal(threshold, own.count, own.mean_square)
-        self.pooled += own
-        self.has_values |= bool(tensor.size)
-        zeros = tensor == 0
-        if zeros.any():
-            self._zeros += moments(zeros)
-        if self.may_hold_whole_numbers:
-            self._fractions += moments(tensor != np.rint(tensor), counted=real)
+        def floored(own: Array, is_measurable: Array, is_fine: Array | bool) -> Array:
+            floor = own.mean() * _PIECE_FLOOR**2
+            floors = np.where(is_fine, min(floor, FP16.smallest_normal**2), floor)  # below that, a field is dead
+            return np.where(
+                is_measurable & (own + floors > 0), np.maximum(own, floors).clip(self._bounded_floor), np.inf
+            )
 
-    def _axis(self, axis: int) -> AxisSignal:
-        sums = self.pooled.slices[axis]
-        overall = self.pooled.mean_square
-        non_zero = sums.count - _totals(self._zeros, axis)
-        # A slice with few values, few that are not zero, or only repeats of one, may be small by chance.
-        distinct = non_zero / len(self.feeds) if _only_repeats(sums) else non_zero
-        by_chance = overall * 0.25 ** np.clip(distinct, 0, 64)
-        varying = np.maximum(sums.variance, sums.mean_square / 64)
-        whole = self.may_hold_whole_numbers & (_totals(self._fractions, axis) == 0) & (non_zero >= 1)
-
-        floored = np.maximum(sums.mean_square, np.maximum(by_chance, min(overall / 64**2, _NEGLIGIBLE**2)))
-        scales = _split_by_scale(floored)
-        if _is_field_axis(self.pooled.shape, axis):
-            sizes = np.maximum(varying, np.maximum(by_chance, min(overall / 64**2, FP16.smallest_normal**2)))
-        else:
-            sizes = np.where(sums.count < _FEWEST_VALUES, np.inf, np.maximum(varying, overall / 16))
-            if not _has_coordinates(floored, scales):
-                return AxisSignal(sizes, [], [], np.zeros_like(whole))
-        return AxisSignal(sizes, scales, [self._scale_size(axis, scale, floored) for scale in scales], whole)
-
-    def _scale_size(self, axis: int, scale: Array, floored: Array) -> float:
-        sums = self.pooled.slices[axis]
-        count = max(float(sums.count[scale].sum()), 1)
-        size = float(floored[scale].mean())
-        offset = (float(sums.total[scale].sum()) / count) ** 2
-        if len(floored) > _LONGEST_RECORD:
-            return size
-        return _usable_variance(size - offset, size, count) or size
+        return SliceSignal(
+            floored(size, has_enough, is_field), floored(variance, varies, False), floored(variance, varies, is_field)
+        )
 
 
-def _only_repeats(sums: Sums) -> bool:
-    """Whether nine in ten of many slices hardly vary, as when all feeds are copies of one sample."""
-    is_live = sums.squares > 0
-    is_varying = sums.variance > sums.mean_square / 32**2
-    return bool(is_live.sum() > _LONGEST_RECORD and is_varying.sum() < is_live.sum() / 10)
-
-
-def _totals(flags: Moments, axis: int) -> Array | float:
-    return flags.slices[axis].total if axis in flags.slices else 0.0
-
-
-def _usable_variance(variance: float, mean_square: float, count: float) -> float | None:
-    if count < _FEWEST_VALUES or variance <= mean_square * _CONSTANT_BELOW**2:
-        return None
-    return max(variance, mean_square * _FINEST_VARIATION**2)
-
-
-def _is_field_axis(shape: tuple[int, ...], axis: int) -> bool:
-    """Whether the slices along the axis may be different quantities, and not just places or moments.
-
-    A dark row of an image or a pause in speech is small without being a quantity of its own.
-    """
-    if shape[axis] > _LONGEST_FIELD_AXIS:
-        return False
-    if len(shape) <= 3 or (axis == len(shape) - 1 and shape[axis] <= _FEWEST_VALUES):
-        return True
-    is_channels_last = len(shape) > 4 or shape[1] == shape[2] != shape[3] or shape[3] <= _FEWEST_VALUES < shape[1]
-    if len(shape) > 4 and axis == 1:
-        return True
-    return axis == (len(shape) - 1 if is_channels_last else 1)
-
-
-def _has_coordinates(mean_squares: Array, scales: list[Array]) -> bool:
-    """Whether a few slices dwarf all the others, as a box in pixels does its scores, on whichever axis."""
-    if not scales or len(mean_squares) > _LONGEST_FIELD_AXIS or len(scales[-1]) > _MOST_COORDINATES:
-        return False
-    return bool(mean_squares[scales[-1]].min() > mean_squares[scales[0]].max() * _COORDINATES_GAP**2)
-
-
-def _split_by_scale(mean_squares: Array) -> list[Array]:
-    order = np.argsort(mean_squares, kind="stable")
-    ordered = mean_squares[order]
-    starts = np.flatnonzero(ordered[1:] > ordered[:-1] * _SCALE_GAP**2) + 1
-    return [np.sort(indices) for indices in np.split(order, starts)] if starts.size else []
+def _explained(totals: Array, counts: Array | int) -> float:
+    """The part of a sum of squares that the groups' means account for."""
+    return float((totals * totals / np.maximum(counts, 1)).sum())

@@ -9,7 +9,7 @@ from enum import StrEnum
 
 
 class View(StrEnum):
-    """The ways of looking at an output's error, which ``docs/accuracy.md`` explains. Their texts are public."""
+    """Labels for what a finding is about, which ``docs/accuracy.md`` explains. Their texts are public."""
 
     OVERALL = "overall"
     WORST_FEED = "worst feed"
@@ -19,6 +19,7 @@ class View(StrEnum):
     VARIATION = "variation"
     CHANGE = "change"
     FLIPS = "flips"
+    TIES = "ties"
     ELEMENTS = "elements"
     METRIC = "metric"
     FAULT = "fault"
@@ -41,20 +42,16 @@ class Finding:
 
 
 @dataclass
-class OutputErrors:
+class SubjectErrors:
+    """The errors of an output, or of the floats that go into a decision."""
+
     tolerance: float
     errors: list[float] = field(default_factory=list)  # for each feed
     faults: dict[int, str] = field(default_factory=dict)  # by feed: what went wrong beyond any tolerance
     cosines: list[float] = field(default_factory=list)
     same_top: int = 0  # the rows whose largest entry stays in place
     rows: int = 0
-
-
-@dataclass
-class DecisionErrors:
-    tolerance: float
-    errors: list[float] = field(default_factory=list)  # of the floats that go into it, for each feed
-    flipped: int = 0
+    flipped: float = 0  # of its choices, or of an output's integers
     total: int = 0
 
 
@@ -62,12 +59,13 @@ class DecisionErrors:
 class Verdict:
     feeds: Sequence[int]
     tolerance: float  # the one for outputs that have none of their own
-    outputs: Mapping[str, OutputErrors]
-    decisions: Mapping[str, DecisionErrors]
+    outputs: Mapping[str, SubjectErrors]
+    decisions: Mapping[str, SubjectErrors]
     feed_errors: Sequence[float]  # for each feed, its worst error, or the user's metric
     feed_severities: Sequence[float]  # for each feed, its worst view on its own
     error: float
     findings: Sequence[Finding]
+    doubts: Sequence[Finding] = ()  # the worst of each output that has any. They fail nothing
     run_failure: str | None = None  # the runtime's own words, if the model does not load or run
     why_not_loaded: str | None = None  # why the real model could not be tried
 
@@ -93,7 +91,7 @@ def failed_run(feeds: Sequence[int], tolerance: float, message: str, failing_fee
     errors = [math.inf] * len(feeds)
     severities = [math.inf if failing_feed in (None, feed) else 0.0 for feed in feeds]
     finding = Finding(View.FAULT, "", math.inf, tolerance, message)
-    return Verdict(feeds, tolerance, {}, {}, errors, severities, math.inf, [finding], message)
+    return Verdict(feeds, tolerance, {}, {}, errors, severities, math.inf, [finding], run_failure=message)
 
 
 def root_mean_square(errors: Sequence[float]) -> float:

@@ -1,14 +1,21 @@
 """The real converted model loads and runs, and the report says how far it was tested."""
 
 import itertools
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
 import onnx
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import autocast
 from autocast.base.reasons import Reason
+from autocast.runtime.isolated import run_isolated
+from autocast.verify.verifier import Verifier
 from benchmarks import judge
 from tests.cases import field
 from tests.cases.kit import Draw
@@ -217,3 +224,80 @@ def test_the_tolerance_that_is_suggested_is_that_of_the_best_plan():
         autocast.convert(model, inputs(8, 1), tolerance=1e-5, **options)
     suggested = float(str(refusal.value).split("--tolerance ")[1].split()[0])
     assert suggested < 1e-3 and autocast.convert(model, inputs(8, 1), tolerance=suggested, **options).report.passed
+
+
+def loads_with_the_defaults(result, path):
+    """In a process of its own, which a crash may end."""
+    result.save(path)
+    load = "import onnxruntime, sys; onnxruntime.InferenceSession(sys.argv[1], providers=['CPUExecutionProvider'])"
+    return subprocess.run([sys.executable, "-c", load, path]).returncode == 0
+
+
+def batch_first_lstm(width=8):
+    d = Draw()
+    text = f"""g (float[N,4,8] x) => (float[N,4,{width}] y) <int64[1] direction = {{1}}> {{
+        [dense] h = MatMul (x, w)  a = Add (h, b)  steps = Transpose <perm = [1,0,2]> (a)
+        memory = LSTM <hidden_size = 8> (steps, wi, wh)  flat = Squeeze (memory, direction)
+        rows = Transpose <perm = [1,0,2]> (flat)  z = MatMul (rows, v)  y = Add (z, c) }}"""
+    weights = {"w": d.matrix(8, 8), "v": d.matrix(8, width), "wi": d.matrix(32, 8)[None], "wh": d.matrix(32, 8)[None]}
+    return parse(text, {**weights, "b": d.normal(8), "c": d.normal(width)}, opset=17), {"x": d.normal(40, 4, 8)}
+
+
+@pytest.mark.parametrize("has_unread_weights", [False, True])
+def test_a_result_does_not_crash_the_runtime(has_unread_weights, tmp_path, monkeypatch):
+    if has_unread_weights:
+        monkeypatch.setattr("autocast.verify.gates.load._MOST_BYTES_TO_READ", 1000)
+    result = autocast.convert(*batch_first_lstm(width=600))
+    assert result.report.passed and "dense" in low_nodes(result)
+    assert loads_with_the_defaults(result, tmp_path / "m.onnx")
+
+
+def test_finding_the_node_that_fails_to_load_runs_no_more_than_one_feed_at_each_step(monkeypatch):
+    model, data = parse(NORM, WEIGHTS, opset=17), {"x": Draw().normal(40, 4, 16)}
+    monkeypatch.setattr("autocast.transforms.apply.block_broken_fusions", lambda graph: graph)
+    monkeypatch.setattr("autocast.policy.groups.spelled_out_norms", lambda graph: [])
+    lengths, measure = [], Verifier.measure
+    monkeypatch.setattr(
+        Verifier, "measure", lambda *given, **more: lengths.append(len(given[3])) or measure(*given, **more)
+    )
+    assert autocast.convert(model, data, nodes_to_exclude="dense").report.passed
+    assert lengths.count(40) == 2  # before the repair, and after it
+
+
+def test_a_child_that_dies_is_a_model_error_and_the_next_load_gets_a_new_one():
+    model, feed = dense().SerializeToString(), rows(1)
+
+    class Fatal:
+        def __reduce__(self):
+            return os._exit, (7,)
+
+    with pytest.raises(autocast.ModelError, match="crashes on the model, with exit code 7"):
+        run_isolated(model, None, {"x": Fatal()}, optimise=True)
+    np.testing.assert_array_equal(run_isolated(model, None, feed, optimise=True)["y"], run(dense(), feed)[0])
+
+
+LAYERS = [
+    "{b} = Tanh ({a})",
+    "{b}p = MatMul ({a}, w)  {b} = Add ({b}p, bias)",
+    "{b} = LayerNormalization ({a}, bias)",
+    "{b} = Add ({a}, x)",
+    *(
+        f"""{{b}}t = Transpose <perm = [1,0,2]> ({{a}})  {{b}}m = {op} <hidden_size = 8> ({{b}}t, w{op}, w{op})
+        {{b}}s = Squeeze ({{b}}m, direction)  {{b}} = Transpose <perm = [1,0,2]> ({{b}}s)"""
+        for op in ("LSTM", "GRU", "RNN")
+    ),
+]
+
+
+@settings(max_examples=20)
+@given(st.lists(st.sampled_from(LAYERS), min_size=2, max_size=5), st.sampled_from(["N,4", "N,T", "1,4"]), st.booleans())
+def test_every_recurrent_graph_gives_a_result_that_loads_with_the_defaults(
+    tmp_path_factory, layers, sizes, keep_io_types
+):
+    d = Draw()
+    lines = [layer.format(a=f"t{n}" if n else "x", b=f"t{n + 1}") for n, layer in enumerate(layers)]
+    text = f"g (float[{sizes},8] x) => (float[{sizes},8] t{len(layers)}) {{ {' '.join(lines)} }}"
+    weights = {f"w{op}": d.matrix(8, 8 * gates).T[None] for op, gates in (("LSTM", 4), ("GRU", 3), ("RNN", 1))}
+    weights |= {"w": d.matrix(8, 8), "bias": d.normal(8), "direction": np.int64([1])}
+    result = autocast.convert(parse(text, weights, opset=17), {"x": d.normal(4, 4, 8)}, keep_io_types=keep_io_types)
+    assert result.report.passed and loads_with_the_defaults(result, tmp_path_factory.mktemp("result") / "m.onnx")

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import autocast
 from benchmarks.judge import relative_error
 from tests.cases.kit import Draw
-from tests.support.models import halved, low_nodes, outputs, parse, split, worst_finding
+from tests.support.models import halved, low_nodes, outputs, parse, reasons, split, worst_finding
 
 F = np.float32
 
@@ -75,11 +75,15 @@ def test_zeroed_scores_fail_in_any_layout(shape):
     assert worst_finding(broken(model, {"x": d.normal(8, *shape[1:-1], 16)}, k=640 * is_box))["view"] == "scale"
 
 
+@pytest.mark.parametrize("fields", [2, 3, 12])
 @pytest.mark.parametrize("longitude", [-157.8, 157.8])
-def test_a_large_negative_field_is_no_mask(longitude):
+def test_a_large_negative_field_is_no_mask(longitude, fields):
     d = Draw()
-    text = "g (float[1,16] x) => (float[1,2] y) { [dense] h = MatMul (x, w)  y = Add (h, place) }"
-    model = parse(text, {"w": d.matrix(16, 2) * F([1, 0.1]), "place": F([0, longitude])})
+    text = f"g (float[1,16] x) => (float[1,{fields}] y) {{ [dense] h = MatMul (x, w)  y = Add (h, place) }}"
+    is_longitude = np.arange(fields) == 1
+    model = parse(
+        text, {"w": d.matrix(16, fields) * F(np.where(is_longitude, 0.1, 1)), "place": F(is_longitude * longitude)}
+    )
     want, got = convert(model, {"x": d.normal(32, 16)})
     assert relative_error(want[:, 1] - longitude, got[:, 1] - longitude) <= 0.02
 
@@ -131,8 +135,8 @@ def test_a_sound_model_with_slices_that_are_tiny_or_dead_needs_no_search(ending,
     d = Draw()
     text = f"g (float[1,64] x) => (float[1,200] y) {{ [dense] z = MatMul (x, w)  h = Add (z, b)  y = {ending} }}"
     model = parse(text, {"w": d.matrix(64, 200), "b": d.normal(200, scale=4) - 6})
-    nodes = autocast.convert(model, {"x": d.normal(feeds, 64)}).report.to_dict()["nodes"]
-    assert not [node["name"] for node in nodes if (node["reason"] or "").startswith("tolerance")]
+    result = autocast.convert(model, {"x": d.normal(feeds, 64)})
+    assert "dense" in low_nodes(result) and not any("allowed error" in why for why in reasons(result).values())
 
 
 MASKED = "g (float[1,16] x) => (float[1,16] y) { h = MatMul (x, w)  y = Add (h, mask) }"
@@ -163,7 +167,7 @@ def test_compare_sees_lost_scores_and_says_where():
     weights = {"wb": d.matrix(32, 4), "wc": d.matrix(32, 8, 3), "grid": d.uniform(0, 20, 400, 4).round()}
     model = parse(text, {**weights, "stride": np.array(32, F), "bias": np.array(6, F)})
     report = broken(model, {"x": d.normal(8, 400, 32)}, bias=1000)
-    assert worst_finding(report)["view"] == "scale" and "entries 4 to 11 of axis 2" in str(report)
+    assert worst_finding(report)["view"] == "scale" and "'scores'" in str(report)
 
 
 def test_the_members_of_a_sequence_are_judged_apart():
