@@ -5,14 +5,15 @@ BIN := $(VENV)/bin
 MESA := $(CURDIR)/.venv-mesa
 SOFTWARE_DRIVER := $(MESA)/share/vulkan/icd.d/lvp_icd.$(shell uname -m).json
 VK_DRIVER_FILES ?= $(SOFTWARE_DRIVER)
+STAND_INS := $(CURDIR)/$(VENV)/stand-ins
 
-.PHONY: demo test lint test-webgpu test-tensorrt benchmark
+.PHONY: demo test lint test-webgpu test-tensorrt test-cuda benchmark
 
 demo: $(VENV)/installed
 	$(BIN)/python -m autocast --onnx_path calib_samples/digits.onnx --calibration_data calib_samples/digits.npz
 
 test: lint
-	$(BIN)/pytest -q -n auto --maxprocesses 4 -m "not webgpu and not tensorrt"
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m "not webgpu and not tensorrt and not cuda"
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -25,6 +26,11 @@ test-webgpu: $(VENV)/installed-webgpu $(VK_DRIVER_FILES)
 
 test-tensorrt: $(VENV)/installed-tensorrt
 	$(BIN)/pytest -q -n auto --maxprocesses 4 -m tensorrt
+
+# ONNX Runtime's real CUDA provider, on stand-ins for NVIDIA's libraries. It needs Linux on x86-64, gcc and binutils.
+test-cuda: $(VENV)/installed-dev
+	$(BIN)/python -m benchmarks.stand_ins $(STAND_INS)
+	LD_LIBRARY_PATH=$(STAND_INS) $(BIN)/pytest -q -n auto --maxprocesses 4 -m cuda
 
 benchmark: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks

@@ -64,6 +64,7 @@ def convert(
     rtol: Limits | None = None,
     metric: MetricFunction | AnyPath | None = None,
     target: str | None = None,
+    fuse: bool = False,
     opset: int | None = None,
     nodes_to_exclude: Texts | None = None,
     nodes_to_include: Texts | None = None,
@@ -115,6 +116,8 @@ def convert(
         metric: Your own error, in place of the built-in one: a function of ``(expected, actual, feed)``, each a dict
             of arrays, or "script.py:function". Its mean over the feeds must be within the tolerance.
         target: Whose kernels and arithmetic count: "any" (the default), "cuda", "tensorrt" or "webgpu".
+        fuse: Also fuse attention, skip norms and the like into ONNX Runtime's own operators. It needs the extra "fuse",
+            and the target "cuda" or "webgpu".
         opset: Raise the opset to at least this.
         nodes_to_exclude: Keep in FP32 the nodes whose names start with a match of these regular expressions.
         nodes_to_include: Force such nodes to 16 bits. Include beats exclude.
@@ -125,7 +128,7 @@ def convert(
         init_max: The same for weights.
         init_conversion_max_bytes: Store larger weights in FP32, and cast them at run time.
         max_depth_of_reduction: Keep a node in FP32 if it sums more terms.
-        no_rescale: Never scale weights by powers of two.
+        no_rescale: Never scale weights by powers of two, nor fold constants and batch norms into them.
         external_data: Write the weights to a file of their own, as is always done above 2 GB.
         verify_samples: The most feeds to verify on. By default a budget of work decides; 0 skips verification.
         verify_on: A real device to verify on, in place of emulation: "cuda[:N]", "trt", "dml[:N]" or "webgpu".

@@ -47,6 +47,7 @@ class InPlan(Enum):
     SETTLED = auto()  # its whole effect is the plan's list of FP32 nodes, so a flag beside a plan is refused
 
 
+FUSERS = ("onnxscript", "onnxruntime")  # the libraries behind --fuse
 CONVERT, COMPARE, CALIBRATE, BATCH = "convert", "compare", "calibrate", "batch"
 RECORD, EMULATE = "record", "emulate"
 
@@ -109,6 +110,15 @@ class Options:
             "whose kernels and arithmetic count: any (the default: cuda and tensorrt), cuda, tensorrt or webgpu",
             "NAME",
             commands=(*_JUDGING, EMULATE),
+        ),
+        InPlan.BINDING,
+    )
+    fuse: bool = _option(
+        False,
+        checks.switch,
+        Flag(
+            HelpSection.RESULT,
+            "also fuse attention and the like into ONNX Runtime's own operators (--target cuda or webgpu)",
         ),
         InPlan.BINDING,
     )
@@ -186,7 +196,10 @@ class Options:
         InPlan.SETTLED,
     )
     no_rescale: bool = _option(
-        False, checks.switch, Flag(HelpSection.ACCURACY, "never scale weights by powers of two"), InPlan.SETTLED
+        False,
+        checks.switch,
+        Flag(HelpSection.ACCURACY, "never scale or fold weights, as for refitting"),
+        InPlan.SETTLED,
     )
 
     tolerance: checks.Limits | None = _option(

@@ -11,11 +11,12 @@ from autocast.base.errors import UsageError
 from autocast.base.files import AnyPath
 from autocast.base.precision import FORMATS
 from autocast.base.reasons import Reason
-from autocast.options import InPlan, Options, option_names
+from autocast.options import FUSERS, InPlan, Options, option_names
 
-VERSION = 2
+VERSION = 3
 _MAX_STORED_EXPONENT = 60
 
+_KEYS = ("format", "version", "graph", "options", "fp32", "fp32_arithmetic", "rescaled", "masks", "rewritten", "fuser")
 _STORED_OPTIONS = option_names(InPlan.BINDING, InPlan.DEFAULT)
 
 
@@ -29,6 +30,8 @@ class Plan:
     exponents: Mapping[str, int] = field(default_factory=dict)  # tensor -> k, held as its value / 2^k
     masks: tuple[str, ...] = ()  # constants and inputs that are clamped
     fp32_arithmetic: Mapping[str, Reason] = field(default_factory=dict)  # 16-bit nodes that compute in FP32
+    rewritten: tuple[str, ...] = ()  # the nodes that were folded, joined or taken apart beforehand
+    fuser: str | None = None  # the library that fused the graph before that
     origin: str = field(default="the plan", compare=False)  # what messages call it
 
     def to_dict(self) -> dict[str, Any]:
@@ -45,6 +48,8 @@ class Plan:
                 "fp32_arithmetic": {name: str(reason) for name, reason in self.fp32_arithmetic.items()},
                 "rescaled": self.exponents,
                 "masks": self.masks,
+                "rewritten": self.rewritten,
+                "fuser": self.fuser,
             }
         )
         return document
@@ -57,7 +62,8 @@ class Plan:
     def load(path: AnyPath) -> Plan:
         """Read the plan at ``path``, which this release or an earlier one wrote."""
         root = stored.read_json(path, "plan", VERSION)
-        root.check_keys(("format", "version", "graph", "options", "fp32", "fp32_arithmetic", "rescaled", "masks"))
+        root.check_keys(_KEYS)
+        rewritten = root["rewritten"].elements() if "rewritten" in root.value else []  # since version 3
         arithmetic = root["fp32_arithmetic"].items() if "fp32_arithmetic" in root.value else []  # since version 2
         return Plan(
             graph=root["graph"].of(str),
@@ -66,6 +72,8 @@ class Plan:
             exponents={name: _read_exponent(entry) for name, entry in root["rescaled"].items()},
             masks=tuple(entry.of(str) for entry in root["masks"].elements()),
             fp32_arithmetic={name: _read_reason(entry) for name, entry in arithmetic},
+            rewritten=tuple(entry.of(str) for entry in rewritten),
+            fuser=_read_fuser(root["fuser"]) if "fuser" in root.value else None,
             origin=str(path),
         )
 
@@ -109,3 +117,9 @@ def _read_exponent(entry: stored.Entry) -> int:
     if abs(exponent) > _MAX_STORED_EXPONENT:
         entry.refuse(f"must lie between -{_MAX_STORED_EXPONENT} and {_MAX_STORED_EXPONENT}.")
     return exponent
+
+
+def _read_fuser(entry: stored.Entry) -> str | None:
+    if entry.value not in (None, *FUSERS):
+        entry.refuse(f"must be null, {' or '.join(FUSERS)}.")
+    return None if entry.value is None else entry.of(str)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from benchmarks import accumulation, engines, growth, peers, quantized, tolerances
+from benchmarks import accumulation, cuda, engines, growth, peers, quantized, tolerances
 from benchmarks.workspace import Workspace
 
 _PARTS = {
     "peers": peers.run,
     "engines": engines.run,
+    "cuda": cuda.run,
     "quantized": quantized.run,
     "growth": growth.run,
     "tolerances": tolerances.run,

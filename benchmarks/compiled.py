@@ -22,9 +22,9 @@ import onnx
 
 from benchmarks import judge
 
-_LAUNCH = 2e-6
-_BYTES_PER_SECOND = 1008e9
-_MULTIPLY_ADDS_PER_SECOND = {"Half": 82.6e12, "BFloat16": 82.6e12, "Float": 41.3e12}  # FP32 at the rate of TF32
+LAUNCH = 2e-6
+BYTES_PER_SECOND = 1008e9
+MACS_PER_SECOND = {"Half": 82.6e12, "BFloat16": 82.6e12, "Float": 41.3e12}  # FP32 at the rate of TF32
 _WIDTHS = {"Half": 2, "BFloat16": 2, "Float": 4, "Int32": 4, "Int64": 8}
 _NOT_KERNELS = ("noop", "signal", "wait", "shape_call")
 _TENSOR = re.compile(r"Dimensions: \[([-\d,]*)\].*?Datatype: (\w+)")
@@ -66,9 +66,9 @@ def _seconds(kernel: re.Match[str], multiply_adds: float) -> float:
         written = max((tensor.elements for tensor in outputs), default=0)
         weights = [_Tensor(min(tensor.elements, written), tensor.type) for tensor in weights]
     moved = sum(tensor.elements * _WIDTHS.get(tensor.type, 1) for tensor in (*inputs, *weights, *outputs))
-    floats = [tensor for tensor in (*inputs, *weights) if tensor.type in _MULTIPLY_ADDS_PER_SECOND]
+    floats = [tensor for tensor in (*inputs, *weights) if tensor.type in MACS_PER_SECOND]
     largest = max(floats, default=_Tensor(0, "Float"))
-    return _LAUNCH + max(moved / _BYTES_PER_SECOND, multiply_adds / _MULTIPLY_ADDS_PER_SECOND[largest.type])
+    return LAUNCH + max(moved / BYTES_PER_SECOND, multiply_adds / MACS_PER_SECOND[largest.type])
 
 
 def _tensors(text: str | None) -> list[_Tensor]:

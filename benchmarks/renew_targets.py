@@ -7,7 +7,8 @@
     python -m benchmarks.renew_targets webgpu
 
 The first two list ONNX Runtime's kernels. With the GPU wheel, that crashes unless NVIDIA's libraries load,
-so run them on a GPU machine. The last two try ONNX's own operator tests on the real thing, and need no GPU.
+so run them on a GPU machine, or with the stand-ins of ``benchmarks.stand_ins`` in LD_LIBRARY_PATH.
+The last two try ONNX's own operator tests on the real thing, and need no GPU.
 Only what is measured is replaced: check the other keys against the diff.
 """
 
@@ -32,10 +33,10 @@ _FIRST_OPSET = 13  # a kernel at this opset is taken to exist before it
 _TYPES = {"fp32": "tensor(float)", "fp16": "tensor(float16)", "bf16": "tensor(bfloat16)"}
 
 
-def spans(opsets: Iterable[int], newest: int) -> str:
+def spans(opsets: Iterable[int], newest: int, first: int = _FIRST_OPSET) -> str:
     """Such as "1-21,23-"."""
     runs = ([opset for _, opset in run] for _, run in itertools.groupby(enumerate(opsets), lambda p: p[1] - p[0]))
-    return ",".join(f"{1 if run[0] == _FIRST_OPSET else run[0]}-{'' if run[-1] == newest else run[-1]}" for run in runs)
+    return ",".join(f"{1 if run[0] == first else run[0]}-{'' if run[-1] == newest else run[-1]}" for run in runs)
 
 
 def _has_kernel(op: str, opset: int, type_: str, registered: Sequence[Any]) -> bool:
@@ -57,7 +58,7 @@ def _covers(kernel: Any, version: int) -> bool:
     return first == version or first < version <= last < 2**31 - 1
 
 
-def from_onnxruntime(provider: str, types: Sequence[str]) -> tuple[str, Kernels]:
+def from_onnxruntime(provider: str, types: Sequence[str], first: int = _FIRST_OPSET) -> tuple[str, Kernels]:
     import onnxruntime
 
     onnxruntime.preload_dlls()
@@ -67,10 +68,31 @@ def from_onnxruntime(provider: str, types: Sequence[str]) -> tuple[str, Kernels]
         raise SystemExit(f"This ONNX Runtime has no kernels for {provider}.")
     newest, kernels = max(kernel.version_range[0] for kernel in listed), {}
     for op, group in itertools.groupby(listed, lambda kernel: kernel.op_name):
-        registered, opsets = list(group), range(_FIRST_OPSET, newest + 1)
-        found = {t: spans((n for n in opsets if _has_kernel(op, n, _TYPES[t], registered)), newest) for t in types}
+        registered, opsets = list(group), range(first, newest + 1)
+        found = {
+            t: spans((n for n in opsets if _has_kernel(op, n, _TYPES[t], registered)), newest, first) for t in types
+        }
         kernels[op] = {name: span for name, span in found.items() if span}
     return onnxruntime.__version__, kernels
+
+
+def with_contrib_types(added: Kernels, provider: str) -> Kernels:
+    """These added operators, with the types that the provider's registry gives for the contrib ones among them."""
+    import onnxruntime
+
+    taken: dict[str, set[str]] = {}
+    for kernel in onnxruntime.capi._pybind_state.get_all_opkernel_def():
+        if kernel.provider == provider and (kernel.domain or not onnx.defs.has(kernel.op_name, _FIRST_OPSET)):
+            taken.setdefault(f"com.microsoft.{kernel.op_name}", set()).update(*kernel.type_constraints.values())
+    listed = {op: {name: "1-" for name in _TYPES if _TYPES[name] in types} for op, types in taken.items()}
+    return {op: listed.get(op, types) for op, types in added.items()}
+
+
+def cuda_table() -> dict[str, Any]:
+    """The keys of cuda.json that the provider's registry decides."""
+    version, kernels = from_onnxruntime("CUDAExecutionProvider", list(_TYPES), first=7)
+    added = json.loads((FOLDER / "cuda.json").read_text())["added"]
+    return {"version": version, "kernels": kernels, "added": with_contrib_types(added, "CUDAExecutionProvider")}
 
 
 def from_tensorrt_page(text: str) -> tuple[str, Kernels]:
@@ -103,10 +125,11 @@ def main() -> None:
         version, refused = probe_kernels.refused_by_tensorrt()
         renew(FOLDER / "tensorrt.json", builder_version=version, refused=refused)
         return
+    if arguments.target == "cuda":
+        renew(FOLDER / "cuda.json", **cuda_table())
+        return
     if arguments.target == "cpu":
         version, kernels = from_onnxruntime("CPUExecutionProvider", ["fp32"])
-    elif arguments.target == "cuda":
-        version, kernels = from_onnxruntime("CUDAExecutionProvider", list(_TYPES))
     elif arguments.target == "webgpu":
         version, opsets = probe_kernels.webgpu_opsets(_FIRST_OPSET)
         newest = onnx.defs.onnx_opset_version()

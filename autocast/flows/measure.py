@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,9 +21,10 @@ from autocast.options import Options
 from autocast.plan import Plan
 from autocast.runtime import isolated
 from autocast.runtime.providers import Backend, select
+from autocast.transforms.spell_out import spell_out
 from autocast.verify.feed_choice import FEWEST_FEEDS, affordable_feeds, choose_feeds
 from autocast.verify.judge.criteria import Criteria
-from autocast.verify.reference import Reference
+from autocast.verify.reference import Reference, measurable
 from autocast.verify.runners import choose_runner
 from autocast.verify.verifier import Verifier
 
@@ -43,12 +44,26 @@ class Request:
     why_no_run: str = "no calibration data was given, so nothing was verified"
     fp32_interface: Mapping[str, Reason] = field(default_factory=dict)  # by the names of Input and Output nodes
 
+    @property
+    def runs_the_original(self) -> bool:
+        is_replay = self.data is None and (self.statistics is not None or self.plan is not None)
+        return self.may_run and not is_replay
+
 
 @dataclass(frozen=True)
 class Measurements:
     statistics: Statistics | None
     verifier: Verifier | None = None
     why_unverified: str = ""
+    reference: Reference | None = None  # if the original ran
+
+    def statistics_of(self, graph: Graph, indices: Sequence[int] | None = None) -> Statistics | None:
+        """The statistics of another form of the model, on these feeds or on all. Without feeds, the original's."""
+        if self.reference is None:
+            return self.statistics
+        feeds = self.reference.feeds
+        runnable = measurable(spell_out(graph), feeds, self.reference.backend, self.reference.seed)
+        return calibrate(runnable, range(len(feeds)) if indices is None else indices)
 
 
 def measure(request: Request, criteria: Criteria) -> Measurements:
@@ -59,8 +74,7 @@ def measure(request: Request, criteria: Criteria) -> Measurements:
             f"{statistics.origin} holds the statistics of another model than {request.source_name}, or of other "
             "weights or attributes. Run 'autocast calibrate' on this one."
         )
-    is_replay = request.data is None and (statistics is not None or request.plan is not None)
-    if is_replay or not request.may_run:
+    if not request.runs_the_original:
         return Measurements(statistics, why_unverified=request.why_no_run)
     try:
         return run_original(request, criteria)
@@ -96,16 +110,16 @@ def run_original(request: Request, criteria: Criteria) -> Measurements:
         warn(f"The data does not exercise all of the model: {'; '.join(untested[:4])}. Add samples that do.")
 
     if options.verify_samples == 0:
-        return Measurements(statistics, why_unverified="--verify_samples is 0")
+        return Measurements(statistics, None, "--verify_samples is 0", reference)
     most = options.verify_samples or affordable_feeds(source, statistics)
     verifier = Verifier(reference, choose_feeds(feeds, most, statistics), runner, criteria)
     why = verifier.baseline.why_nothing_to_compare()
     if why is not None:
         warn(f"Nothing was verified: {why}.")
-        return Measurements(statistics, why_unverified=why)
+        return Measurements(statistics, None, why, reference)
     for warning in verifier.baseline.warnings():
         warn(warning)
-    return Measurements(statistics, verifier)
+    return Measurements(statistics, verifier, reference=reference)
 
 
 def _check_statistics_cover(feeds: Feeds, statistics: Statistics) -> None:

@@ -35,9 +35,7 @@ class NodeBuilder:
 
     def repeat(self, node: Node, inputs: Sequence[str]) -> list[str]:
         """Add the node's operator once more, on other inputs, and return all its outputs."""
-        assert node.proto is not None
-        attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.proto.attribute}
-        first = self(node.op, *inputs, **attributes)
+        first = self(node.op, *inputs, **node.attributes)
         return [first, *(self.editor.add_sibling(first, self.name()) for _ in node.outputs[1:])]
 
     def name(self) -> str:

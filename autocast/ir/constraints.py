@@ -16,6 +16,8 @@ from autocast.ir.operators import CARRY, OUTPUT, Effect
 from autocast.options import Options
 from autocast.runtime.schemas import Signature, signature
 
+_OPSET_OF_STAND_INS = 23
+
 
 class Constraint(Enum):
     """The type that a node needs one FP32 operand to have."""
@@ -75,6 +77,8 @@ def is_low(constraint: Constraint | None, node_is_low: bool) -> bool:
 def signature_of(graph: Graph, node: Node, opset: int | None = None) -> Signature | None:
     """The node's schema, in the model's own opset or in this one. A plugin has none."""
     assert node.proto is not None
+    if node.is_stand_in:
+        return signature("", node.op, _OPSET_OF_STAND_INS)
     domain = node.proto.domain
     if domain or opset is None:
         opset = graph.opsets.get(domain, 1)
@@ -89,6 +93,8 @@ def unsupported_reason(graph: Graph, node: Node, options: Options, target: Kerne
         return None
     op, precision = node.proto.op_type, options.precision
     schema = signature_of(graph, node, opset)
+    if node.is_stand_in:  # its formula needs no more than this in 16 bits
+        op, schema = "Mul", signature("", "Mul", opset)
     types = [graph.types.get(value) for value in node.operands if value]
     if schema is None:
         return f"the types that {op} takes are unknown (see --trt_plugins_precision)"
@@ -109,7 +115,9 @@ def unsupported_reason(graph: Graph, node: Node, options: Options, target: Kerne
         return "its only FP32 inputs are parameters"
     if precision.schema_type not in schema.types(main_variable):
         return f"{op} has no {precision.label} form at opset {opset}"
-    runtime = target.missing_kernel(node, op if node.op == CARRY else node.op, schema.standard, precision, opset)
+    runtime = target.missing_kernel(
+        node, op if node.op == CARRY or node.is_stand_in else node.op, schema.standard, precision, opset
+    )
     if runtime is not None:
         return f"{runtime} has no {precision.label} kernel for {op} at opset {opset}"
     return None

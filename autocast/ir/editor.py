@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -180,10 +181,12 @@ class Editor:
         else:
             self._replace_output(slot.owner, slot.position, value)
 
-    def replace(self, node: Node, op: str, inputs: Sequence[str], **attributes: Any) -> None:
+    def replace(self, node: Node, op: str, inputs: Sequence[str], domain: str = "", **attributes: Any) -> None:
         """Let another operator write the node's outputs, under the node's name and in its place."""
         proto = self.nodes[node.name]
         proto.op_type = op
+        if domain or proto.domain:
+            proto.domain = domain
         proto.input[:] = inputs
         del proto.attribute[:]
         proto.attribute.extend(helper.make_attribute(key, value) for key, value in attributes.items())
@@ -210,14 +213,27 @@ class Editor:
                 self.rewire(consumer, position, target)
         return Gap(value, target)
 
-    def remove(self, nodes: Collection[Node], constants: Collection[str]) -> None:
-        """Drop nodes and constants that nothing reads any more."""
-        names = {node.name for node in nodes} | {self.graph.writers.get(value) for value in constants}
-        values = {*constants, *(value for node in nodes for value in node.outputs)}
+    def remove_unread(self) -> None:
+        """Drop the nodes and constants that the changes have left without a consumer."""
+        graph = self.graph
+        reads = Counter(value for proto in self.nodes.values() for value in proto.input if value)
+        reads.update(value.name for scope in self.scopes for value in scope.output)
+        names: set[str] = set()
+        values: set[str] = set()
+        for node in reversed(graph.nodes):
+            if node.is_boundary or node.bodies or not any(map(graph.uses, node.outputs)):
+                continue
+            proto = self.nodes[node.name]
+            if not any(reads[value] > 0 for value in proto.output):
+                names.add(node.name)
+                values.update(proto.output)
+                reads.subtract(proto.input)
+        constants = {value for value in graph.constants if graph.uses(value) and reads[value] <= 0}
+        names.update(graph.writers[value] for value in constants if value in graph.writers)
         for scope in self.scopes:
             protos.remove_named(scope.node, names)
             for listed in (scope.initializer, scope.value_info, scope.input):
-                protos.remove_named(listed, values)
+                protos.remove_named(listed, values | constants)
 
     def finish(self) -> ModelProto:
         """The changed model, in topological order and with each value declared once."""

@@ -10,6 +10,7 @@ Boundaries appear as nodes of their own, so that one mechanism decides and casts
 from __future__ import annotations
 
 import hashlib
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -24,7 +25,7 @@ from autocast.base.precision import FLOAT, FLOAT_TYPES, LOW_TYPES
 from autocast.ir import control_flow, protos
 from autocast.ir.folding import ConstantFolder
 from autocast.ir.node import Node, Use
-from autocast.ir.operators import CARRY, INPUT, OUTPUT, Effect
+from autocast.ir.operators import CARRY, INPUT, OUTPUT, STAND_IN, Effect
 from autocast.ir.protos import DeclaredShape, Names
 from autocast.ir.weights import Array, Weights
 
@@ -181,6 +182,10 @@ class Graph:
             return None
         return float(np.real(numbers.reshape(-1)[0]))
 
+    def single_number(self, value: str) -> float | None:
+        """The number, if the value is a constant of one element, and so widens nothing by broadcasting."""
+        return self.scalar(value) if math.prod(self.static_shape(value) or ()) == 1 else None
+
     def power(self, node: Node) -> float | None:
         """The exponent, if the node raises each element of its first input to a fixed power."""
         if node.effect is Effect.POWER:
@@ -188,6 +193,10 @@ class Graph:
         if node.effect is Effect.MULTIPLY and self.skip_copies(node.inputs[0]) == self.skip_copies(node.inputs[1]):
             return 2
         return None
+
+    @cached_property
+    def has_fixed_inputs(self) -> bool:
+        return all(self.static_shape(name) is not None for name in self.inputs)
 
     @cached_property
     def _folder(self) -> ConstantFolder:
@@ -238,7 +247,7 @@ class Graph:
 
     def _add_node(self, proto: NodeProto, scope: int) -> None:
         op = proto.op_type
-        if proto.domain not in ("", "com.microsoft") or op in (INPUT, OUTPUT, CARRY):
+        if proto.domain not in ("", "com.microsoft", STAND_IN) or op in (INPUT, OUTPUT, CARRY):
             op = f"{proto.domain}.{op}"
         outputs = tuple(proto.output[:])  # a slice is quicker to walk than protobuf's container
         for name in filter(None, outputs):

@@ -6,10 +6,10 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from onnx import NodeProto
+from onnx import NodeProto, helper
 
 from autocast.ir import protos
-from autocast.ir.operators import CARRY, INPUT, OUTPUT, QUANTIZING, Effect, Operator, operator
+from autocast.ir.operators import CARRY, INPUT, OUTPUT, QUANTIZING, STAND_IN, Effect, Operator, operator
 
 
 class Slot(NamedTuple):
@@ -42,6 +42,10 @@ class Node:
         return self.op in (INPUT, OUTPUT, CARRY)
 
     @property
+    def is_stand_in(self) -> bool:
+        return self.proto is not None and self.proto.domain == STAND_IN
+
+    @property
     def is_tensorrt_quantizer(self) -> bool:
         """These have no schema. TensorRT takes any one float type for all their float operands."""
         return self.effect in QUANTIZING and self.op.startswith("trt.")
@@ -66,6 +70,11 @@ class Node:
 
     def attribute(self, name: str, default: Any = None) -> Any:
         return default if self.proto is None else protos.attribute(self.proto, name, default)
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        assert self.proto is not None
+        return {attribute.name: helper.get_attribute_value(attribute) for attribute in self.proto.attribute}
 
     def is_among(self, names: Container[str]) -> bool:
         """Whether the node is named. A Carry also goes by the name of its If, Loop or Scan."""

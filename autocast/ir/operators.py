@@ -13,6 +13,9 @@ from typing import Any
 
 # The graph's boundaries are nodes too. See ``ir/graph.py``.
 INPUT, OUTPUT, CARRY = "Input", "Output", "Carry"
+# A node of this domain stands for ONNX's operator of that name where the opset or the target lacks it.
+# It is planned as one node, and ``transforms/spell_out.py`` then writes its formula.
+STAND_IN = "autocast"
 
 
 class Effect(StrEnum):
@@ -42,6 +45,7 @@ class Effect(StrEnum):
     PERIODIC = auto()
     SATURATE = auto()  # is flat far from zero
 
+    ACTIVATE = auto()  # is close to a multiple of its input far above zero, and small or linear below
     SUM = auto()  # adds up along axes
     AVERAGE = auto()
     REDUCE = auto()  # any other reduction that sums
@@ -76,6 +80,7 @@ EXACT = MOVING | {Effect.SIGN, Effect.BOUND, Effect.EXTREME, Effect.CARRY}  # th
 # Positions of inputs that several operators share.
 WEIGHT, BIAS = 1, 2  # of a LINEAR operator
 NUMERATOR, DIVISOR = 0, 1
+SKIP_SUM = 3  # an output
 SCALE, ZERO_POINT = 1, 2  # of QuantizeLinear and DequantizeLinear
 
 
@@ -88,11 +93,13 @@ class Operator:
     sizes: tuple[int, ...] = ()  # their values set the size of an output
     coordinates: tuple[int, ...] = ()  # they are positions, where an error is a shift
     parameters: tuple[int, ...] = ()  # they have a type variable of their own, and stay FP32 beside 16-bit data
+    tables: tuple[int, ...] = ()  # it reads no more of these than it writes, as any SELECT does of its first
     masks: tuple[int, ...] = ()  # a huge negative value there gives a weight of zero
     states: Mapping[int, int] = field(default_factory=dict)  # input -> the output that holds its next value
 
     power: float | None = None  # the fixed exponent to which it raises its input
     epsilon: float | None = None  # the default of a norm that ignores its input's scale, if this is scaled too
+    summands: tuple[int, ...] = ()  # a skip norm adds these up first, and may give the sum as its output SKIP_SUM
     type_attribute: str | None = None  # it sets the type of an output that no input binds
 
     is_homogeneous: bool = False  # scaling every float input by a positive number scales the output alike
@@ -149,7 +156,9 @@ _row("Shape Size", Effect.SHAPE, data=())
 _row("Neg Abs", Effect.SIGN)
 _row("Relu Max Min", Effect.BOUND)
 _row("Clip", Effect.BOUND, is_homogeneous=False)  # before opset 11 its limits are attributes
-_row("LeakyRelu", Effect.OTHER, is_homogeneous=True)
+_row("LeakyRelu", Effect.ACTIVATE, is_homogeneous=True)
+_row("Gelu FastGelu BiasGelu QuickGelu Swish HardSwish Mish Softplus", Effect.ACTIVATE)
+_row("Elu Selu Celu PRelu ThresholdedRelu", Effect.ACTIVATE)
 _row("MaxPool GlobalMaxPool ReduceMax ReduceMin", Effect.EXTREME, data=_FIRST)
 
 _row("Add Sum Mean", Effect.ADD)
@@ -176,11 +185,13 @@ _row("LogSoftmax", Effect.SOFTMAX)
 _row("LayerNormalization SimplifiedLayerNormalization RMSNormalization", Effect.NORMALIZE, epsilon=1e-5)
 _row("InstanceNormalization GroupNormalization", Effect.NORMALIZE, epsilon=1e-5)
 _row("BatchNormalization LpNormalization GroupNorm", Effect.NORMALIZE)
-_row("SkipLayerNormalization SkipSimplifiedLayerNormalization EmbedLayerNormalization", Effect.NORMALIZE)
+_row("SkipLayerNormalization", Effect.NORMALIZE, epsilon=1e-12, summands=(0, 1, 4))
+_row("SkipSimplifiedLayerNormalization", Effect.NORMALIZE, epsilon=1e-12, summands=(0, 1, 3))
+_row("EmbedLayerNormalization", Effect.NORMALIZE, tables=(2, 3, 4))
 _row("MeanVarianceNormalization", Effect.OTHER, has_narrow_intermediates=True)
 
 _row("MatMul Gemm Conv ConvTranspose", Effect.LINEAR)
-_row("Einsum DeformConv FusedMatMul FusedConv NhwcConv MatMulNBits MatMulBnb4", Effect.HEAVY)
+_row("Einsum DeformConv FusedMatMul FusedGemm FusedConv NhwcConv MatMulNBits MatMulBnb4", Effect.HEAVY)
 _row("LSTM", Effect.HEAVY, states={5: 1, 6: 2})
 _row("GRU RNN", Effect.HEAVY, states={5: 1})
 _row("Attention", Effect.HEAVY, masks=(3,), states={4: 1, 5: 2})

@@ -193,6 +193,13 @@ class Weights:
         source = Extent(path, offset, len(raw))
         self._assign(tensor, _LazyTensor(source, tensor.data_type))
 
+    def tensor_of(self, values: Array, name: str = "") -> TensorProto:
+        """A new tensor, which is on disk if it is large, as those from the model's file are."""
+        tensor = numpy_helper.from_array(values, name)
+        if len(tensor.raw_data) >= SMALLEST_ON_DISK:
+            self.spill(tensor, tensor.raw_data)
+        return tensor
+
     def change(self, tensor: TensorProto, *steps: Step) -> None:
         """Apply steps to a tensor: at once if it is in the proto, and whenever it is read if it is on disk."""
         if is_on_disk(tensor):

@@ -7,10 +7,9 @@ from typing import NamedTuple, TypeVar
 
 from autocast.analysis.patterns.activations import gated_activations
 from autocast.analysis.patterns.attention import attention_blocks
-from autocast.analysis.patterns.norms import spelled_out_norms
 from autocast.analysis.patterns.quantized import quantized_operators
 from autocast.ir.node import Node
-from autocast.ir.operators import HEAVY, OUTPUT
+from autocast.ir.operators import OUTPUT
 from autocast.policy.facts import Facts
 
 T = TypeVar("T", bound=Hashable)
@@ -19,7 +18,6 @@ T = TypeVar("T", bound=Hashable)
 class SameTypeGroup(NamedTuple):
     nodes: Sequence[Node]
     name: str  # as in "it shares a mask with ..."
-    leader: Node | None = None  # the group takes its type unless a member is pinned, but never gives it its own
 
 
 def same_type_groups(facts: Facts) -> list[SameTypeGroup]:
@@ -36,13 +34,6 @@ def same_type_groups(facts: Facts) -> list[SameTypeGroup]:
     for nodes in quantized_operators(graph):
         groups.append(SameTypeGroup([node for node in nodes if node not in facts.folded_biases], "a Q/DQ group"))
     groups += [SameTypeGroup(nodes, "a fused activation") for nodes in gated_activations(graph)]
-    for norm in spelled_out_norms(graph):
-        # ONNX Runtime fuses a LayerNorm across Casts, and the result loads only if its input has the gain's type.
-        producer = graph.real_producer(norm.centring[0].inputs[0]) if norm.is_layer_norm else None
-        if producer is None or producer.effect in HEAVY:  # the fusion is not worth a product in FP32
-            groups.append(SameTypeGroup(norm.border, "a fused norm", leader=producer))
-        else:
-            groups.append(SameTypeGroup([producer, *norm.border], "a fused norm"))
     return groups
 
 

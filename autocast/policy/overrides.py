@@ -22,14 +22,30 @@ def included(facts: Facts) -> set[Node]:
     return set(_matching(facts, facts.options.nodes_to_include, facts.options.op_types_to_include))
 
 
-def ask_custom_rule(facts: Facts) -> set[str]:
-    """The names of the nodes that the user's ``custom_rule`` keeps in FP32. It is asked once about each."""
-    rule = facts.options.custom_rule
-    if rule is None:
-        return set()
-    by_name = {node.proto.name: node.proto for node in facts.constraints if node.proto is not None}
-    # The rule gets a copy, which it is free to change.
-    return {name for name, proto in by_name.items() if rule.check(copy.deepcopy(proto))}
+class CustomRule:
+    """Asks the user's ``custom_rule`` about each node with an FP32 operand, once."""
+
+    def __init__(self, options: Options) -> None:
+        self._rule = options.custom_rule
+        self._answers: dict[tuple[str, str], bool] = {}
+
+    def exclusions(self, graph: Graph) -> set[str]:
+        """The names of the nodes that it keeps in FP32."""
+        if self._rule is None:
+            return set()
+        nodes = [node.proto for node in graph.nodes if node.proto is not None and graph.floats(node.operands)]
+        for node in nodes:
+            if (node.name, node.op_type) not in self._answers:
+                # The rule gets a copy, which it is free to change.
+                self._answers[node.name, node.op_type] = self._rule.check(copy.deepcopy(node))
+        return {node.name for node in nodes if self._answers[node.name, node.op_type]}
+
+
+def chosen_by_the_user(graph: Graph, options: Options, custom_exclusions: Container[str]) -> set[str]:
+    """The names of the nodes whose precision a flag or the custom rule sets."""
+    facts = Facts(graph, options, {}, {}, is_measured=False)
+    nodes = included(facts) | {pin.node for pin in user_pins(facts, custom_exclusions)}
+    return {node.name for node in nodes} | {node.name for node in graph.nodes if node.op in options.tensor_block_dict}
 
 
 def user_pins(facts: Facts, custom_exclusions: Container[str]) -> Iterator[Pin]:
@@ -65,8 +81,8 @@ def _matching(facts: Facts, patterns: Sequence[str], op_types: Sequence[str]) ->
     return found
 
 
-def warn_of_unmatched(graph: Graph, options: Options) -> None:
-    nodes = list(protos.all_nodes(graph.proto))
+def warn_of_unmatched(graphs: Sequence[Graph], options: Options) -> None:
+    nodes = [node for graph in graphs for node in protos.all_nodes(graph.proto)]
     for flag in ("nodes_to_exclude", "nodes_to_include"):
         for pattern in getattr(options, flag):
             if any(re.match(pattern, node.name) for node in nodes):

@@ -13,7 +13,6 @@ from autocast.calibration.statistics import Statistics
 from autocast.ir.graph import Graph
 from autocast.ir.node import Node
 from autocast.ir.operators import HEAVY, QUANTIZING, Effect
-from autocast.options import Options
 from autocast.plan import Plan
 from autocast.policy import overrides
 from autocast.policy.facts import Facts
@@ -27,13 +26,14 @@ _FEWER_BYTES = Reason(Heading.FEWER_BYTES, "with the Casts around it, 16 bits wo
 
 
 class Planner:
-    """Makes plans for one graph. ``fingerprint`` is that of the graph before its opset was raised."""
+    """Makes plans for a prepared graph. ``blank`` is the plan that holds the options, and says how it was prepared."""
 
-    def __init__(self, graph: Graph, fingerprint: str, options: Options, statistics: Statistics | None) -> None:
+    def __init__(
+        self, graph: Graph, blank: Plan, statistics: Statistics | None, custom_exclusions: Container[str] = ()
+    ) -> None:
         self.graph = graph
-        self._fingerprint = fingerprint
-        unscaled = Facts.gather(graph, options, statistics)
-        custom_exclusions = overrides.ask_custom_rule(unscaled)
+        self._blank = blank
+        unscaled = Facts.gather(graph, blank.options, statistics)
         self.facts, self._exponents = rescale_where_useful(unscaled, custom_exclusions)
 
         constraints = self.facts.constraints
@@ -45,7 +45,6 @@ class Planner:
 
         groups = same_type_groups(self.facts)
         self._group_names = {node: group.name for group in groups for node in group.nodes}
-        self._leaders = {node: group.leader for group in groups for node in group.nodes if group.leader is not None}
         self.groups = merge_groups(self.nodes, [group.nodes for group in groups])
 
     def plan(self, promoted: Mapping[Node, Reason] | None = None) -> Plan:
@@ -61,7 +60,7 @@ class Planner:
         masks = [mask.source for mask in self.facts.masks if mask.needs_clamp and self._is_rounded(mask, fp32)]
         # Unsupported nodes are always FP32, so the plan omits them.
         listed = {node.name: reasons[node] for node in self.nodes if node in fp32 and node not in self._unsupported}
-        return Plan(self._fingerprint, self.facts.options, listed, self._exponents, tuple(masks))
+        return replace(self._blank, fp32=listed, exponents=self._exponents, masks=tuple(masks))
 
     def with_fp32(self, plan: Plan, promoted: Mapping[Node, Reason]) -> Plan:
         """The plan with these nodes in FP32 too, and with the light nodes around them chosen anew."""
@@ -113,8 +112,7 @@ class Planner:
         """The nodes that are FP32 because another node of their group is."""
         reasons = {}
         for group in self.groups:
-            leaders = [self._leaders[node] for node in group if node in self._leaders]
-            causes = [node for node in (*group, *leaders) if node in pinned or node in self._unsupported]
+            causes = [node for node in group if node in pinned or node in self._unsupported]
             if not causes:
                 continue
             for node in group:
@@ -127,8 +125,7 @@ class Planner:
         """The nodes that are 16-bit whatever the Casts around them cost."""
         low: set[Node] = set()
         for group in self.groups:
-            leaders = [self._leaders[node] for node in group if node in self._leaders]
-            if any(node in self.forced or node.effect in _ALWAYS_WORTH_LOWERING for node in (*group, *leaders)):
+            if any(node in self.forced or node.effect in _ALWAYS_WORTH_LOWERING for node in group):
                 low.update(node for node in group if node not in fp32)
         return low
 

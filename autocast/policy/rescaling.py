@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from autocast.analysis.patterns.quantized import quantized_operators
@@ -18,6 +18,7 @@ from autocast.transforms.rescale import (
     is_private_constant,
     natural_exponent,
     rescale,
+    scalable_outputs,
     scaling_of,
 )
 
@@ -74,13 +75,18 @@ class _Chooser:
         self._graph = facts.graph
         self._wanted: dict[str, int] = {}  # by region
         self._scalings: dict[Node, Scaling] = {}  # of the nodes that pass a factor on
+        sharing: list[Sequence[str]] = []
         for node in self._graph.nodes:
             scaling = Scaling.NONE if node in frozen else self._scaling_of(node)
-            if scaling not in (Scaling.NONE, Scaling.NORM):
+            if scaling is Scaling.SAME:
+                sharing.append(node.operands)
+            elif scaling is Scaling.SKIP_NORM:  # to a factor, it is the Add in it
+                sharing.append([*node.inputs_at(node.operator.summands), *scalable_outputs(self._graph, node)])
+                scaling = Scaling.SAME
+            if scaling not in (Scaling.NONE, Scaling.NORM) and scalable_outputs(self._graph, node):
                 self._scalings[node] = scaling
 
-        values = [value for node in self._scalings for value in self._graph.floats(node.outputs)]
-        sharing = [node.operands for node, scaling in self._scalings.items() if scaling is Scaling.SAME]
+        values = [value for node in self._scalings for value in scalable_outputs(self._graph, node)]
         self._regions = {value: region for region in merge_groups(values, sharing) for value in region}
 
     def choose(self, overflowing: list[str]) -> dict[str, int]:
@@ -157,7 +163,7 @@ class _Chooser:
         exponents: dict[str, int] = {}
         settled: dict[str, int] = {}  # each region's exponent, which its first node decides
         for node, scaling in self._scalings.items():
-            region = self._regions[node.outputs[0]][0]
+            region = self._regions[scalable_outputs(self._graph, node)[0]][0]
             wanted = self._wanted.get(region, 0)
             if scaling is Scaling.SAME or self._folds_into_weight(node):
                 exponent = settled.setdefault(region, wanted)
@@ -166,7 +172,7 @@ class _Chooser:
                 # A region that must shrink may shrink further, if that spares a Mul here.
                 settled.setdefault(region, max(wanted, exponent) if wanted else exponent)
             if exponent:
-                exponents |= dict.fromkeys(self._graph.floats(node.outputs), exponent)
+                exponents |= dict.fromkeys(scalable_outputs(self._graph, node), exponent)
         return exponents
 
     def _inherited_exponent(self, node: Node, exponents: dict[str, int]) -> int:

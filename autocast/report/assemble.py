@@ -42,7 +42,7 @@ class Subject:
 def conversion(subject: Subject, verdict: Section, plan: Plan, applied: Applied, facts: Facts) -> Report:
     converted = applied.converted
     work = work_of_converted(converted, facts.graph, facts.shapes)
-    nodes = planned_nodes(applied, plan, _after_clamping(facts, plan), Work(applied.prepared, facts.shapes))
+    nodes = planned_nodes(applied, plan, _after_clamping(facts, plan), Work(applied.clamped, facts.shapes))
     totals = record.totals(subject.original, converted, work, plan.options.precision)
     totals["fp32_arithmetic_share"] = sum(node["work"] for node in nodes if node["fp32_arithmetic"])
     estimates = speed.speed_section(
@@ -61,9 +61,10 @@ def conversion(subject: Subject, verdict: Section, plan: Plan, applied: Applied,
         estimates,
         verdict,
         totals=totals,
-        calibration=record.calibration(subject.original, subject.statistics, facts.ranges_with_masks),
+        calibration=record.calibration(subject.original, subject.statistics, facts.graph, facts.ranges_with_masks),
         rescaling=record.rescaling(plan, applied.rescaled.weights),
         masks=list(plan.masks),
+        fuser=plan.fuser,
         reasons=reasons,
         nodes=nodes,
     )
@@ -80,9 +81,10 @@ def comparison(subject: Subject, verdict: Section, converted: Graph) -> Report:
         speed.speed_section((subject.original, subject.work), (converted, work), target),
         verdict,
         totals=record.totals(subject.original, converted, work, subject.options.precision),
-        calibration=record.calibration(subject.original, subject.statistics, ranges),
+        calibration=record.calibration(subject.original, subject.statistics, subject.original, ranges),
         rescaling=None,
         masks=[],
+        fuser=None,
         reasons=[],
         nodes=found_nodes(converted, ranges, work),
     )

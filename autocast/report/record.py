@@ -34,7 +34,8 @@ def versions() -> Section:
     }
 
 
-def calibration(graph: Graph, statistics: Statistics | None, ranges: Ranges) -> Section | None:
+def calibration(original: Graph, statistics: Statistics | None, graph: Graph, ranges: Ranges) -> Section | None:
+    """``ranges`` are those of ``graph``, which is the original as it was planned."""
     if statistics is None:
         return None
     return {
@@ -42,7 +43,7 @@ def calibration(graph: Graph, statistics: Statistics | None, ranges: Ranges) -> 
         "samples": statistics.samples,
         "random_inputs": statistics.random,
         "unobserved": [value for value in graph.floats(graph.producers) if value not in ranges],
-        "unexercised": unexercised(graph, statistics),
+        "unexercised": unexercised(original, statistics),
     }
 
 

@@ -13,6 +13,7 @@ from autocast.report.failure import Record, describe, failure
 
 _LONGEST_COMMAND = 600
 _MOST_OUTPUTS = 3
+_MUCH = 1.25  # a gain that is worth a hint
 
 
 class _Row(NamedTuple):
@@ -64,6 +65,12 @@ def _speed(record: Record) -> Iterator[_Row]:
     if estimates:
         gains = ", ".join(f"{entry['estimated_speedup']:.2f}x on {entry['runtime']}" for entry in estimates)
         yield _Row("Speed-up", f"estimated, not measured: {gains}")
+    gain = max((entry.get("gain_if_fused", 1) for entry in estimates or ()), default=1)
+    if record.get("fuser"):
+        yield _Row("Fused", f"by {record['fuser']}, so the result runs on ONNX Runtime alone")
+    elif gain >= _MUCH and record["kind"] == "conversion" and not record["options"].get("fuse"):
+        flags = "--fuse" if record["options"]["target"] in ("cuda", "webgpu") else "--target cuda --fuse"
+        yield _Row("Fusing", f"on ONNX Runtime, {flags} may gain another {gain:.1f}x by fusing attention")
     checked = record["verification"] or {}
     times = checked.get("measured_seconds")
     if times:

@@ -15,7 +15,7 @@ from pathlib import Path
 from autocast.base.errors import ProviderError, brief
 from autocast.runtime.gpus import visible_gpus
 from autocast.runtime.isolated import child_environment
-from autocast.runtime.tensorrt import Profile, ShapeRange, build_engine
+from autocast.runtime.tensorrt import EngineSettings, Profile, ShapeRange, build_engine
 
 _RTX = "tensorrt_rtx"
 # The log's format is not a promised interface, so a report does without what is not found there.
@@ -91,7 +91,7 @@ def _build_in_this_process() -> None:
     G_LOGGER.colors = False
     detailed = import_module(request["package"]).ProfilingVerbosity.DETAILED
     profile = {name: ShapeRange(*map(tuple, shapes)) for name, shapes in request["profile"].items()}
-    build_engine(Path(request["path"]), profile, request["plugins"], profiling_verbosity=detailed)
+    build_engine(Path(request["path"]), EngineSettings(profile, request["plugins"]), profiling_verbosity=detailed)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 import io
 import os
+import platform
+import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
@@ -25,12 +27,16 @@ _NAMES = {
     "dml": "DmlExecutionProvider",
     "webgpu": "WebGpuExecutionProvider",
 }
+_HAS_THE_GPU_WHEEL = sys.platform == "linux" and platform.machine() == "x86_64"  # as pyproject.toml has it
+INSTALL_CUDA = "installing the extra 'cuda' of onnx-autocast"
+if not _HAS_THE_GPU_WHEEL:
+    INSTALL_CUDA = "'pip uninstall -y onnxruntime' and then 'pip install onnxruntime-gpu[cuda,cudnn]'"
 _FIXES = {
     "cpu": "Reinstall ONNX Runtime.",
-    "cuda": "It needs an NVIDIA GPU with that number (see nvidia-smi), a driver for CUDA 13, the "
-    "onnxruntime-gpu wheel, and NVIDIA's libraries, which the extra 'cuda' of onnx-autocast installs.",
-    "trt": "It needs an NVIDIA GPU, the onnxruntime-gpu wheel, the extra 'cuda' of onnx-autocast, and "
-    "TensorRT 10's libraries on the library path.",
+    "cuda": "It needs an NVIDIA GPU with that number (see nvidia-smi), a driver for CUDA 13, and the "
+    f"onnxruntime-gpu wheel with NVIDIA's libraries, which you get by {INSTALL_CUDA}.",
+    "trt": "It needs an NVIDIA GPU, TensorRT 10's libraries on the library path, and the onnxruntime-gpu wheel "
+    f"with NVIDIA's libraries, which you get by {INSTALL_CUDA}.",
     "dml": "It needs Windows, and an ONNX Runtime 1.30 or later that you build with DirectML: the published DirectML "
     "wheels are older. webgpu runs on the same GPUs, with the extra 'webgpu' of onnx-autocast.",
     "webgpu": "It needs the extra 'webgpu' of onnx-autocast, and a Vulkan, Metal or Direct3D 12 driver.",
@@ -44,17 +50,18 @@ class Backend:
     providers: tuple[Provider, ...] = (CPU,)
     plugins: tuple[str, ...] = ()
     unoptimised: bool = False  # whether every node runs as written, so that equal graphs give equal bits
+    as_deployed: bool = False  # whether it has the default options that an application has, TF32 among them
 
     def __str__(self) -> str:
         return ", ".join(map(str, self.providers))
 
 
-def provider_options(provider: Provider, plugins: Sequence[str]) -> dict[str, str]:
+def provider_options(provider: Provider, plugins: Sequence[str], as_deployed: bool = False) -> dict[str, str]:
     """The options that ONNX Runtime is given for this provider."""
     options = {}
     if provider.kind not in ("cpu", "webgpu"):
         options["device_id"] = str(provider.device)
-    if provider.kind == "cuda":
+    if provider.kind == "cuda" and not as_deployed:
         options["use_tf32"] = "0"  # TF32 has FP16's 10-bit mantissa, and would hide the error being measured
     if provider.kind == "trt" and plugins:
         options["trt_extra_plugin_lib_paths"] = ";".join(plugins)
@@ -84,7 +91,7 @@ def create_session(model: bytes, settings: Any, backend: Backend) -> Any:
         if provider.kind == "webgpu":
             _add_webgpu(settings, provider)
         else:
-            by_name.append((_NAMES[provider.kind], provider_options(provider, backend.plugins)))
+            by_name.append((_NAMES[provider.kind], provider_options(provider, backend.plugins, backend.as_deployed)))
     providers = None if settings.has_providers() else by_name
     session = onnxruntime().InferenceSession(model, settings, providers=providers, enable_fallback=0)
     for provider in backend.providers:

@@ -10,12 +10,13 @@ from typing import Any
 
 from polygraphy.backend.onnxrt import OnnxrtRunner
 
-from autocast.base.errors import AutocastError, ModelError, NoKernelError, RunError, brief
+from autocast.base.errors import AutocastError, ModelError, NoKernelError, ProviderError, RunError, brief
 from autocast.base.log import logger
 from autocast.runtime.library import FATAL_ONLY, onnxruntime
-from autocast.runtime.providers import Backend, create_session
+from autocast.runtime.providers import INSTALL_CUDA, Backend, create_session
 
 _NO_KERNEL = re.compile(r"NOT_IMPLEMENTED|not a registered function/op|No Op registered|Provider type for")
+_NO_CUDNN = re.compile(r"cuDNN is unavailable|libcudnn\S*: cannot open|cudnn64_\d+\.dll")
 _CPP_LOCATION = re.compile(r"/onnxruntime_src/\S+:\d+ (?:.*?\)(?: const)? (?:\[with .*?\] )?)?")
 _STATUS_PREFIX = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : ")
 _MAX_THREADS = 32
@@ -85,18 +86,29 @@ def _runtime_message(error: Exception) -> str:
     return brief(Exception(text))
 
 
+def _blame_a_missing_cudnn(error: Exception) -> None:
+    """The CUDA provider loads cuDNN only when an operator needs it, long after the provider has been tried."""
+    if _NO_CUDNN.search(str(error)):
+        raise ProviderError(f"The CUDA provider cannot load cuDNN 9, which you get by {INSTALL_CUDA}.") from error
+
+
 def _create(model: bytes, settings: Any, backend: Backend) -> Any:
     try:
         return create_session(model, settings, backend)
     except (AutocastError, MemoryError):
         raise
     except Exception as error:  # ONNX Runtime's errors share no base class
+        _blame_a_missing_cudnn(error)
         error_type = NoKernelError if _NO_KERNEL.search(str(error)) else ModelError
         raise error_type(f"ONNX Runtime cannot load the model: {_runtime_message(error)}.") from error
 
 
 def _load(model: bytes, folder: Path | None, backend: Backend, tuning: Tuning) -> Any:
     """An ``InferenceSession``. A model that fails to load with optimisation is tried again without."""
+    if backend.as_deployed:
+        settings = _default_settings(folder, optimise=True)
+        settings.enable_mem_pattern = all(provider.kind != "dml" for provider in backend.providers)  # which forbids it
+        return _create(model, settings, backend)
     try:
         return _create(model, _settings(folder, tuning), backend)
     except ModelError as error:
@@ -117,6 +129,7 @@ def _infer(runner: _Runner, feed: dict[str, Any]) -> dict[str, Any]:
     try:
         outputs: dict[str, Any] = runner.infer(feed, check_inputs=False)
     except Exception as error:
+        _blame_a_missing_cudnn(error)
         raise RunError(_runtime_message(error)) from error
     return outputs
 

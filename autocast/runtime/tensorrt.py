@@ -27,32 +27,57 @@ class ShapeRange(NamedTuple):
 Profile = Mapping[str, ShapeRange]
 
 
+class EngineSettings(NamedTuple):
+    profile: Profile
+    plugins: Sequence[str]
+    device: int = 0
+    tf32: bool = False
+
+
 def require_tensorrt() -> None:
     if find_spec("tensorrt") is None:
-        raise ProviderError("--verify_on trt needs an NVIDIA GPU and TensorRT's Python package, 'tensorrt'.")
+        raise ProviderError(
+            "--verify_on trt needs an NVIDIA GPU and TensorRT's own package: run 'pip install tensorrt'. "
+            "The extra 'tensorrt' installs tensorrt-rtx, which serves only --check_build."
+        )
 
 
-def build_engine(path: Path, profile: Profile, plugins: Sequence[str], **settings: Any) -> Any:
-    """A serialised engine. ``settings`` go to Polygraphy's ``CreateConfig``."""
+def select_device(number: int) -> None:
+    """Make this thread's engines use that GPU."""
+    from polygraphy import cuda
+
+    try:
+        status = cuda.wrapper().handle.cudaSetDevice(number)
+    except Exception as error:  # Polygraphy's own, or the loader's
+        raise ProviderError(f"--verify_on trt: CUDA's runtime library does not load: {brief(error)}.") from error
+    if status:
+        raise ProviderError(f"--verify_on trt:{number}: there is no such GPU (CUDA error {status}). See nvidia-smi.")
+
+
+def build_engine(path: Path, settings: EngineSettings, **config: Any) -> Any:
+    """A serialised engine. ``config`` goes to Polygraphy's ``CreateConfig``."""
     from polygraphy.backend import trt
 
-    load_plugins(plugins)
+    load_plugins(settings.plugins)
     shapes = trt.Profile()
-    for name, shape_range in profile.items():
+    for name, shape_range in settings.profile.items():
         shapes.add(name, *shape_range)
     network = trt.NetworkFromOnnxPath(str(path), strongly_typed=True)
-    return trt.engine_bytes_from_network(network, config=trt.CreateConfig(tf32=False, profiles=[shapes], **settings))
+    return trt.engine_bytes_from_network(
+        network, config=trt.CreateConfig(tf32=settings.tf32, profiles=[shapes], **config)
+    )
 
 
 class Engine:
-    """An engine that takes the shapes in ``profile``."""
+    """An engine that takes the shapes in its profile."""
 
-    def __init__(self, path: Path, profile: Profile, plugins: Sequence[str]) -> None:
+    def __init__(self, path: Path, settings: EngineSettings) -> None:
         from polygraphy.backend import trt
 
         try:
             with redirect_stdout(sys.stderr):  # Polygraphy logs to stdout
-                self._runner = trt.TrtRunner(trt.EngineFromBytes(build_engine(path, profile, plugins)))
+                select_device(settings.device)
+                self._runner = trt.TrtRunner(trt.EngineFromBytes(build_engine(path, settings)))
                 self._runner.activate()
         except ProviderError:
             raise

@@ -20,6 +20,7 @@ from autocast.plan import Plan
 from autocast.policy.facts import Facts
 from autocast.policy.planner import Planner
 from autocast.transforms.apply import apply
+from autocast.transforms.spell_out import spell_out
 from autocast.verify.verifier import Verifier
 
 Trial = Callable[[Collection[Node]], float]
@@ -46,7 +47,7 @@ def switched_trials(planner: Planner, plan: Plan, verifier: Verifier, feeds: Seq
     always_rounded = [edge for node in facts.constraints for edge in _rounded_edges(facts, node, Constraint.LOW)]
     edges = dict.fromkeys(itertools.chain(always_rounded, *edges_of.values()))
     model = SwitchedModel(emulate(facts.graph), edges, plan.masks, facts.options.precision)
-    graph, replays = verifier.replaying(model.graph)
+    graph, replays = verifier.replaying(spell_out(model.graph))
     with on_runtime(graph.proto, graph.weights, verifier.reference.backend, len(feeds)) as loaded:
 
         def trial(low_nodes: Collection[Node]) -> float:

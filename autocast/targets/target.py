@@ -114,12 +114,12 @@ class Target:
                 return runtime.title
         return None
 
-    def loses_kernel(self, op: str, old_opset: int, new_opset: int) -> bool:
-        """Whether raising the opset leaves the operator without an FP32 kernel that it had."""
-        return any(
-            runtime.has_kernel(op, "fp32", old_opset) and not runtime.has_kernel(op, "fp32", new_opset)
-            for runtime in (*self.runtimes, runtime_named(_CPU))
-        )
+    def losing_kernel(self, op: str, old_opset: int, new_opset: int) -> str | None:
+        """The title of a runtime on which raising the opset leaves the operator without an FP32 kernel that it had."""
+        for runtime in (*self.runtimes, runtime_named(_CPU)):
+            if runtime.has_kernel(op, "fp32", old_opset) and not runtime.has_kernel(op, "fp32", new_opset):
+                return runtime.title
+        return None
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Carries out a plan: rescale, clamp the masks, insert Casts."""
+"""Carries out a plan: rescale, clamp the masks, insert Casts, spell out the stand-ins."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from autocast.transforms.fold_biases import fold_integer_biases
 from autocast.transforms.fp32_arithmetic import with_fp32_arithmetic
 from autocast.transforms.insert_casts import insert_casts
 from autocast.transforms.rescale import Rescaled, rescale
+from autocast.transforms.spell_out import spell_out
 from autocast.transforms.workarounds.protect_biases import protect_biases
 from autocast.transforms.workarounds.recurrent import separate_casts_from_recurrences
 from autocast.transforms.workarounds.redundant_casts import without_redundant_casts
@@ -27,13 +28,13 @@ class Applied:
     """The converted graph, and the steps on the way to it."""
 
     rescaled: Rescaled
-    prepared: Graph  # still FP32, and with every node that the plan speaks of
-    constraints: NodeConstraints  # of the prepared graph
+    clamped: Graph  # still FP32, and with every node that the plan speaks of
+    constraints: NodeConstraints  # of that graph
     converted: Graph
 
 
 def apply(graph: Graph, plan: Plan) -> Applied:
-    """Convert a graph that already has the plan's opset."""
+    """Convert a graph that was prepared for the plan."""
     options = plan.options
     _require_names(plan, "rescaled", plan.exponents, set(graph.floats(graph.producers)), "FP32 activation")
     rescaled = rescale(graph, plan.exponents)
@@ -45,18 +46,18 @@ def apply(graph: Graph, plan: Plan) -> Applied:
     _require_names(plan, "fp32", plan.fp32, graph.by_name, "node")
     heavy = [node.name for node in graph.nodes if node.effect in HEAVY or node.effect in TOTALLING]
     _require_names(plan, "fp32_arithmetic", plan.fp32_arithmetic, heavy, "product or sum")
-    prepared = clamp_masks(graph, plan.masks, options.precision.mask_limit)
+    clamped = clamp_masks(graph, plan.masks, options.precision.mask_limit)
 
     target = target_named(options.target)
-    constraints = type_constraints(prepared, options, target)
-    converted = insert_casts(prepared, constraints, plan.fp32, options)
+    constraints = type_constraints(clamped, options, target)
+    converted = insert_casts(clamped, constraints, plan.fp32, options)
     converted = fold_integer_biases(converted, options.precision.onnx_type)
     converted = without_redundant_casts(converted, options.precision.onnx_type)
     converted = protect_biases(converted)
     converted = with_fp32_arithmetic(converted, plan.fp32_arithmetic, options.precision)
     if target.includes_tensorrt:
         converted = separate_casts_from_recurrences(converted)
-    return Applied(rescaled, prepared, constraints, block_broken_fusions(converted))
+    return Applied(rescaled, clamped, constraints, block_broken_fusions(spell_out(converted)))
 
 
 def _require_names(plan: Plan, key: str, names: Iterable[str], known: Collection[str], noun: str) -> None:

@@ -28,7 +28,5 @@ def fold_integer_biases(graph: Graph, low_type: int) -> Graph:
     editor = Editor(graph)
     for cast, values in folded.values():
         editor.replace(cast, "Constant", [], value=numpy_helper.from_array(values.astype(numpy_type(low_type))))
-    operands = {value for node in folded for value in node.operands}
-    unused = {value for value in operands if value in graph.constants and folded.keys() >= {*graph.consumers(value)}}
-    editor.remove(folded, unused)
+    editor.remove_unread()
     return editor.to_graph()

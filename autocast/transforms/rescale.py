@@ -20,7 +20,7 @@ from autocast.ir import protos
 from autocast.ir.editor import Editor
 from autocast.ir.graph import Graph
 from autocast.ir.node import Node
-from autocast.ir.operators import BIAS, DIVISOR, OUTPUT, SCALING, Effect
+from autocast.ir.operators import BIAS, DIVISOR, OUTPUT, SCALING, SKIP_SUM, Effect
 from autocast.ir.weights import MAX_ELEMENTS_TO_COPY, Scale
 
 
@@ -31,6 +31,7 @@ class Scaling(Enum):
     PRODUCT = auto()  # the factors of the first two inputs multiply, or for Div divide
     POWER = auto()
     NORM = auto()  # the factor vanishes
+    SKIP_NORM = auto()  # the summands share a factor, which their sum keeps and the norm drops
     NONE = auto()  # the node needs its true inputs
 
 
@@ -62,12 +63,17 @@ def scaling_of(graph: Graph, node: Node) -> Scaling:
         return Scaling.POWER
     if node.effect is Effect.LINEAR or node.effect in SCALING:
         return Scaling.PRODUCT
-    if node.operator.epsilon is not None and not any(node.outputs[1:]):
-        return Scaling.NORM
+    if node.operator.epsilon is not None and not any(map(graph.uses, node.outputs[1:SKIP_SUM])):  # its statistics
+        return Scaling.SKIP_NORM if node.operator.summands else Scaling.NORM
     has_fixed_fill = node.attribute("value")  # as an old Pad may
     if node.operator.is_homogeneous and not has_fixed_fill:
         return Scaling.SAME
     return Scaling.NONE
+
+
+def scalable_outputs(graph: Graph, node: Node) -> list[str]:
+    """The outputs that can hold a factor. A skip norm's is only its sum."""
+    return graph.floats(node.outputs[SKIP_SUM:] if node.operator.summands else node.outputs)
 
 
 def is_private_constant(graph: Graph, value: str) -> bool:
@@ -106,7 +112,8 @@ def _scales(graph: Graph, node: Node, exponents: Mapping[str, int]) -> _Scales:
     positions = [position for position, value in enumerate(node.inputs) if graph.types.get(value) == FLOAT]
     current = {position: exponents.get(node.inputs[position], 0) for position in positions}
     unscaled = dict.fromkeys(positions, 0)
-    target = exponents.get(node.outputs[0], 0) if node.outputs else 0
+    outputs = scalable_outputs(graph, node)
+    target = exponents.get(outputs[0], 0) if outputs else 0
     if node.effect is Effect.SHAPE or not (target or any(current.values())):
         return _Scales(current, 0)
 
@@ -115,6 +122,9 @@ def _scales(graph: Graph, node: Node, exponents: Mapping[str, int]) -> _Scales:
         return _Scales(unscaled, 0)
     if scaling is Scaling.SAME:
         return _Scales(dict.fromkeys(positions, target), target)
+    if scaling is Scaling.SKIP_NORM:
+        shared = target if outputs else max(current[0], current[1])
+        return _Scales(unscaled | {place: shared for place in node.operator.summands if place in current}, shared)
     if scaling is Scaling.NORM:
         return _Scales(unscaled | {0: current[0]}, 0)
 
@@ -155,7 +165,7 @@ class _Rescaler:
         # Loops read values that are made later, so all outputs are named before any input is connected.
         for node in graph.nodes:
             for value in graph.floats(node.outputs):
-                self._name_output(value, scales[node].output)
+                self._name_output(value, scales[node].output if value in scalable_outputs(graph, node) else 0)
         for node in graph.nodes:
             if node.op == OUTPUT or node.effect is Effect.SHAPE:
                 continue

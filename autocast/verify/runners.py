@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from autocast.analysis.dependence import shape_inputs
@@ -15,7 +15,7 @@ from autocast.ir.graph import Graph
 from autocast.ir.running.sessions import LoadedModel, on_runtime, on_tensorrt
 from autocast.options import Options
 from autocast.runtime.providers import Backend, plugin_paths, select
-from autocast.runtime.tensorrt import require_tensorrt
+from autocast.runtime.tensorrt import EngineSettings, require_tensorrt
 from autocast.targets.target import Arithmetic, target_named
 from autocast.transforms.interface import with_fp32_interface
 
@@ -57,7 +57,7 @@ class Emulator:
 
 @dataclass(frozen=True)
 class Device:
-    """Runs the real model on one of ONNX Runtime's providers."""
+    """Runs the real model on one of ONNX Runtime's providers, with the options that an application has."""
 
     backend: Backend
     arithmetic: None = None
@@ -75,6 +75,7 @@ class TensorRT:
     """Runs the real model as a TensorRT engine."""
 
     name: str
+    device: int
     plugins: tuple[str, ...]
     arithmetic: None = None
 
@@ -83,7 +84,9 @@ class TensorRT:
         for feed in workload.feeds:
             tally.add(feed)
         shapes = profile(graph, tally.result())
-        return on_tensorrt(with_fp32_interface(graph).proto, graph.weights, shapes, self.plugins)
+        # A result is built as its printed command says. An FP32 model gets TF32, as it does from trtexec.
+        settings = EngineSettings(shapes, self.plugins, self.device, tf32=not graph.has_low_tensors)
+        return on_tensorrt(with_fp32_interface(graph).proto, graph.weights, settings)
 
 
 def choose_runner(options: Options) -> Runner:
@@ -92,6 +95,6 @@ def choose_runner(options: Options) -> Runner:
     if device is None:
         return Emulator(target_named(options.target).arithmetic, options.seed)
     if device.kind != "trt":
-        return Device(select([device]))
+        return Device(replace(select([device]), as_deployed=True))
     require_tensorrt()
-    return TensorRT(str(device), plugin_paths(options.trt_plugins))
+    return TensorRT(str(device), device.device, plugin_paths(options.trt_plugins))

@@ -61,7 +61,7 @@ class Verifier:
         return other
 
     def verify(self, converted: Graph) -> Verdict:
-        verdict = self._run_all_feeds(converted)
+        verdict = self.verify_once(converted)
         if verdict.passed or verdict.run_failure or self._has_measured_drift:
             return verdict
         # Quantized models and vocoders amplify even FP32's last digit, which must not be blamed on 16 bits.
@@ -75,7 +75,7 @@ class Verifier:
         )
         self.reference.disable_optimisations()
         self.baseline = Baseline(self.reference, self.indices)
-        return self._run_all_feeds(converted)
+        return self.verify_once(converted)
 
     def with_load_check(self, converted: Graph, verdict: Verdict, as_written: bool = False) -> Verdict:
         """The verdict, once the real model has also been loaded with default options and has run a feed."""
@@ -87,7 +87,7 @@ class Verifier:
     def run_failure(self, converted: Graph, failed: Verdict) -> str | None:
         """The runtime's own words, if the model fails to load or to run as the model of that verdict did."""
         if not failed.outputs:  # it did not get through the feeds
-            verdict = self._on(failed.worst_feeds(1))._run_all_feeds(converted)
+            verdict = self._on(failed.worst_feeds(1)).verify_once(converted)
             if verdict.run_failure:
                 return verdict.run_failure
         return self._load_check(converted).failure
@@ -99,10 +99,10 @@ class Verifier:
             return None
         if not any(node.effect is Effect.LINEAR and converted.float_type(node) == FLOAT16 for node in converted.nodes):
             return None
-        narrow = self._on(self.indices[:: math.ceil(len(self.indices) / _FEEDS_FOR_AN_ESTIMATE)])
+        narrow = self.on_some(_FEEDS_FOR_AN_ESTIMATE)
         narrow.runner = Emulator(replace(arithmetic, terms_per_rounding=1), self.reference.seed)
         narrow._is_brief = True
-        verdict = narrow._run_all_feeds(converted)
+        verdict = narrow.verify_once(converted)
         return None if verdict.run_failure else verdict.needed_tolerance
 
     def replaying(self, graph: Graph) -> Replaying:
@@ -144,6 +144,10 @@ class Verifier:
                 step()
         return judge.verdict()
 
+    def on_some(self, count: int) -> Verifier:
+        """A verifier for so many of the feeds, evenly spread."""
+        return self._on(self.indices[:: math.ceil(len(self.indices) / count)])
+
     def _on(self, indices: Sequence[int]) -> Verifier:
         other = copy.copy(self)
         other.indices = indices
@@ -157,7 +161,8 @@ class Verifier:
         optimiser = OptimiserCheck(self.reference, self.baseline, self.criteria, index)
         return replace(check, failure=optimiser.failure(converted, check.outputs))
 
-    def _run_all_feeds(self, converted: Graph) -> Verdict:
+    def verify_once(self, converted: Graph) -> Verdict:
+        """The verdict, with no second look at whether the original is to blame for a failure."""
         graph, replays = self.replaying(converted)
         try:
             with self.load(graph, replays) as loaded, progress("Verifying", len(self.indices), "feed") as step:

@@ -18,8 +18,6 @@ from tests.support.models import low_nodes, reasons
 NOT_PROTECTIONS = ("fewer bytes", "interface", "cannot be low")
 FROM_CASES = [
     "epsilon_guards_zero_row",
-    "rms_norm_overflow",
-    "rms_norm_underflow",
     "variance_by_subtraction",
     "long_sum_overflow",
     "tiny_weights",
@@ -35,7 +33,7 @@ BODIES = {
     "softplus": "e = Exp (h)  a = Add (e, one)  y = Log (a)",
     "log_of_sigmoid": "p = Sigmoid (h)  q = Sub (one, p)  y = Log (q)",
     "guarded_sum": "r = Relu (h)  g = Add (r, tiny)  d = ReduceSum (g, last)  y = Div (g, d)",
-    "inverse_root": "p = Mul (h, h)  m = ReduceMean (p, last)  g = Add (m, tiny)  r = Sqrt (g)  i = Div (one, r)  y = Mul (h, i)",
+    "inverse_root": "p = Mul (h, h)  m = ReduceSum (p, last)  g = Add (m, tiny)  r = Sqrt (g)  i = Div (one, r)  y = Mul (h, i)",
     "cubic_mean": "r = Relu (h)  c = Pow (r, three)  m = ReduceMean (c, last)  y = Pow (m, third)",
     "standardized": "c = Sub (x, offset)  n = Div (c, tiny)  y = Add (n, h)",
 }

@@ -30,8 +30,6 @@ def test_a_lookup_goes_low_to_halve_its_table():
 FUSED = {
     "LayerNormalization": """m = ReduceMean (h, last)  z = Sub (h, m)  p = Pow (z, two)  v = ReduceMean (p, last)
         g = Add (v, eps)  r = Sqrt (g)  n = Div (z, r)  s = Mul (n, gain)  t = Add (s, gain)""",
-    "SimplifiedLayerNormalization": """p = Pow (h, two)  v = ReduceMean (p, last)  g = Add (v, eps)  r = Sqrt (g)
-        n = Div (h, r)  t = Mul (n, gain)""",
     "Gelu": "d = Div (h, root)  e = Erf (d)  a = Add (e, one)  m = Mul (h, a)  t = Mul (m, half)",
     "FastGelu": """k = Mul (h, half)  p = Pow (h, three)  q = Mul (p, c)  r = Add (h, q)  s = Mul (r, c2)  u = Tanh (s)
         a = Add (u, one)  t = Mul (k, a)""",
@@ -66,13 +64,6 @@ def test_onnx_runtime_still_fuses_what_it_fused_in_the_original(kind, exclude, t
         left = optimised_nodes(model, tmp_path)
         assert any(name.startswith(("before", "after")) for name in left)
         assert not left & {"make_p", "make_n", "make_d", "make_e"}
-
-
-@pytest.mark.parametrize("exclude", NEIGHBOURS_IN_FP32)
-@pytest.mark.parametrize(("kind", "may_cast"), [("SimplifiedLayerNormalization", "hnt"), ("FastGelu", "ht")])
-def test_no_cast_splits_what_only_a_gpu_provider_fuses_in_fp16(kind, may_cast, exclude):
-    _, converted = around(kind, exclude)
-    assert {node.input[0] for node in converted.graph.node if node.op_type == "Cast"} <= {"x", "w", "y_fp32", *may_cast}
 
 
 @pytest.mark.parametrize("kind", FUSED)

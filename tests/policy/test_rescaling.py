@@ -26,7 +26,7 @@ def test_rescaling_is_exact_in_fp32(norm):
     graph, plan = load_graph(model), autocast.convert(model, IDS, tolerance=1).plan
     assert plan.to_dict()["rescaled"]
     np.testing.assert_array_equal(
-        run(to_proto(apply(graph, plan).prepared.proto, graph.weights), feed), run(model, feed)
+        run(to_proto(apply(graph, plan).clamped.proto, graph.weights), feed), run(model, feed)
     )
 
 

@@ -11,7 +11,7 @@ import onnx
 import pytest
 
 import autocast
-from tests.support.models import SAMPLE, SAMPLE_DATA, dense, rows
+from tests.support.models import SAMPLE, SAMPLE_DATA, STORED, dense, rows
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 pytestmark = [pytest.mark.browser, pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH")]
@@ -22,6 +22,10 @@ const names = () => [...document.querySelectorAll("#nodes td.name")].map((cell) 
 const enter = (id, value, event) => { byId(id).value = value; byId(id).dispatchEvent(new Event(event)); return names(); };
 const painted = (id) => byId(id).getContext("2d").getImageData(0, 0, 600, 140).data.filter(Boolean).length;
 """
+
+
+def with_its_norm_apart():
+    return autocast.convert(SAMPLE, SAMPLE_DATA, plan=STORED / "plan-2.json")
 
 
 def evaluate(report, folder, expression):
@@ -47,7 +51,7 @@ def evaluate(report, folder, expression):
 def test_the_page_shows_the_verdict_and_plots_and_its_table_can_be_searched_and_filtered(tmp_path):
     steps = "text('headline'), painted('ranges'), painted('errors'), enter('search', 'gemm', 'input')"
     steps += ", enter('search', '', 'input').length, enter('filter', 'FP32: variance', 'change').length"
-    headline, ranges, errors, *tables = evaluate(autocast.convert(SAMPLE, SAMPLE_DATA).report, tmp_path, f"[{steps}]")
+    headline, ranges, errors, *tables = evaluate(with_its_norm_apart().report, tmp_path, f"[{steps}]")
     assert headline.startswith("Passed: error") and min(ranges, errors) > 1000
     assert tables == [["dense_0", "dense_1", "dense_2"], 14, 5]
 
@@ -75,9 +79,7 @@ def test_a_failed_comparison_says_where_it_breaks(tmp_path):
 
 
 def test_the_page_leads_with_the_estimate_and_prices_each_reason(tmp_path):
-    figures, reasons = evaluate(
-        autocast.convert(SAMPLE, SAMPLE_DATA).report, tmp_path, "[text('figures'), text('reasons')]"
-    )
+    figures, reasons = evaluate(with_its_norm_apart().report, tmp_path, "[text('figures'), text('reasons')]")
     assert figures.startswith("Estimated speed-up") and re.search(r"variance5\d+\.\d%.*--nodes_to_include", reasons)
 
 

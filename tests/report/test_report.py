@@ -7,11 +7,11 @@ import pytest
 import autocast
 from tests.cases.kit import Draw
 from tests.support.graphs import PADDED, masked
-from tests.support.models import SAMPLE, SAMPLE_DATA, parse
+from tests.support.models import SAMPLE, SAMPLE_DATA, STORED, parse
 
 
 def test_a_report_records_the_verdict_and_each_node():
-    record = autocast.convert(SAMPLE, SAMPLE_DATA).report.to_dict()
+    record = autocast.convert(SAMPLE, SAMPLE_DATA, plan=STORED / "plan-2.json").report.to_dict()
     (output,) = record["verification"]["outputs"]
     assert output["worst_sample"] == f"{SAMPLE_DATA}, sample {output['worst_feed']}"
     assert output["top1_agreement"] == 1 and 0.9999 < output["cosine_similarity"] <= 1

@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from autocast.flows.measure import Request, run_original
 from autocast.options import Options
+from autocast.plan import Plan
 from autocast.policy.planner import Planner
 from autocast.search.trials import plan_with_only, switched_trials
 from autocast.transforms.apply import apply
@@ -28,7 +29,7 @@ def test_a_trial_has_the_error_of_the_conversion_that_it_stands_for(name, low, c
     model, data = example(name)
     graph, options = load_graph(model), Options.of(low_precision_type=low, target="tensorrt")
     evidence = run_original(Request(graph, options, "original", "converted", data), Criteria.of(options, graph))
-    planner, verifier = Planner(graph, graph.fingerprint, options, evidence.statistics), evidence.verifier
+    planner, verifier = Planner(graph, Plan(graph.fingerprint, options, {}), evidence.statistics), evidence.verifier
     plan = planner.plan()
     groups = [group for group in planner.groups if choices.random() < 0.7]
     low_nodes = {node for group in groups for node in group} & set(planner.low_nodes(plan))

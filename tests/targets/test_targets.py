@@ -45,7 +45,7 @@ def test_the_opset_rises_where_bf16_needs_it_and_nothing_is_lost():
 def test_the_opset_stays_where_an_operator_would_lose_its_kernel(caplog):
     result = autocast.convert(cnn("MaxPool"), IMAGES, low_precision_type="bf16")
     assert opset_of(result) == 17 and "conv" in reasons(result)
-    assert "'MaxPool' would have no kernel. Pass --opset 22" in caplog.text
+    assert "'MaxPool' would have no kernel on ONNX Runtime's CUDA provider" in caplog.text
     for options in ({"opset": 22}, {"target": "tensorrt"}):
         assert "conv" in low_nodes(autocast.convert(cnn("MaxPool"), IMAGES, low_precision_type="bf16", **options))
 

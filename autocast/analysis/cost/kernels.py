@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from autocast.analysis.cost.fusions import optimiser_fusions
 from autocast.analysis.dependence import reads_values
-from autocast.analysis.numerics.divisors import Divisors
-from autocast.analysis.patterns.activations import gated_activations
 from autocast.analysis.patterns.attention import attention_blocks
-from autocast.analysis.patterns.norms import spelled_out_norms
 from autocast.ir.dataflow import downstream, once_per_graph, outputs_of, unlabelled
 from autocast.ir.graph import Graph
 from autocast.ir.node import Node
@@ -17,6 +15,7 @@ from autocast.ir.operators import ADDING, HEAVY, QUANTIZING, SCALING, Effect
 
 # What a compiler folds into the kernel of the MatMul or the Conv before it.
 _EPILOGUE = ADDING | SCALING | QUANTIZING | {Effect.CAST, Effect.BOUND, Effect.SIGN, Effect.SATURATE, Effect.POWER}
+_EPILOGUE |= {Effect.ACTIVATE}
 
 
 @dataclass(eq=False)
@@ -30,22 +29,14 @@ class Kernel:
         return self.nodes[0].effect in HEAVY
 
 
-@once_per_graph
-def separate_kernels(graph: Graph) -> list[Kernel]:
-    """ONNX Runtime's way: a kernel for each node, Casts too, but one for a spelled-out norm or activation."""
-    divisors = Divisors(graph)
-    variances = divisors.variances()
-    fused = {*variances, *divisors.paths_to_division(dict.fromkeys(variances.values()))}
-    fused.update(*gated_activations(graph), *(norm.border for norm in spelled_out_norms(graph)))
-
-    casts = [node for node in graph.nodes if node.effect is Effect.CAST]
-    fused.update([cast for cast in casts if fused.issuperset(graph.consumers(cast.outputs[0]))])
-
+def separate_kernels(graph: Graph, fused_attention: Iterable[Sequence[Node]] = ()) -> Sequence[Kernel]:
+    """ONNX Runtime's way: a kernel for each node, Casts too, but for what its optimiser fuses."""
+    group_of = {node: group for group in (*optimiser_fusions(graph), *fused_attention) for node in group}
     grouping = _Grouping(graph)
+    kernels: dict[Node, Kernel] = {}  # by a group's first node
     for node in grouping.launched:
-        previous = grouping.latest_kernel_before(node)
-        continues = previous is not None and node in fused and previous.nodes[0] in fused
-        grouping.put(node, previous if continues else None)
+        first = group_of[node][0] if node in group_of else node
+        kernels[first] = grouping.put(node, kernels.get(first))
     return grouping.finish()
 
 

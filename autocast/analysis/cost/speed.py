@@ -11,7 +11,7 @@ from functools import cache
 
 from autocast.analysis.cost.kernels import Kernel, compiled_kernels, separate_kernels
 from autocast.analysis.cost.work import Work
-from autocast.analysis.patterns.attention import attention_blocks
+from autocast.analysis.patterns.attention import attention_blocks, with_projections
 from autocast.base.precision import FLOAT, LOW_TYPES
 from autocast.ir.graph import Graph
 from autocast.ir.node import Node
@@ -29,7 +29,10 @@ class Estimate:
     activation_bytes: float  # written in one run
 
 
-def estimate(graph: Graph, work: Work, rates: Rates, with_fp32_arithmetic: Container[str] = ()) -> Estimate:
+def estimate(
+    graph: Graph, work: Work, rates: Rates, with_fp32_arithmetic: Container[str] = (), as_if_fused: bool = False
+) -> Estimate:
+    """With ``as_if_fused``, each attention block and the reshaping around it is one kernel, as after ``--fuse``."""
     if rates.compiles:
         # Casts around a product, with 16-bit weights, compile to a 16-bit kernel.
         low = {node for node in graph.nodes if graph.float_type(node) in LOW_TYPES or node.name in with_fp32_arithmetic}
@@ -37,7 +40,8 @@ def estimate(graph: Graph, work: Work, rates: Rates, with_fp32_arithmetic: Conta
         kernels = compiled_kernels(graph, blocks)
     else:
         low = {node for node in graph.nodes if graph.float_type(node) in LOW_TYPES}
-        kernels = separate_kernels(graph)
+        blocks = [with_projections(graph, block) for block in attention_blocks(graph)] if as_if_fused else []
+        kernels = separate_kernels(graph, blocks)
 
     seconds = written = 0.0
     for kernel in kernels:
@@ -65,6 +69,7 @@ def _traffic(graph: Graph, work: Work, kernel: Kernel, is_low_product: bool) -> 
 
     largest_output = max(map(work.elements, kernel.writes), default=0)
     tables = {node.inputs[0] for node in kernel.nodes if node.effect is Effect.SELECT}
+    tables.update(value for node in kernel.nodes for value in node.inputs_at(node.operator.tables))
     read = 0.0
     for value in kernel.reads:
         elements = work.elements(value)

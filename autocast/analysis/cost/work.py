@@ -13,6 +13,7 @@ from autocast.ir.operators import HEAVY, WEIGHT, Effect
 
 _GUESSED_CHANNELS = 64  # for a tensor of which not even the rank is known
 _MOST_UPSAMPLING = 1e6
+_ATTENTION = ("Attention", "MultiHeadAttention", "GroupQueryAttention")
 
 Sizes = Sequence[int | None]  # None for a size that is not known
 
@@ -53,6 +54,8 @@ class Work:
         return self._multiply_adds[node]
 
     def _count_multiply_adds(self, node: Node) -> float:
+        if node.op in _ATTENTION and self.known_shape(node.outputs[0]):
+            return self._multiply_adds_of_attention(node)
         is_transposed = node.op == "ConvTranspose"  # its work goes by its input, and not by its result
         counted = node.inputs[0] if is_transposed else next(filter(None, node.outputs), "")
         weight = self.known_shape(node.input(WEIGHT) or node.inputs[0])
@@ -61,6 +64,14 @@ class Work:
         if is_transposed:
             return self.elements(counted) * math.prod((weight or ())[1:])
         return self.elements(counted) * (self.depth(node) or 1)
+
+    def _multiply_adds_of_attention(self, node: Node) -> float:
+        """Scores and their weighted sum. Where the second input is a matrix, the node also holds the projections."""
+        result, second = self._sizes(node.outputs[0]), self._sizes(node.input(1))
+        has_projections = len(second) == 2
+        keys = _at(result if has_projections or not second else second, -2) or 1
+        projections = self.elements(node.inputs[0]) * (second[-1] or 1) if has_projections else 0
+        return 2 * self.elements(node.outputs[0]) * keys + projections
 
     @cached_property
     def total(self) -> float:
@@ -92,7 +103,7 @@ class Work:
         match node.op:
             case "MatMul" | "FusedMatMul" | "MatMulNBits" | "MatMulBnb4":
                 return [node.attribute("K") or _at(first, -1) or _at(second, -2)]
-            case "Gemm":
+            case "Gemm" | "FusedGemm":
                 return [_at(first, -1 - node.attribute("transA", 0)) or _at(second, node.attribute("transB", 0))]
             case "Conv" | "FusedConv" | "NhwcConv" | "DeformConv":
                 return second[1:] or [None]

@@ -30,7 +30,7 @@ from autocast.ir.operators import ADDING, BIAS, DIVISOR, HEAVY, NUMERATOR, PASSI
 
 _MOST_FACTORS = 3  # of a product, that are taken to be large at once
 _AFTER_A_NORM = 2  # a norm fixes the size of a row, but not how that is spread over its elements
-_LINEAR = PASSING | ADDING | TOTALLING | {Effect.BOUND, Effect.SIGN, Effect.EXTREME}
+_LINEAR = PASSING | ADDING | TOTALLING | {Effect.BOUND, Effect.SIGN, Effect.EXTREME, Effect.ACTIVATE}
 _IN_A_CACHE = PASSING | ADDING | {Effect.MULTIPLY}
 
 

@@ -16,6 +16,7 @@ from autocast.ir.operators import ADDING, DIVISOR, HEAVY, NUMERATOR, PASSING, TO
 HEADROOM = 4  # inputs may be this many times larger than any in the calibration data
 _SATURATED = 20  # Tanh, Sigmoid and Erf are flat beyond this
 _HIGHEST_POWER = 16
+_KEEPING_MAGNITUDE = PASSING | ADDING | {Effect.MULTIPLY, Effect.SIGN, Effect.ACTIVATE}
 
 
 def grows_with(node: Node, position: int) -> bool:
@@ -25,7 +26,7 @@ def grows_with(node: Node, position: int) -> bool:
     if node.effect is Effect.BOUND:
         has_upper_limit = node.op == "Min" or (node.op == "Clip" and (node.input(2) or node.attribute("max")))
         return not has_upper_limit
-    keeps_magnitude = node.effect in PASSING or node.effect in ADDING or node.effect in (Effect.MULTIPLY, Effect.SIGN)
+    keeps_magnitude = node.effect in _KEEPING_MAGNITUDE
     return keeps_magnitude and node.operator.reads_data_at(position)
 
 

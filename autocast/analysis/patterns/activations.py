@@ -2,15 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
+
+import numpy as np
 
 from autocast.ir.dataflow import Direction, once_per_graph, solve
 from autocast.ir.graph import Graph
 from autocast.ir.node import Node
 from autocast.ir.operators import Effect
+from autocast.ir.weights import Array
 
 _IN_AN_ACTIVATION = frozenset({Effect.ADD, Effect.MULTIPLY, Effect.DIVIDE, Effect.POWER, Effect.SATURATE})
+
+
+_ARITHMETIC: dict[str, Callable[..., Array]] = {
+    "Add": np.add,
+    "Mul": np.multiply,
+    "Div": np.divide,
+    "Pow": np.power,
+    "Tanh": np.tanh,
+    "Erf": np.vectorize(math.erf),
+}
+_POINTS = np.linspace(-6, 6, 25)
+_GELUS = {  # by the attribute `approximate` of ONNX's operator
+    "none": _POINTS * (1 + _ARITHMETIC["Erf"](_POINTS / math.sqrt(2))) / 2,
+    "tanh": _POINTS * (1 + np.tanh(math.sqrt(2 / math.pi) * (_POINTS + 0.044715 * _POINTS**3))) / 2,
+}
+_SAME_FUNCTION = 5e-5  # a tenth of how far those two lie apart
+
+
+class Gelu(NamedTuple):
+    argument: str
+    approximate: str
+    nodes: list[Node]  # in order
 
 
 class _Function(NamedTuple):
@@ -31,6 +57,26 @@ def gated_activations(graph: Graph) -> Iterator[list[Node]]:
         if {factor.is_gate for factor in factors} == {True, False}:
             halving = [node for node in graph.real_consumers(product.outputs[0]) if _halves(graph, node)]
             yield _formula_of(graph, product, functions) + halving
+
+
+@once_per_graph
+def spelled_out_gelus(graph: Graph) -> Iterator[Gelu]:
+    """The activations that give a GELU's numbers, however they are spelled."""
+    for formula in gated_activations(graph):
+        nodes = sorted(formula, key=lambda node: node.index)
+        if any(node.op not in _ARITHMETIC for node in nodes):
+            continue
+        argument = next(graph.skip_copies(value) for value in nodes[0].inputs if graph.scalar(value) is None)
+        values = {argument: _POINTS}
+        for count, node in enumerate(nodes, 1):
+            operands = [values.get(graph.skip_copies(name), graph.single_number(name)) for name in node.inputs]
+            if any(operand is None for operand in operands):
+                break
+            with np.errstate(all="ignore"):
+                result = values[node.outputs[0]] = _ARITHMETIC[node.op](*operands)
+            for approximate, expected in _GELUS.items():
+                if np.abs(result - expected).max() < _SAME_FUNCTION:
+                    yield Gelu(argument, approximate, nodes[:count])
 
 
 def _function_of(graph: Graph, value: str, functions: Mapping[str, _Function]) -> _Function:

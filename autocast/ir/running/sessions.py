@@ -21,7 +21,7 @@ from autocast.ir.weights import Weights
 from autocast.runtime.providers import CPU, Backend
 from autocast.runtime.schemas import signature
 from autocast.runtime.session import Session, Tuning
-from autocast.runtime.tensorrt import Engine, Profile
+from autocast.runtime.tensorrt import Engine, EngineSettings
 
 _PLUGIN_DOMAIN = "trt.plugins"
 
@@ -92,11 +92,9 @@ def on_runtime(model: ModelProto, weights: Weights, backend: Backend, feeds: int
 
 
 @contextmanager
-def on_tensorrt(
-    model: ModelProto, weights: Weights, profile: Profile, plugins: tuple[str, ...]
-) -> Iterator[LoadedModel]:
+def on_tensorrt(model: ModelProto, weights: Weights, settings: EngineSettings) -> Iterator[LoadedModel]:
     with tempfile.TemporaryDirectory(prefix="autocast-") as folder:
         path = Path(folder) / "model.onnx"
         save.save(model, weights, path, external_data=False)
-        with closing(Engine(path, profile, plugins)) as engine:
+        with closing(Engine(path, settings)) as engine:
             yield LoadedModel(engine.run)

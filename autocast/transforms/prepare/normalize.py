@@ -21,7 +21,7 @@ from autocast.base.errors import ModelError, brief
 from autocast.ir.graph import Graph
 from autocast.ir.load import ModelSource, name_of, read_model
 from autocast.ir.protos import Names, all_nodes, attribute, bodies, opsets, scopes, set_attribute
-from autocast.ir.weights import SMALLEST_ON_DISK, Array, Weights, embed, is_on_disk
+from autocast.ir.weights import Array, Weights, embed, is_on_disk
 from autocast.transforms.prepare.infer_types import annotate
 
 MAX_DENSE_ELEMENTS = 1 << 28
@@ -93,16 +93,7 @@ def _to_dense(sparse: SparseTensorProto, weights: Weights) -> TensorProto:
             dense[tuple(indices.T)] = values
     except (IndexError, ValueError) as error:
         raise ModelError(f"the sparse weight '{name}' is damaged: {brief(error)}.") from error
-    return _tensor_of(dense, name, weights)
-
-
-def _tensor_of(values: Array, name: str, weights: Weights) -> TensorProto:
-    """A tensor that is on disk if it is large, as those from the model's file are."""
-    tensor = numpy_helper.from_array(values, name)
-    raw = tensor.raw_data
-    if len(raw) >= SMALLEST_ON_DISK:
-        weights.spill(tensor, raw)
-    return tensor
+    return weights.tensor_of(dense, name)
 
 
 def _make_constants_dense(scope: GraphProto, weights: Weights) -> None:
@@ -119,7 +110,7 @@ def _make_constants_dense(scope: GraphProto, weights: Weights) -> None:
             tensor = _to_dense(attribute(node, form), weights)
         elif form in _PLAIN_CONSTANTS:
             field, dtype = _PLAIN_CONSTANTS[form]
-            tensor = _tensor_of(np.array(getattr(node.attribute[0], field), dtype), "", weights)
+            tensor = weights.tensor_of(np.array(getattr(node.attribute[0], field), dtype))
         else:
             continue
         del node.attribute[:]

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import onnx.defs
 import onnx.version_converter
 from onnx import ModelProto, helper
 
 from autocast.base.errors import ModelError, UsageError, brief, counted, listing
 from autocast.base.log import logger, warn
+from autocast.base.precision import FP16
 from autocast.ir import constraints, protos
 from autocast.ir.graph import FIRST_IR_WITH_OVERRIDES, Graph
 from autocast.ir.node import Node
@@ -92,16 +95,34 @@ def _change_of_meaning(graph: Graph, opset: int) -> str | None:
 def _loss_of_kernels(graph: Graph, options: Options, opset: int) -> str | None:
     target = target_named(options.target)
     ops = dict.fromkeys(node.op for node in graph.nodes)
-    without_kernel = [op for op in ops if target.loses_kernel(op, graph.opset, opset)]
-    if not without_kernel:
+    losers = {op: title for op in ops if (title := target.losing_kernel(op, graph.opset, opset))}
+    if not losers:
         return None
-    return f"{listing(without_kernel)} would have no kernel. Pass --opset {opset} to accept that"
+    runtimes = " or ".join(dict.fromkeys(losers.values()))
+    fix = f"Name another --target, or pass --opset {opset} to accept that"
+    return f"{listing(losers)} would have no kernel on {runtimes}. {fix}"
+
+
+def _harm(graph: Graph, options: Options, opset: int) -> str | None:
+    return _change_of_meaning(graph, opset) or _loss_of_kernels(graph, options, opset)
+
+
+def harmless_milestones(graph: Graph, options: Options) -> list[int]:
+    return [opset for opset in _MILESTONES if opset > graph.opset and not _harm(graph, options, opset)]
+
+
+def _lacks_fp16(graph: Graph, node: Node, options: Options) -> bool:
+    """Whether the target has an FP16 kernel from the first milestone on, as for Clip, but not at the model's opset."""
+    runtimes = target_named(options.target).runtimes if options.precision == FP16 else ()
+    has_kernel = [partial(runtime.has_kernel, node.op, FP16.name) for runtime in runtimes]
+    return any(has(_MILESTONES[0]) and not has(graph.opset) for has in has_kernel)
 
 
 def _best_opset(graph: Graph, options: Options) -> int:
     """The opset that lets the most heavy operators and Q/DQ nodes be 16-bit without doing harm."""
     target = target_named(options.target)
-    wanted = [node for node in graph.nodes if node.effect in _WORTH_RAISING_FOR and graph.floats(node.operands)]
+    floats = [node for node in graph.nodes if graph.floats(node.operands)]
+    wanted = [node for node in floats if node.effect in _WORTH_RAISING_FOR or _lacks_fp16(graph, node, options)]
 
     def count_unsupported(opset: int) -> int:
         return sum(constraints.unsupported_reason(graph, node, options, target, opset) is not None for node in wanted)
@@ -114,7 +135,7 @@ def _best_opset(graph: Graph, options: Options) -> int:
         gained = fewest - count_unsupported(opset)
         if gained <= 0:
             continue
-        harm = _change_of_meaning(graph, opset) or _loss_of_kernels(graph, options, opset)
+        harm = _harm(graph, options, opset)
         if harm:
             warn(f"{counted(gained, 'more node')} could be {options.precision.label} at opset {opset}, where {harm}.")
         else:
@@ -123,8 +144,11 @@ def _best_opset(graph: Graph, options: Options) -> int:
     return best
 
 
-def raise_where_useful(graph: Graph, options: Options) -> Graph:
-    """The graph at the user's opset, or at a later one that lets heavy operators or Q/DQ nodes be 16-bit."""
+def raise_where_useful(graph: Graph, options: Options, wanted: int | None = None) -> Graph:
+    """The graph at the user's opset, or at a later one that lets heavy operators or Q/DQ nodes be 16-bit.
+
+    It is also raised to ``wanted``, if that does no harm.
+    """
     if options.opset and options.opset > graph.opset:
         harm = _change_of_meaning(graph, options.opset)
         if harm:
@@ -134,6 +158,8 @@ def raise_where_useful(graph: Graph, options: Options) -> Graph:
     graph = at_least(graph, options.opset)
 
     best = _best_opset(graph, options)
+    if wanted is not None and wanted > best and not _harm(graph, options, wanted):
+        best = wanted
     if best == graph.opset:
         return graph
     try:

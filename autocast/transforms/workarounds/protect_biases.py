@@ -41,9 +41,7 @@ def protect_biases(graph: Graph) -> Graph:
             editor.add("Add", [gap.source, bias], gap.target)
         else:
             editor.rewire(reader, position, bias)
-    replaced = set(uses.values())
-    stored = {reader.inputs[position] for reader, position in replaced} & graph.constants.keys()
-    editor.remove((), {value for value in stored if replaced.issuperset(graph.uses(value))})
+    editor.remove_unread()
     return editor.to_graph()
 
 

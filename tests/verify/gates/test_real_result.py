@@ -88,19 +88,17 @@ def test_compare_replays_a_choice_that_another_converter_gives_another_type():
     assert autocast.compare(original, halved(other), rows()).passed
 
 
-def test_compare_fails_a_model_that_onnx_runtime_cannot_load():
+def test_compare_fails_a_model_that_onnx_runtime_cannot_load(monkeypatch):
     model = parse(NORM, WEIGHTS, opset=17)
-    split_norm = autocast.convert(model, TOKENS, op_types_to_exclude=["Mul"], op_types_to_include=["MatMul"]).to_proto()
-    (blocker,) = [node for node in split_norm.graph.node if node.op_type == "Max"]
-    blocker.op_type, blocker.input[:] = "Identity", blocker.input[:1]
+    monkeypatch.setattr("autocast.transforms.apply.block_broken_fusions", lambda graph: graph)
+    split_norm = autocast.convert(model, TOKENS, nodes_to_exclude=["dense", "make_p"], verify_samples=0).to_proto()
     report = autocast.compare(model, split_norm, TOKENS)
     assert report.passed is False and "LayerNormalization" in str(report) and "--tolerance" not in str(report)
 
 
 def test_a_node_that_the_runtime_refuses_stays_fp32_and_no_tolerance_is_blamed(monkeypatch, caplog):
     monkeypatch.setattr("autocast.transforms.apply.block_broken_fusions", lambda graph: graph)
-    monkeypatch.setattr("autocast.policy.groups.spelled_out_norms", lambda graph: [])
-    result = autocast.convert(parse(NORM, WEIGHTS, opset=17), TOKENS, nodes_to_exclude="dense")
+    result = autocast.convert(parse(NORM, WEIGHTS, opset=17), TOKENS, nodes_to_exclude=["dense", "make_p"])
     assert result.report.passed and session(result.to_proto()) and "make_y" in low_nodes(result)
     assert "LayerNormalization" in caplog.text and not any(
         why.startswith("tolerance") for why in reasons(result).values()
@@ -255,12 +253,11 @@ def test_a_result_does_not_crash_the_runtime(has_unread_weights, tmp_path, monke
 def test_finding_the_node_that_fails_to_load_runs_no_more_than_one_feed_at_each_step(monkeypatch):
     model, data = parse(NORM, WEIGHTS, opset=17), {"x": Draw().normal(40, 4, 16)}
     monkeypatch.setattr("autocast.transforms.apply.block_broken_fusions", lambda graph: graph)
-    monkeypatch.setattr("autocast.policy.groups.spelled_out_norms", lambda graph: [])
     lengths, measure = [], Verifier.measure
     monkeypatch.setattr(
         Verifier, "measure", lambda *given, **more: lengths.append(len(given[3])) or measure(*given, **more)
     )
-    assert autocast.convert(model, data, nodes_to_exclude="dense").report.passed
+    assert autocast.convert(model, data, nodes_to_exclude=["dense", "make_p"]).report.passed
     assert lengths.count(40) == 2  # before the repair, and after it
 
 

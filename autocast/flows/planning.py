@@ -1,0 +1,185 @@
+"""Prepares the graph, and finds or replays its plan. With ``--fuse`` it keeps the quickest fused one that holds."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from autocast.analysis.cost.speed import estimate
+from autocast.analysis.cost.work import work_of_converted
+from autocast.base.errors import ModelError, RunError, UsageError, listing
+from autocast.base.log import logger, warn
+from autocast.calibration.profile import wanted_shapes
+from autocast.calibration.statistics import Statistics
+from autocast.flows import refusals
+from autocast.flows.measure import Measurements, Request
+from autocast.ir.constraints import type_constraints
+from autocast.ir.graph import Graph
+from autocast.options import FUSERS
+from autocast.plan import Plan
+from autocast.policy import overrides
+from autocast.policy.facts import Facts
+from autocast.policy.planner import Planner
+from autocast.runtime.fusers import require_fusers
+from autocast.search.checked import CheckedPlan, checked_search
+from autocast.targets.target import target_named
+from autocast.transforms.apply import apply
+from autocast.transforms.prepare import opset
+from autocast.transforms.prepare.fusion import fused_by
+from autocast.transforms.prepare.steps import Prepared, prepare, prepare_as_planned
+from autocast.verify.gates.build import BuildCheck
+from autocast.verify.verifier import Verifier
+
+_FEEDS_TO_SCREEN = 2
+_MOST_ERROR_OF_A_FUSER = 0.25  # of the tolerance. In FP32 it should have none
+
+
+class Planning:
+    """Making one refuses what does not fit the model, before anything slow."""
+
+    def __init__(self, request: Request, graph: Graph) -> None:
+        options = request.options
+        self._request = request
+        self._graph = graph
+        self._custom_rule = overrides.CustomRule(options)
+        _check_options(graph, request)
+        if request.plan is None:
+            self._apart = overrides.chosen_by_the_user(graph, options, self._custom_rule.exclusions(graph))
+            may_add_tensors = request.runs_the_original or request.statistics is None
+            self._prepared = prepare(graph, options, self._apart, may_add_tensors)
+        else:
+            self._prepared = _prepare_replay(graph, replace(request.plan, options=options))
+        overrides.warn_of_unmatched([request.source, self._prepared.graph], options)
+
+    def run(self, measured: Measurements, build_check: BuildCheck | None) -> CheckedPlan:
+        request, prepared = self._request, self._prepared
+        statistics = measured.statistics_of(prepared.graph) if prepared.has_new_tensors else measured.statistics
+        if request.plan is not None:
+            plan = replace(request.plan, options=request.options)
+            return _replay(plan, prepared.graph, statistics, measured.verifier, build_check)
+
+        planner = self._planner(prepared, None, statistics)
+        if request.options.force_io_types:
+            refusals.check_forced_interface(planner.overridden, is_verified=measured.verifier is not None)
+        fused = self._best_fused(planner, measured, build_check) if request.options.fuse else None
+        outcome = fused or checked_search(planner, measured.verifier, build_check)
+        has_failed = outcome.verdict is not None and not outcome.verdict.passed
+        if not has_failed or not prepared.rewritten or request.options.forces_nodes_low:
+            return outcome
+        # Rewriting changes FP32's last digit, which some models amplify. So the last resort is the graph as it was.
+        as_it_was = Prepared(opset.at_least(self._graph, prepared.graph.opset), (), has_new_tensors=False)
+        return checked_search(self._planner(as_it_was, None, measured.statistics), measured.verifier, build_check)
+
+    def _planner(self, prepared: Prepared, fuser: str | None, statistics: Statistics | None) -> Planner:
+        request, graph = self._request, prepared.graph
+        options = request.options
+        if graph.opset != request.source.opset:
+            options = replace(options, opset=graph.opset)  # so that a replay raises the opset too
+        blank = Plan(request.source.fingerprint, options, {}, rewritten=prepared.rewritten, fuser=fuser)
+        planner = Planner(graph, blank, statistics, self._custom_rule.exclusions(graph))
+        for name, reason in request.fp32_interface.items():
+            planner.pin([planner.facts.graph.by_name[name]], reason)
+        return planner
+
+    def _best_fused(
+        self, unfused: Planner, measured: Measurements, build_check: BuildCheck | None
+    ) -> CheckedPlan | None:
+        """The first fused conversion that passes, from the most promising, if it beats the unfused rules' plan."""
+        verifier = measured.verifier
+        if verifier is None:
+            warn(f"Nothing was fused, because a fuser's work must be verified: {measured.why_unverified}.")
+            return None
+        remarks = []
+        candidates = {}
+        for fuser in FUSERS:
+            try:
+                candidates[fuser] = self._screened(fuser, measured, verifier)
+            except (ModelError, RunError) as error:
+                remarks.append(f"{fuser} is not used, because {str(error).rstrip('.')}")
+                logger.info("The fuser of %s.", remarks[-1])
+
+        to_beat = _seconds(unfused.facts, apply(unfused.graph, unfused.plan()).converted)
+        for fuser, (prepared, _) in sorted(candidates.items(), key=lambda entry: entry[1].seconds):
+            planner = self._planner(prepared, fuser, measured.statistics_of(prepared.graph))
+            outcome = checked_search(planner, verifier, build_check)
+            if outcome.verdict is None or not outcome.verdict.passed:
+                remarks.append(f"with {fuser} the result fails verification")
+            elif _seconds(outcome.facts, outcome.applied.converted) >= to_beat:
+                remarks.append(f"with {fuser} the result is no quicker")
+            else:
+                return outcome
+        warn(f"Nothing was fused: {'; '.join(remarks)}.")
+        return None
+
+    def _screened(self, fuser: str, measured: Measurements, verifier: Verifier) -> _Fused:
+        """The fuser's graph, if it gives the original's outputs in FP32. Otherwise a ``ModelError`` says why not."""
+        options = self._request.options
+        graph = fused_by(fuser, self._graph)
+        lost = sorted(self._apart - graph.by_name.keys())
+        if lost:
+            raise ModelError(f"it fuses {listing(lost, 2)}, whose precision a flag sets")
+        if _contrib_nodes(graph) <= _contrib_nodes(self._graph):
+            raise ModelError("it finds nothing to fuse")
+        verdict = verifier.on_some(_FEEDS_TO_SCREEN).verify_once(graph)
+        if verdict.run_failure:
+            raise ModelError(f"its model does not run: {verdict.run_failure}")
+        if verdict.worst.severity > _MOST_ERROR_OF_A_FUSER:
+            raise ModelError(f"its model is off by {verdict.error:.2g} even in FP32")
+        prepared = prepare(graph, options, self._apart, may_add_tensors=True)
+        facts = Facts.gather(prepared.graph, options, measured.statistics_of(prepared.graph, verifier.indices[:1]))
+        return _Fused(prepared, _seconds(facts, prepared.graph))
+
+
+class _Fused(NamedTuple):
+    prepared: Prepared
+    seconds: float  # estimated, in FP32
+
+
+def _contrib_nodes(graph: Graph) -> int:
+    return sum(node.proto is not None and bool(node.proto.domain) for node in graph.nodes)
+
+
+def _seconds(facts: Facts, graph: Graph) -> float:
+    return estimate(graph, work_of_converted(graph, facts.graph, facts.shapes), facts.target.runtimes[0].rates).seconds
+
+
+def _check_options(graph: Graph, request: Request) -> None:
+    options = request.options
+    target = target_named(options.target)
+    if request.plan is not None and request.plan.graph != request.source.fingerprint:
+        raise UsageError(
+            f"{request.plan.origin} was made for another graph than {request.source_name}: their nodes or their "
+            "weights' shapes differ. Convert this model with --save_plan to get a plan for it."
+        )
+    if options.fuse and target.includes_tensorrt:
+        raise UsageError(
+            "--fuse writes ONNX Runtime's own operators, which TensorRT lacks. Give --target cuda or webgpu."
+        )
+    if options.fuse and request.plan is None:
+        require_fusers()
+    wanted_shapes(graph, options.profile_shapes)
+    if options.trt_plugins_precision:
+        type_constraints(graph, options, target)
+
+
+def _prepare_replay(graph: Graph, plan: Plan) -> Prepared:
+    try:
+        return prepare_as_planned(graph, plan)
+    except ModelError as error:
+        if plan.fuser is None:
+            raise
+        raise ModelError(f"{plan.origin} needs the fuser of {plan.fuser}, but {error}. Make a new plan.") from error
+
+
+def _replay(
+    plan: Plan, graph: Graph, statistics: Statistics | None, verifier: Verifier | None, build_check: BuildCheck | None
+) -> CheckedPlan:
+    applied = apply(graph, plan)
+    facts = Facts.gather(graph, plan.options, statistics).after_rescaling(applied.rescaled)
+    verdict = None
+    if verifier is None:
+        refusals.refuse_overflowing_weights(plan, facts)
+    else:
+        verdict = verifier.with_load_check(applied.converted, verifier.verify(applied.converted))
+    build = None if build_check is None else build_check.build(applied.converted)
+    return CheckedPlan(plan, applied, facts, build, verdict)
