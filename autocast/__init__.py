@@ -8,6 +8,7 @@ from autocast.base.errors import (
     CalibrationDataError,
     ModelError,
     ProviderError,
+    SpeedupError,
     ToleranceError,
     UsageError,
 )
@@ -33,6 +34,7 @@ __all__ = [
     "ProviderError",
     "Report",
     "Result",
+    "SpeedupError",
     "Statistics",
     "ToleranceError",
     "UsageError",

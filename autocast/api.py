@@ -34,6 +34,7 @@ from autocast.flows.folders.contents import Contents
 from autocast.flows.folders.convert import convert_folder
 from autocast.flows.folders.writing import check_folder, write_folder
 from autocast.flows.measure import Request
+from autocast.flows.refusals import reporting_refusals
 from autocast.flows.result import FolderResult, Result
 from autocast.ir import save
 from autocast.ir.data_files import data_path
@@ -65,6 +66,7 @@ def convert(
     metric: MetricFunction | AnyPath | None = None,
     target: str | None = None,
     fuse: bool = False,
+    min_speedup: float | None = None,
     opset: int | None = None,
     nodes_to_exclude: Texts | None = None,
     nodes_to_include: Texts | None = None,
@@ -118,6 +120,7 @@ def convert(
         target: Whose kernels and arithmetic count: "any" (the default), "cuda", "tensorrt" or "webgpu".
         fuse: Also fuse attention, skip norms and the like into ONNX Runtime's own operators. It needs the extra "fuse",
             and the target "cuda" or "webgpu".
+        min_speedup: Raise ``SpeedupError`` if the estimated speed-up is less on any of the target's runtimes.
         opset: Raise the opset to at least this.
         nodes_to_exclude: Keep in FP32 the nodes whose names start with a match of these regular expressions.
         nodes_to_include: Force such nodes to 16 bits. Include beats exclude.
@@ -155,6 +158,7 @@ def convert(
 
     Raises:
         ToleranceError: The options rule out every model that is within the tolerance.
+        SpeedupError: The result gains less than ``min_speedup``. After either, only the report is written.
         AutocastError: The model, the data or an argument is wrong. The subclass says which.
     """
     options = Options.among(locals())
@@ -171,7 +175,7 @@ def convert(
         plan = plan if isinstance(plan, Plan) else Plan.load(file_path(plan, "plan"))
         options = plan.applied_to(options)
 
-    with keeping_warnings():
+    with keeping_warnings(), reporting_refusals(reports):
         source = load_original(model)
         inputs = [*input_files(model, source, calibration_data), *stored_files]
         outputs = [file_path(path, "an output") for path in (output_path, save_plan) if path is not None]
@@ -198,7 +202,7 @@ def _convert_folder(
     folder: Path, data: Any, options: Options, output_path: AnyPath | None, reports: Sequence[Path]
 ) -> Result:
     output = default_output(folder, options.precision.name) if output_path is None else folder_path(output_path)
-    with keeping_warnings():
+    with keeping_warnings(), reporting_refusals([path for path in reports if path.parent.is_dir()]):
         contents = Contents.read(folder)
         inputs = [*contents.files, *data_files(data)]
         if output_path is not None:

@@ -122,6 +122,16 @@ class Options:
         ),
         InPlan.BINDING,
     )
+    min_speedup: float | None = _option(
+        None,
+        checks.positive,
+        Flag(
+            HelpSection.RESULT,
+            "exit with code 4 if any of the target's runtimes gains less, by the estimate",
+            "X",
+            type=float,
+        ),
+    )
     opset: int | None = _option(
         None, checks.opset, Flag(HelpSection.RESULT, "raise the opset to at least this", "N", type=int), InPlan.BINDING
     )

@@ -91,7 +91,9 @@ def estimate(path: Path, feed: Feed) -> Placed:
     total, operators = Placed(0, 0, 0, 0.0, 0.0, {}), Counter()
     for node in graph.node:
         inputs, outputs = [name for name in node.input if name], [name for name in node.output if name]
-        for name in outputs:  # a tensor that the optimiser made is like the node's first input
+        if node.op_type == "Gemm" and outputs[0] not in shape:  # made of a MatMul, between two Reshapes
+            shape[outputs[0]] = (*shape[inputs[0]][:-1], shape[inputs[1]][-1])
+        for name in outputs:  # any other tensor that the optimiser made is like the node's first input
             shape.setdefault(name, shape.get(inputs[0], ()) if inputs else ())
             cast_to = [attribute.i for attribute in node.attribute if attribute.name == "to"]
             types.setdefault(name, [*cast_to, *map(types.get, inputs), 0][0])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import subprocess
 from collections.abc import Sequence
+from pathlib import Path
 
 from benchmarks.converters import MODELOPT, ONNXRUNTIME, OURS, convert
 from benchmarks.tables import table
@@ -23,8 +24,17 @@ def run(space: Workspace, models: Sequence[str]) -> str:
             kind: {str(key): run.quality for key, run in runs.items() if not run.fault}
             for kind, runs in (("tolerances", own), ("peers", peers))
         }
-        rows += [[model, str(t), *run.cells(), f"{run.cost.seconds:.0f}"] for t, run in own.items()]
+        rows += [
+            [model, str(t), *run.cells(), *_gains(run.output.with_suffix(".json")), f"{run.cost.seconds:.0f}"]
+            for t, run in own.items()
+        ]
     if points:
         (figures := space.scratch("tolerances.json")).write_text(json.dumps(points))
         subprocess.run([space.python("models"), HERE / "plot.py", figures, space.folder / "tolerances.png"], check=True)
-    return table(["Model", "Tolerance", "Error", "Task", "MACs", "Traffic", "Size", "Seconds"], rows)
+    return table(
+        ["Model", "Tolerance", "Error", "Task", "MACs", "Traffic", "Size", "TensorRT", "CUDA", "Seconds"], rows
+    )
+
+
+def _gains(report: Path) -> list[str]:
+    return [f"{entry['estimated_speedup']:.2f}x" for entry in json.loads(report.read_bytes())["speed"]]

@@ -11,7 +11,7 @@ from autocast.options import DECLARATIONS
 from tests.support.models import dense, rows
 
 RANDOM = "preprocess steps state input_shapes val_range seed"
-SHARED = f"""output_path fuse low_precision_type keep_io_types force_io_types tolerance atol rtol metric target opset nodes_to_exclude nodes_to_include
+SHARED = f"""output_path fuse min_speedup low_precision_type keep_io_types force_io_types tolerance atol rtol metric target opset nodes_to_exclude nodes_to_include
     op_types_to_exclude op_types_to_include data_max init_max init_conversion_max_bytes max_depth_of_reduction no_rescale
     external_data verify_samples verify_on providers trt_plugins trt_plugins_precision check_build profile_shapes {RANDOM} statistics plan save_plan
     report calibrate_per_node use_standalone_type_inference"""
@@ -20,7 +20,7 @@ COMPARE = f"target tolerance atol rtol metric verify_samples verify_on providers
 
 
 def test_the_public_names():
-    names = """AutocastError CalibrationDataError ModelError ProviderError ToleranceError NodeRuleBase Plan Report Statistics Result UsageError
+    names = """AutocastError CalibrationDataError ModelError ProviderError SpeedupError ToleranceError NodeRuleBase Plan Report Statistics Result UsageError
         __version__ calibrate compare configure_logging convert convert_to_f16 convert_to_mixed_precision emulate record"""
     assert set(autocast.__all__) == set(names.split())
     assert all(hasattr(autocast, name) for name in autocast.__all__)

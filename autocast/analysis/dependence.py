@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Container, Mapping
 from dataclasses import dataclass
 
-from autocast.ir.dataflow import Along, downstream, outputs_of, unlabelled, upstream
+from autocast.ir.dataflow import Along, downstream, float_inputs_of, outputs_of, unlabelled, upstream
 from autocast.ir.graph import Graph
 from autocast.ir.node import Node
 from autocast.ir.operators import COPYING, HEAVY, Effect
@@ -20,6 +20,12 @@ def computed_values(graph: Graph) -> set[str]:
     """The values that depend on what some heavy operator gives."""
     heavy = [node for node in graph.nodes if node.effect in HEAVY]
     return set(downstream(graph, outputs_of(heavy), reads_values).values)
+
+
+def feeding_heavy_operators(graph: Graph) -> set[Node]:
+    """The nodes whose results go on into some heavy operator. The others are the graph's light end."""
+    heavy = [node for node in graph.nodes if node.effect in HEAVY]
+    return set(upstream(graph, float_inputs_of(graph, heavy), reads_values, Along.FLOATS).nodes)
 
 
 def learned_values(graph: Graph) -> set[str]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 EXIT_FAULT = 1
 EXIT_USAGE = 2
 EXIT_TOLERANCE = 3
+EXIT_SPEEDUP = 4
 EXIT_SIGNALLED = 128  # shells report death by a signal as this plus its number
 
 _MAX_BRIEF_CHARACTERS = 500
@@ -30,6 +31,10 @@ class ProviderError(AutocastError):
 
 class ToleranceError(AutocastError):
     """The options rule out every model that is within the tolerance."""
+
+
+class SpeedupError(AutocastError):
+    """The result gains less than ``min_speedup`` asks."""
 
 
 class UsageError(AutocastError, ValueError):
@@ -61,6 +66,8 @@ def explain(error: Exception) -> Explanation:
     """The exit code and the message for an error."""
     if isinstance(error, ToleranceError):
         return Explanation(EXIT_TOLERANCE, str(error))
+    if isinstance(error, SpeedupError):
+        return Explanation(EXIT_SPEEDUP, str(error))
     if type(error) is AutocastError:  # only its subclasses are the user's to fix
         return Explanation(EXIT_FAULT, str(error))
     if isinstance(error, AutocastError):

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import NamedTuple
 
+from autocast.base.errors import ToleranceError
 from autocast.calibration.inputs import InputStatistics
 from autocast.calibration.profile import profile
 from autocast.flows import refusals
@@ -15,9 +18,13 @@ from autocast.ir.graph import Graph
 from autocast.plan import Plan
 from autocast.policy.min_cut import load_solver
 from autocast.report import assemble, engine, verification
+from autocast.report.choices import Alternative, Alternatives
+from autocast.report.record import Section
 from autocast.report.report import Report
 from autocast.runtime.builder import EngineBuilder
 from autocast.runtime.providers import plugin_paths
+from autocast.search.checked import CheckedPlan
+from autocast.transforms.apply import apply
 from autocast.transforms.interface import with_interface_of
 from autocast.transforms.prepare.widen import without_the_other_format
 from autocast.verify.conclusion import conclude
@@ -49,19 +56,50 @@ def convert_model(request: Request) -> Conversion:
     if widened is not source and options.keep_io_types:
         converted = with_interface_of(converted, source)
     check(converted.proto, source.proto)
-    if options.force_io_types:
-        refusals.require_low_interface(converted, options)
     if measured.verifier is None or outcome.verdict is None:
         verdict = verification.unverified(measured.why_unverified, criteria.tolerance)
     else:
         conclusion = conclude(measured.verifier, converted, outcome.verdict, options.state)
         verdict = verification.verified(conclusion, outcome.reachable_tolerance)
-    if verdict["passed"] is False:
-        refusals.refuse_or_warn(request, verdict)
-
+    refusal = _refusal(request, outcome, converted, verdict)
     subject = assemble.Subject(source, request.source_name, request.output_name, options, measured.statistics)
     sections = verdict | engine.build_section(outcome.build)
-    if verdict["passed"] is not False:
+    if verdict["passed"] is not False and refusal is None:
         sections |= engine.command_section(request.output_name, converted, outcome.plan, shapes, outcome.build)
-    report = assemble.conversion(subject, sections, outcome.plan, outcome.applied, outcome.facts)
+    report = assemble.conversion(
+        subject, sections, outcome.plan, outcome.applied, outcome.facts, _alternatives(outcome)
+    )
+    if refusal is None and options.min_speedup is not None:
+        refusal = refusals.too_slow(report, options.min_speedup)
+    if refusal is not None:
+        raise refusals.with_report(refusal, report)
     return Conversion(converted, outcome.plan, report)
+
+
+def _refusal(request: Request, outcome: CheckedPlan, converted: Graph, verdict: Section) -> Exception | None:
+    """The error for a result that is not accurate enough. It is raised once the report stands."""
+    try:
+        if request.options.force_io_types:
+            refusals.check_forced_interface(outcome.overridden, is_verified=outcome.verdict is not None)
+            refusals.require_low_interface(converted, request.options)
+        if request.plan is not None and outcome.verdict is None:
+            refusals.refuse_overflowing_weights(outcome.plan, outcome.facts)
+        if verdict["passed"] is False:
+            refusals.refuse_or_warn(request, verdict)
+    except ToleranceError as refusal:
+        return refusal
+    return None
+
+
+def _alternatives(outcome: CheckedPlan) -> Alternatives:
+    """The models that the report holds the result against. Each is made when it is asked for."""
+    plan, graph = outcome.plan, outcome.graph
+
+    def model_of(other: Plan) -> Graph:
+        return outcome.applied.converted if other == plan else apply(graph, other).converted
+
+    choices = (
+        (each.tolerance, each.error, each.is_verified, each.plan, model_of(each.plan)) for each in outcome.choices
+    )
+    all_low = model_of(replace(plan, fp32={}, fp32_arithmetic={}))
+    return Alternatives(all_low, itertools.starmap(Alternative, choices))

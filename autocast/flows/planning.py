@@ -6,12 +6,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from autocast.analysis.cost.speed import estimate
-from autocast.analysis.cost.work import work_of_converted
+from autocast.analysis.cost.work import Work
 from autocast.base.errors import ModelError, RunError, UsageError, listing
 from autocast.base.log import logger, warn
 from autocast.calibration.profile import wanted_shapes
 from autocast.calibration.statistics import Statistics
-from autocast.flows import refusals
 from autocast.flows.measure import Measurements, Request
 from autocast.ir.constraints import type_constraints
 from autocast.ir.graph import Graph
@@ -21,6 +20,7 @@ from autocast.policy import overrides
 from autocast.policy.facts import Facts
 from autocast.policy.planner import Planner
 from autocast.runtime.fusers import require_fusers
+from autocast.search.candidates import seconds_on_each_runtime
 from autocast.search.checked import CheckedPlan, checked_search
 from autocast.targets.target import target_named
 from autocast.transforms.apply import apply
@@ -59,16 +59,22 @@ class Planning:
             return _replay(plan, prepared.graph, statistics, measured.verifier, build_check)
 
         planner = self._planner(prepared, None, statistics)
-        if request.options.force_io_types:
-            refusals.check_forced_interface(planner.overridden, is_verified=measured.verifier is not None)
         fused = self._best_fused(planner, measured, build_check) if request.options.fuse else None
-        outcome = fused or checked_search(planner, measured.verifier, build_check)
+        outcome = fused or self._search(planner, measured, build_check)
         has_failed = outcome.verdict is not None and not outcome.verdict.passed
         if not has_failed or not prepared.rewritten or request.options.forces_nodes_low:
             return outcome
         # Rewriting changes FP32's last digit, which some models amplify. So the last resort is the graph as it was.
         as_it_was = Prepared(opset.at_least(self._graph, prepared.graph.opset), (), has_new_tensors=False)
-        return checked_search(self._planner(as_it_was, None, measured.statistics), measured.verifier, build_check)
+        return self._search(self._planner(as_it_was, None, measured.statistics), measured, build_check)
+
+    def _search(self, planner: Planner, measured: Measurements, build_check: BuildCheck | None) -> CheckedPlan:
+        def original_seconds() -> list[float]:
+            source = self._request.source
+            work = Work(source, measured.statistics.shapes if measured.statistics else {})
+            return [estimate(source, work, runtime.rates).seconds for runtime in planner.facts.target.runtimes]
+
+        return checked_search(planner, measured.verifier, build_check, original_seconds)
 
     def _planner(self, prepared: Prepared, fuser: str | None, statistics: Statistics | None) -> Planner:
         request, graph = self._request, prepared.graph
@@ -98,13 +104,13 @@ class Planning:
                 remarks.append(f"{fuser} is not used, because {str(error).rstrip('.')}")
                 logger.info("The fuser of %s.", remarks[-1])
 
-        to_beat = _seconds(unfused.facts, apply(unfused.graph, unfused.plan()).converted)
+        to_beat = seconds_on_each_runtime(unfused.facts, apply(unfused.graph, unfused.plan()).converted)
         for fuser, (prepared, _) in sorted(candidates.items(), key=lambda entry: entry[1].seconds):
             planner = self._planner(prepared, fuser, measured.statistics_of(prepared.graph))
-            outcome = checked_search(planner, verifier, build_check)
+            outcome = self._search(planner, measured, build_check)
             if outcome.verdict is None or not outcome.verdict.passed:
                 remarks.append(f"with {fuser} the result fails verification")
-            elif _seconds(outcome.facts, outcome.applied.converted) >= to_beat:
+            elif seconds_on_each_runtime(outcome.facts, outcome.applied.converted) >= to_beat:
                 remarks.append(f"with {fuser} the result is no quicker")
             else:
                 return outcome
@@ -127,20 +133,16 @@ class Planning:
             raise ModelError(f"its model is off by {verdict.error:.2g} even in FP32")
         prepared = prepare(graph, options, self._apart, may_add_tensors=True)
         facts = Facts.gather(prepared.graph, options, measured.statistics_of(prepared.graph, verifier.indices[:1]))
-        return _Fused(prepared, _seconds(facts, prepared.graph))
+        return _Fused(prepared, seconds_on_each_runtime(facts, prepared.graph))
 
 
 class _Fused(NamedTuple):
     prepared: Prepared
-    seconds: float  # estimated, in FP32
+    seconds: list[float]  # estimated, in FP32
 
 
 def _contrib_nodes(graph: Graph) -> int:
     return sum(node.proto is not None and bool(node.proto.domain) for node in graph.nodes)
-
-
-def _seconds(facts: Facts, graph: Graph) -> float:
-    return estimate(graph, work_of_converted(graph, facts.graph, facts.shapes), facts.target.runtimes[0].rates).seconds
 
 
 def _check_options(graph: Graph, request: Request) -> None:
@@ -177,9 +179,7 @@ def _replay(
     applied = apply(graph, plan)
     facts = Facts.gather(graph, plan.options, statistics).after_rescaling(applied.rescaled)
     verdict = None
-    if verifier is None:
-        refusals.refuse_overflowing_weights(plan, facts)
-    else:
+    if verifier is not None:
         verdict = verifier.with_load_check(applied.converted, verifier.verify(applied.converted))
     build = None if build_check is None else build_check.build(applied.converted)
-    return CheckedPlan(plan, applied, facts, build, verdict)
+    return CheckedPlan(graph, plan, applied, facts, build, verdict)

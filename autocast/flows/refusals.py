@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from weakref import WeakKeyDictionary
 
-from autocast.base.errors import ModelError, ToleranceError, listing
+from autocast.base.errors import ModelError, SpeedupError, ToleranceError, listing
 from autocast.base.log import warn
 from autocast.base.reasons import Heading, Reason
 from autocast.flows.measure import Request
@@ -16,6 +20,39 @@ from autocast.plan import Plan
 from autocast.policy.facts import Facts
 from autocast.report.failure import failure
 from autocast.report.record import Section
+from autocast.report.report import Report
+from autocast.report.speed import advice
+
+_reports: WeakKeyDictionary[Exception, Report] = WeakKeyDictionary()
+
+
+def with_report(refusal: Exception, report: Report) -> Exception:
+    """The error, with the report of the result that it refuses."""
+    _reports[refusal] = report
+    return refusal
+
+
+@contextmanager
+def reporting_refusals(paths: Sequence[Path]) -> Iterator[None]:
+    """Write the report of a result that is refused inside the block."""
+    try:
+        yield
+    except (ToleranceError, SpeedupError) as refusal:
+        for path in paths:
+            _reports[refusal].save(path)
+        raise
+
+
+def too_slow(report: Report, least: float) -> SpeedupError | None:
+    record = report.to_dict()
+    slowest = min(record["speed"], key=lambda entry: entry["estimated_speedup"], default=None)
+    if slowest is None or slowest["estimated_speedup"] >= least:
+        return None
+    gain = math.floor(slowest["estimated_speedup"] * 100) / 100
+    return SpeedupError(
+        f"{record['original']}: the estimated speed-up on {slowest['runtime']} is {gain:.2f}, below --min_speedup "
+        f"{least:g}.{advice(record['reasons'])}"
+    )
 
 
 def refuse_or_warn(request: Request, verdict: Section) -> None:

@@ -75,7 +75,7 @@ class Facts:
 
     @cached_property
     def costs(self) -> Costs:
-        return Costs(self.graph, self.work, self.target)
+        return Costs(self.graph, self.work, self.target.objective)
 
     @cached_property
     def growth(self) -> Mapping[str, Growth]:

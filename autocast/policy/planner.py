@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Container, Mapping
 from dataclasses import replace
 
@@ -17,7 +18,7 @@ from autocast.plan import Plan
 from autocast.policy import overrides
 from autocast.policy.facts import Facts
 from autocast.policy.groups import merge_groups, same_type_groups
-from autocast.policy.partition import partition
+from autocast.policy.partition import Prices, partition
 from autocast.policy.rescaling import rescale_where_useful
 from autocast.policy.rules import RULES
 
@@ -53,22 +54,31 @@ class Planner:
         reasons = {node: reason for node, reason in pins.items() if node not in self.forced}
         reasons |= self._tied_to(reasons)
         fp32 = self._unsupported.union(reasons)
-        for node in partition(self.facts, self.groups, self._surely_low(fp32), fp32):
+        for node in partition(self.facts, self.groups, self._surely_low(fp32), fp32, Prices(self.facts.costs, {}, ())):
             reasons[node] = _FEWER_BYTES
-            fp32.add(node)
 
+        return self._listing(reasons)
+
+    def cheapest_promotion(self, start: Plan, prices: Prices) -> list[Node]:
+        """The 16-bit nodes of a plan, heavy ones too, that are better in FP32 at these prices."""
+        low = set(self.low_nodes(start))
+        held = [group for group in self.groups if any(node in self.forced or node not in low for node in group)]
+        fp32 = set(self.nodes) - low
+        return partition(self.facts, self.groups, low.intersection(itertools.chain(*held)), fp32, prices)
+
+    def promoting(self, start: Plan, promoted: Mapping[Node, Reason]) -> Plan:
+        """The plan with just these nodes in FP32 too."""
+        by_name = self.facts.graph.by_name
+        plan = self._listing({by_name[name]: why for name, why in start.fp32.items()} | dict(promoted))
+        still_low = {name: why for name, why in start.fp32_arithmetic.items() if name not in plan.fp32}
+        return replace(plan, fp32_arithmetic=still_low)
+
+    def _listing(self, reasons: Mapping[Node, Reason]) -> Plan:
+        fp32 = self._unsupported.union(reasons)
         masks = [mask.source for mask in self.facts.masks if mask.needs_clamp and self._is_rounded(mask, fp32)]
         # Unsupported nodes are always FP32, so the plan omits them.
         listed = {node.name: reasons[node] for node in self.nodes if node in fp32 and node not in self._unsupported}
         return replace(self._blank, fp32=listed, exponents=self._exponents, masks=tuple(masks))
-
-    def with_fp32(self, plan: Plan, promoted: Mapping[Node, Reason]) -> Plan:
-        """The plan with these nodes in FP32 too, and with the light nodes around them chosen anew."""
-        by_name = self.facts.graph.by_name
-        earlier = {by_name[name]: why for name, why in plan.fp32.items() if why.heading is Heading.TOLERANCE}
-        wider = self.plan(earlier | dict(promoted))
-        still_low = {name: why for name, why in plan.fp32_arithmetic.items() if name not in wider.fp32}
-        return replace(wider, fp32_arithmetic=still_low)
 
     def safest_plan(self, reason: Reason) -> Plan:
         """The plan that leaves in FP32 all that the user did not force to 16 bits."""

@@ -15,6 +15,7 @@ from autocast.options import Options
 from autocast.plan import Plan
 from autocast.policy.facts import Facts
 from autocast.report import record, speed
+from autocast.report.choices import Alternatives, choices_section
 from autocast.report.nodes import found_nodes, fp32_reasons, planned_nodes
 from autocast.report.record import Section
 from autocast.report.report import Report
@@ -39,22 +40,28 @@ class Subject:
         return Work(self.original, {} if self.statistics is None else self.statistics.shapes)
 
 
-def conversion(subject: Subject, verdict: Section, plan: Plan, applied: Applied, facts: Facts) -> Report:
+def conversion(
+    subject: Subject, verdict: Section, plan: Plan, applied: Applied, facts: Facts, others: Alternatives
+) -> Report:
     converted = applied.converted
     work = work_of_converted(converted, facts.graph, facts.shapes)
     nodes = planned_nodes(applied, plan, _after_clamping(facts, plan), Work(applied.clamped, facts.shapes))
     totals = record.totals(subject.original, converted, work, plan.options.precision)
     totals["fp32_arithmetic_share"] = sum(node["work"] for node in nodes if node["fp32_arithmetic"])
-    estimates = speed.speed_section(
-        (subject.original, subject.work), (converted, work), facts.target, plan.fp32_arithmetic
-    )
-    reasons = speed.reason_costs(
-        facts, {node: why.heading for node, why in fp32_reasons(facts.constraints, plan).items()}
-    )
-
+    original = (subject.original, subject.work)
+    estimates = speed.speed_section(original, (converted, work), facts.target, plan.fp32_arithmetic)
+    at_best = estimates
+    if others.all_low is not converted:
+        all_low_work = work_of_converted(others.all_low, facts.graph, facts.shapes)
+        at_best = speed.speed_section(original, (others.all_low, all_low_work), facts.target)
+    choices = choices_section(original, others.choices, plan, facts)
+    headings = {node: why.heading for node, why in fp32_reasons(facts.constraints, plan).items()}
+    reasons = speed.reason_costs(facts, headings, speed.time_lost(estimates, at_best), choices)
     _warn_of_the_interface_and_data(subject, nodes)
     if not _warn_of_little_converted(subject, totals, nodes, reasons) and subject.statistics is not None:
         speed.warn_of_little_gain(estimates, reasons)
+    if subject.statistics is not None:
+        speed.warn_of_a_loss(estimates)
     return _report(
         subject,
         "conversion",
@@ -65,6 +72,7 @@ def conversion(subject: Subject, verdict: Section, plan: Plan, applied: Applied,
         rescaling=record.rescaling(plan, applied.rescaled.weights),
         masks=list(plan.masks),
         fuser=plan.fuser,
+        choices=choices,
         reasons=reasons,
         nodes=nodes,
     )
@@ -85,6 +93,7 @@ def comparison(subject: Subject, verdict: Section, converted: Graph) -> Report:
         rescaling=None,
         masks=[],
         fuser=None,
+        choices=[],
         reasons=[],
         nodes=found_nodes(converted, ranges, work),
     )

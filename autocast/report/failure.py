@@ -1,4 +1,4 @@
-"""Says in words which view of the error failed, where, and which tolerance would pass."""
+"""Says in words why a verdict is negative, and which tolerance would pass."""
 
 from __future__ import annotations
 
@@ -6,34 +6,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from autocast.verify.judge.verdict import View
+from autocast.verify.judge.wording import describe
 
 Record = Mapping[str, Any]
-
-_PHRASES = {
-    View.OVERALL: "the error is {error} in '{subject}'",
-    View.WORST_FEED: "'{subject}' is off by {error} on {detail}",
-    View.FILLS: "the mask values in '{subject}' change by {error}",
-    View.SCALE: "the part of '{subject}' that has a scale of its own ({detail}) is off by {error}",
-    View.SLICE: "one slice of '{subject}' ({detail}) is off by {error}",
-    View.VARIATION: "'{subject}' is off by {error} of its variation ({detail})",
-    View.CHANGE: "'{subject}' is off by {error} of how much it changes from feed to feed",
-    View.FLIPS: "'{subject}' {detail}, which is {error} of the rarer outcome",
-    View.TIES: "in '{subject}' {detail} become ties, a rate of {error}",
-    View.METRIC: "the metric {subject} is {error}",
-}
-
-
-def describe(finding: Record) -> str:
-    view, subject, detail = View(finding["view"]), finding["subject"], finding["detail"]
-    if view is View.FAULT:
-        return f"in '{subject}' {detail}"
-    if view is View.ELEMENTS:
-        return f"in '{subject}' {detail}, which is {float(finding['error']):.3g} times what --atol and --rtol allow"
-    if math.isinf(float(finding["error"])):
-        return f"a finite value in '{subject}' becomes inf or NaN, or its shape changes"
-    phrase = _PHRASES[view].format(subject=subject, detail=detail, error=f"{float(finding['error']):.3g}")
-    return f"{phrase}, against a limit of {float(finding['limit']):.3g}"
 
 
 def failure(record: Record) -> str:
@@ -56,11 +31,13 @@ def failure(record: Record) -> str:
         or options.get("atol") is not None
         or options.get("rtol") is not None
     ):
-        return f"{describe(worst)}; limits that are all {_rounded_up(factor)} times as large {would_pass}"
-    return f"{describe(worst)}; --tolerance {_rounded_up(reachable)} {would_pass}"
+        return f"{describe(worst)}; limits that are all {rounded_up(factor):g} times as large {would_pass}"
+    return f"{describe(worst)}; --tolerance {rounded_up(reachable):g} {would_pass}"
 
 
-def _rounded_up(number: float) -> str:
+def rounded_up(number: float) -> float:
     """The number to two digits, and never less."""
+    if math.isinf(number):
+        return number
     step = 10.0 ** (math.floor(math.log10(number)) - 1)
-    return f"{math.ceil(number / step + 1e-9) * step:.2g}"
+    return float(f"{math.ceil(number / step + 1e-9) * step:.2g}")

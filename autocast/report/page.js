@@ -165,6 +165,30 @@ function plot(id, bars, first, last, marks, onPick = () => {}) {
   draw();
 }
 
+function showChoices() {
+  const choices = report.choices ?? [];
+  byId("frontier").hidden = choices.length === 0;
+  if (choices.length === 0) return;
+  const gains = (choice) => choice.speed.map((entry) => `${entry.estimated_speedup.toFixed(2)}×`).join(" and ");
+  fillTable("choices", ["--tolerance", "Error", `Multiply-adds in ${LOW}`, "Bytes of weights", "Estimated speed-up", ""],
+    choices.map((choice) => [
+      figure(choice.tolerance), (choice.is_verified ? "" : "about ") + figure(choice.error), percent(choice.low_share),
+      choice.weight_bytes.toLocaleString("en"), gains(choice), choice.is_chosen ? "this result" : "",
+    ]));
+  const bars = choices.map((choice) => ({
+    value: Number(choice.error), colour: choice.is_chosen ? "low" : "fp32", tip: `${figure(choice.tolerance)}: ${gains(choice)}`,
+  }));
+  plotAgainstTolerance("tradeoff", bars);
+}
+
+function plotAgainstTolerance(id, bars) {
+  const tolerance = Math.min(Number(report.tolerance), 1e3);
+  const powers = bars.map((bar) => Math.log10(bar.value)).filter(Number.isFinite).concat(Math.log10(tolerance));
+  const first = Math.floor(powers.reduce((a, b) => Math.min(a, b)) - 0.3);
+  const last = Math.ceil(powers.reduce((a, b) => Math.max(a, b)) + 0.1);
+  plot(id, bars, first, last, [[tolerance, "tolerance"]]);
+}
+
 function bounds(node) {
   const values = Object.values(node.outputs).flat().map(Number);
   return values.length ? [Math.min(...values), Math.max(...values)] : null;
@@ -196,10 +220,7 @@ function showAccuracy() {
   const bars = verification.feeds.map(({ source, error }) => ({
     value: Number(error), colour: Number(error) > tolerance ? "bad" : "low", tip: `${source}: ${figure(error)}`,
   }));
-  const powers = bars.map((bar) => Math.log10(bar.value)).filter(Number.isFinite).concat(Math.log10(tolerance));
-  const first = Math.floor(powers.reduce((a, b) => Math.min(a, b)) - 0.3);
-  const last = Math.ceil(powers.reduce((a, b) => Math.max(a, b)) + 0.1);
-  plot("errors", bars, first, last, [[tolerance, "tolerance"]]);
+  plotAgainstTolerance("errors", bars);
   fillTable("outputs", ["Output", "Error", "Worst", "Worst sample", "Cosine", "Top-1 agreement"],
     verification.outputs.map((output) => [
       [output.name, "name"], figure(output.error), figure(output.worst_error),
@@ -247,6 +268,7 @@ function showControls() {
 if (shownPart) showFolder();
 showVerdict();
 showReasons();
+showChoices();
 showRanges();
 showAccuracy();
 showControls();

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from autocast.base.errors import counted, listing
 from autocast.base.reasons import Reason
-from autocast.report.failure import Record, describe, failure
+from autocast.report.failure import Record, failure
+from autocast.verify.judge.wording import describe
 
 _LONGEST_COMMAND = 600
 _MOST_OUTPUTS = 3
@@ -57,7 +58,20 @@ def _model_lines(record: Record) -> list[str]:
     reasons = list(_reasons(record))
     if reasons:
         lines += ["FP32 nodes, by reason and the estimated time that it costs:", *reasons]
-    return [*lines, *_trtexec(record)]
+    return [*lines, *_choices(record), *_trtexec(record)]
+
+
+def _choices(record: Record) -> Iterator[str]:
+    if record.get("choices"):
+        yield "What each tolerance gives (~ is scaled from a few feeds):"
+    for choice in record.get("choices", []):
+        error = f"{'' if choice['is_verified'] else '~'}{float(choice['error']):.2g}"
+        gains = " and ".join(f"{entry['estimated_speedup']:.2f}x" for entry in choice["speed"])
+        share = f"{choice['low_share'] or 0:.0%} {record['format_limits']['name'].upper()}"
+        columns = (
+            f"{float(choice['tolerance']):<8g} error {error:<9}{share:>9}  {_size(choice['weight_bytes']):>8}  {gains}"
+        )
+        yield f"  --tolerance {columns}{'  (this result)' if choice['is_chosen'] else ''}"
 
 
 def _speed(record: Record) -> Iterator[_Row]:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from autocast.base.reasons import Reason
 from autocast.ir.graph import Graph
+from autocast.ir.node import Node
 from autocast.plan import Plan
 from autocast.policy.facts import Facts
 from autocast.policy.planner import Planner
 from autocast.runtime.builder import Build
+from autocast.search.candidates import Choice
 from autocast.search.repair import Gate, Refusal, repair
 from autocast.search.search import search
 from autocast.transforms.apply import Applied, apply
@@ -23,18 +27,26 @@ _MOST_SEARCHES = 4
 class CheckedPlan(NamedTuple):
     """A plan, its model, and all that was found out about that."""
 
+    graph: Graph  # as it was prepared for the plan
     plan: Plan
     applied: Applied
     facts: Facts
     build: Build | None = None
     verdict: Verdict | None = None
     reachable_tolerance: float | None = None
+    choices: Sequence[Choice] = ()
+    overridden: Mapping[Node, Reason] = {}  # the forced nodes that a rule would keep in FP32
 
 
-def checked_search(planner: Planner, verifier: Verifier | None, build_check: BuildCheck | None) -> CheckedPlan:
+def checked_search(
+    planner: Planner,
+    verifier: Verifier | None,
+    build_check: BuildCheck | None,
+    original_seconds: Callable[[], Sequence[float]],
+) -> CheckedPlan:
     """The best plan, or without a verifier the rules'. A node that a runtime refuses is pinned for a new search."""
     for searches_left in reversed(range(_MOST_SEARCHES)):
-        outcome = _best(planner, verifier)
+        outcome = _best(planner, verifier, original_seconds)._replace(overridden=planner.overridden)
         verdict = outcome.verdict
         if verifier is not None and verdict is not None and verdict.run_failure:
             gate = Gate("the runtime", partial(_run_refusal, verifier, verdict))
@@ -53,13 +65,15 @@ def checked_search(planner: Planner, verifier: Verifier | None, build_check: Bui
     return outcome
 
 
-def _best(planner: Planner, verifier: Verifier | None) -> CheckedPlan:
+def _best(planner: Planner, verifier: Verifier | None, original_seconds: Callable[[], Sequence[float]]) -> CheckedPlan:
     if verifier is None:
         plan = planner.plan()
-        return CheckedPlan(plan, apply(planner.graph, plan), planner.facts)
-    best = search(planner, verifier)
+        return CheckedPlan(planner.graph, plan, apply(planner.graph, plan), planner.facts)
+    best = search(planner, verifier, original_seconds)
     verdict = verifier.with_load_check(best.applied.converted, best.verdict)
-    return CheckedPlan(best.plan, best.applied, planner.facts, None, verdict, best.reachable_tolerance)
+    return CheckedPlan(
+        planner.graph, best.plan, best.applied, planner.facts, None, verdict, best.reachable_tolerance, best.choices
+    )
 
 
 def _run_refusal(verifier: Verifier, failed: Verdict, converted: Graph) -> Refusal | None:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Collection, Container
 
-from autocast.analysis.dependence import reads_values
+from autocast.analysis.dependence import feeding_heavy_operators
 from autocast.base.errors import listing
 from autocast.base.reasons import Heading, Reason
-from autocast.ir.dataflow import Along, float_inputs_of, unlabelled, upstream
+from autocast.ir.dataflow import Along, unlabelled, upstream
 from autocast.ir.graph import Graph
 from autocast.ir.node import Node
 from autocast.ir.operators import EXACT, HEAVY, INPUT, OUTPUT
 from autocast.policy.planner import Planner
-from autocast.search.rounds import Candidate, verified
+from autocast.search.candidates import Candidate, verified
 from autocast.verify.verifier import Verifier
 
 _CLEAR_HELP = 0.5  # chosen: the remedy is kept where it leaves at most this share of the doubt
@@ -25,11 +25,13 @@ def with_doubts_remedied(planner: Planner, verifier: Verifier, candidate: Candid
     while doubts:
         outputs = [doubt.subject for doubt in doubts]
         low = set(planner.low_nodes(candidate.plan))
-        nodes = (_light_end(graph, outputs) & low) - planner.forced
+        end = _light_end(graph, outputs)
+        tied = {node for group in planner.groups if not end.isdisjoint(group) for node in group}
+        nodes = (tied & low) - planner.forced
         if not any(_rounds(graph, node, low) for node in nodes):
             break
         reason = Reason(Heading.TOLERANCE, f"rounding it would blur the fine differences in {listing(outputs, 2)}")
-        remedied = verified(planner, verifier, planner.with_fp32(candidate.plan, dict.fromkeys(nodes, reason)))
+        remedied = verified(planner, verifier, planner.promoting(candidate.plan, dict.fromkeys(nodes, reason)))
         if candidate.verdict.passed and not remedied.verdict.passed:
             break
         left = {doubt.subject: doubt.severity for doubt in remedied.verdict.doubts}
@@ -43,8 +45,7 @@ def with_doubts_remedied(planner: Planner, verifier: Verifier, candidate: Candid
 
 def _light_end(graph: Graph, outputs: Collection[str]) -> set[Node]:
     """These outputs, and the nodes on the way to them whose results reach no heavy operator."""
-    heavy = [node for node in graph.nodes if node.effect in HEAVY]
-    trunk = {*heavy, *upstream(graph, float_inputs_of(graph, heavy), reads_values, Along.FLOATS).nodes}
+    trunk = feeding_heavy_operators(graph).union(node for node in graph.nodes if node.effect in HEAVY)
     end = upstream(graph, unlabelled(outputs), lambda node: node not in trunk and node.op != INPUT, Along.FLOATS)
     return {*end.nodes, *(node for name in outputs for node in graph.consumers(name) if node.op == OUTPUT)}
 

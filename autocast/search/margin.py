@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Sequence
 
-# Goals, as shares of the tolerance.
-LEAST_SHARE = 0.3
-FIRM_SHARE = 0.6  # a goal below this is worth only a limited cost
-_SHARE_WITH_FEW_FEEDS = 0.7
-_MOST_SHARE = 0.95
-_FEWEST_FEEDS_FOR_A_SPREAD = 4
+from autocast.verify.judge.verdict import Verdict
+
+_STANDARD_ERRORS = 2
 
 
-def goal(feed_errors: Sequence[float], tolerance: float, least_share: float = LEAST_SHARE) -> float:
-    """The tolerance less a margin, but at least ``least_share`` of it.
+def margin(verdict: Verdict) -> float:
+    """The share of the tolerance at which as many other feeds would still pass, by a confidence bound.
 
-    The margin is two standard errors of the difference to as many other feeds, plus a term for heavy
-    tails: where the feeds' errors scatter widely, a few unseen feeds can outweigh all the rest.
+    It is near 1 for many feeds with much the same error, and about a half where one feed has all of it.
     """
-    count = len(feed_errors)
-    if count < _FEWEST_FEEDS_FOR_A_SPREAD or not 0 < sum(feed_errors) < math.inf:
-        return tolerance * _SHARE_WITH_FEW_FEEDS
-    scatter = statistics.stdev(feed_errors) / statistics.fmean(feed_errors)
-    share = math.exp(-2 * scatter * math.sqrt(2 / count) - 3 * scatter**2)
-    return tolerance * min(max(share, least_share), _MOST_SHARE)
+    squares = [error * error for error in verdict.feed_errors]
+    if len(squares) < 2 or not 0 < sum(squares) < math.inf:
+        relative_error = 1.0  # the most that the mean of numbers of one sign can have
+    else:
+        relative_error = statistics.stdev(squares) / math.sqrt(len(squares)) / statistics.fmean(squares)
+    of_the_difference = math.sqrt(2) * relative_error
+    return 1 / math.sqrt(1 + _STANDARD_ERRORS * of_the_difference)
+
+
+def has_margin(verdict: Verdict) -> bool:
+    return verdict.passed and verdict.worst.severity <= margin(verdict)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence, Set
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,119 +12,133 @@ from typing import Protocol
 
 import numpy as np
 
-from autocast.analysis.patterns.attention import with_projections
+from autocast.analysis.cost.costs import Costs
 from autocast.base.reasons import Heading, Reason
 from autocast.emulation.model import NOISE_GAINS, emulated_proto
 from autocast.ir.node import Node
-from autocast.ir.operators import HEAVY, QUANTIZING, Effect
+from autocast.ir.operators import ADDING, EXACT, HEAVY, QUANTIZING, Effect
 from autocast.ir.running.sessions import on_runtime
 from autocast.plan import Plan
 from autocast.policy.groups import merge_groups
+from autocast.policy.partition import Prices
 from autocast.policy.planner import Planner
-from autocast.search.trials import Trial, cached, converted_trials, plan_with_only, switched_trials
+from autocast.search.trials import Rounding, SwitchedRoundings, Trial, cached, converted_trials, plan_with_only
 from autocast.targets.target import Arithmetic
 from autocast.transforms.apply import apply
+from autocast.verify.judge.verdict import Verdict
 from autocast.verify.verifier import Verifier
 
-Bundle = Sequence[Node]  # nodes that get a remedy together
-_LARGE_TABLE = 0.01  # of the file's size
-_COST_OF_AN_FP32_INTERFACE = 0.02  # callers must adapt to it
+Treated = frozenset[Node]  # the nodes that get a remedy
+Penalties = Mapping[Rounding, float]  # what it costs to leave each rounding, as a share of the estimated time
+
+_COST_OF_AN_FP32_INTERFACE = 0.02  # chosen: callers must adapt to it
 
 
 class Remedy(Protocol):
-    """A trial takes the nodes that go without the remedy."""
-
     @property
     def cause(self) -> str:
         """What makes the error, as a reason words it."""
 
-    @property
-    def forced(self) -> Collection[Node]:
-        """The nodes that may not have the remedy."""
-
-    @property
-    def leaves_an_error(self) -> bool:
-        """Whether some error remains when every node that may has the remedy."""
-
-    def kinds(self) -> list[list[Bundle]]:
-        """The groups that may have the remedy, in order, and sorted into kinds that differ widely in cost."""
-
-    def cost(self, nodes: Collection[Node], treated: Set[Node]) -> float:
-        """The cost of giving it to these nodes after those in ``treated``, as a share of the estimated time."""
-
-    def size(self, nodes: Collection[Node]) -> float:
-        """The share by which that makes the file larger."""
+    def kinds(self) -> list[list[Rounding]]:
+        """The roundings in the graph's order, sorted into kinds that differ widely in error and in cost."""
 
     def trials(self, verifier: Verifier, feeds: Sequence[int]) -> AbstractContextManager[Trial]: ...
 
-    def untreated(self, plan: Plan) -> list[Node]: ...
+    def cost(self, treated: Collection[Node]) -> float:
+        """The cost of giving it to these nodes, as a share of the estimated time."""
+
+    def cheapest(self, penalties: Penalties) -> Treated:
+        """The nodes to treat for the least cost and penalties together."""
+
+    def moves(self, treated: Treated) -> list[list[Node]]:
+        """The treated nodes, in sets that can be taken back on their own."""
+
+    def halves(self, move: list[Node]) -> list[list[Node]]:
+        """The first and the second half of a move; none if it cannot be split."""
 
     def plan(self, treated: Mapping[Node, Reason]) -> Plan: ...
 
 
 @dataclass(frozen=True)
 class ToFp32:
+    """With ``keeps_products`` a heavy operator moves only for its error, and never to spare Casts."""
+
     planner: Planner
     start: Plan
+    costs: Costs
+    is_on_a_device: bool
+    keeps_products: bool
     cause: str = "in 16 bits"
 
-    @property
-    def forced(self) -> Collection[Node]:
-        return self.planner.forced
+    def kinds(self) -> list[list[Rounding]]:
+        if self.is_on_a_device:
+            groups = [tuple(node for node in group if node in self._low) for group in self.planner.groups]
+            roundings = [Rounding(nodes) for nodes in groups if nodes and self.planner.forced.isdisjoint(nodes)]
+        else:
+            roundings = self._switched.roundings
+        kinds: dict[object, list[Rounding]] = defaultdict(list)
+        for rounding in sorted(roundings, key=lambda rounding: min(node.index for node in rounding.nodes)):
+            kinds[self._kind_of(rounding)].append(rounding)
+        return list(kinds.values())
 
-    @property
-    def leaves_an_error(self) -> bool:
-        return bool(
-            self.planner.forced or self.planner.facts.options.forces_nodes_low or self.planner.facts.options.metric
-        )
+    def trials(self, verifier: Verifier, feeds: Sequence[int]) -> AbstractContextManager[Trial]:
+        if not self.is_on_a_device:
+            return cached(self._switched.trials(verifier, feeds))
+
+        def plan_for(low_nodes: set[Node]) -> Plan:
+            return plan_with_only(self.planner, self.start, low_nodes | self.planner.forced)
+
+        return cached(converted_trials(self.planner, plan_for, verifier, feeds))
+
+    def cost(self, treated: Collection[Node]) -> float:
+        graph = self.planner.facts.graph
+        weights = {value for node in treated for value in graph.floats(node.inputs) if value in graph.constants}
+        surcharges = sum(self._surcharges.get(node, 0) for node in treated)
+        return self.costs.of_promoting(treated, self._low) + sum(map(self.costs.of_weight, weights)) + surcharges
+
+    def cheapest(self, penalties: Penalties) -> Treated:
+        of_rounding = [(rounding.nodes, penalty) for rounding, penalty in penalties.items()]
+        return frozenset(self.planner.cheapest_promotion(self.start, Prices(self.costs, self._surcharges, of_rounding)))
+
+    def moves(self, treated: Treated) -> list[list[Node]]:
+        """Neighbours share their Casts, so they move together."""
+        graph = self.planner.facts.graph
+        in_order = sorted(treated, key=lambda node: node.index)
+        neighbours = [[node, *graph.consumers(value)] for node in in_order for value in graph.floats(node.outputs)]
+        return merge_groups(in_order, [*neighbours, *self.planner.groups])
+
+    def halves(self, move: list[Node]) -> list[list[Node]]:
+        groups = merge_groups(sorted(move, key=lambda node: node.index), self.planner.groups)
+        middle = len(groups) // 2
+        return [list(itertools.chain(*half)) for half in (groups[:middle], groups[middle:])] if middle else []
+
+    def plan(self, treated: Mapping[Node, Reason]) -> Plan:
+        return self.planner.promoting(self.start, treated)
 
     @cached_property
     def _low(self) -> set[Node]:
         return set(self.planner.low_nodes(self.start))
 
-    def kinds(self) -> list[list[Bundle]]:
-        """Where Casts fuse, light nodes cost next to nothing. Elsewhere only neighbours are cheap together."""
-        facts = self.planner.facts
-        free = [node for node in self.planner.nodes if node in self._low and node not in self.planner.forced]
-        blocks = [with_projections(facts.graph, block.nodes) for block in facts.costs.blocks]
-        in_blocks = {node for block in blocks for node in block}
-        kinds: dict[str, list[Bundle]] = {}
-        for group in merge_groups(free, [*self.planner.groups, *blocks]):
-            if any(node.effect is Effect.INTERFACE for node in group):
-                kind = "interface"
-            elif not facts.target.includes_tensorrt:
-                kind = "inner"
-            elif not in_blocks.isdisjoint(group):
-                kind = "attention"
-            elif any(node.effect in HEAVY for node in group):
-                kind = "heavy"
-            else:
-                kind = "table" if self.size(group) > _LARGE_TABLE else "light"
-            kinds.setdefault(kind, []).append(group)
-        return list(kinds.values())
+    @cached_property
+    def _switched(self) -> SwitchedRoundings:
+        return SwitchedRoundings(self.planner, self.start)
 
-    def cost(self, nodes: Collection[Node], treated: Set[Node]) -> float:
-        changes_interface = any(node.effect is Effect.INTERFACE for node in nodes)
-        cost = self.planner.facts.costs.total_of_promoting(set(nodes), self._low - treated)
-        return cost + _COST_OF_AN_FP32_INTERFACE if changes_interface else cost
+    @cached_property
+    def _surcharges(self) -> dict[Node, float]:
+        surcharges = {node: _COST_OF_AN_FP32_INTERFACE for node in self._low if node.effect is Effect.INTERFACE}
+        if self.keeps_products:
+            work = self.planner.facts.work
+            surcharges |= {node: work.share([node]) for node in self._low if node.effect in HEAVY}
+        return surcharges
 
-    def size(self, nodes: Collection[Node]) -> float:
-        return self.planner.facts.costs.size_of_promoting(nodes)
-
-    def trials(self, verifier: Verifier, feeds: Sequence[int]) -> AbstractContextManager[Trial]:
-        if not verifier.is_on_a_device:
-            return cached(switched_trials(self.planner, self.start, verifier, feeds))
-
-        def plan_for(low_nodes: Collection[Node]) -> Plan:
-            return plan_with_only(self.planner, self.start, set(low_nodes))
-
-        return cached(converted_trials(self.planner, plan_for, verifier, feeds))
-
-    def untreated(self, plan: Plan) -> list[Node]:
-        return self.planner.low_nodes(plan)
-
-    def plan(self, treated: Mapping[Node, Reason]) -> Plan:
-        return self.planner.with_fp32(self.start, treated)
+    def _kind_of(self, rounding: Rounding) -> str:
+        graph = self.planner.facts.graph
+        effects = {node.effect for node in rounding.nodes}
+        if Effect.INTERFACE in effects:
+            return "interface"
+        if not effects.isdisjoint(HEAVY):
+            return "weight" if any(graph.is_foldable(edge.value) for edge in rounding.edges) else "product"
+        return "stream" if effects <= ADDING | EXACT and len(rounding.nodes) > 1 else "light"
 
 
 @dataclass(frozen=True)
@@ -130,9 +146,6 @@ class ToFp32Arithmetic:
     planner: Planner
     start: Plan
     cause: str = "by summing in 16 bits"
-    forced: Collection[Node] = ()
-
-    leaves_an_error: bool = True
 
     @cached_property
     def products(self) -> list[Node]:
@@ -142,33 +155,38 @@ class ToFp32Arithmetic:
         low_nodes = self.planner.low_nodes(self.start)
         return [node for node in low_nodes if node.effect is Effect.LINEAR and node not in excluded]
 
-    def kinds(self) -> list[list[Bundle]]:
-        return [[[node] for node in self.products]]
-
-    def cost(self, nodes: Collection[Node], treated: Set[Node]) -> float:
-        costs = self.planner.facts.costs
-        return sum(
-            costs.of_node(node) + costs.of_cast(node.inputs[0]) + costs.of_cast(node.outputs[0]) for node in nodes
-        )
-
-    def size(self, nodes: Collection[Node]) -> float:
-        return 0.0
+    def kinds(self) -> list[list[Rounding]]:
+        return [[Rounding((node,)) for node in self.products]]
 
     def trials(self, verifier: Verifier, feeds: Sequence[int]) -> AbstractContextManager[Trial]:
         if verifier.runner.arithmetic is not None:
             return cached(self._noise_trials(verifier, verifier.runner.arithmetic, feeds))
 
-        def plan_for(narrow: Collection[Node]) -> Plan:
+        def plan_for(narrow: set[Node]) -> Plan:
             return self.plan({node: Reason(Heading.TOLERANCE) for node in self.products if node not in narrow})
 
         return cached(converted_trials(self.planner, plan_for, verifier, feeds))
 
-    def untreated(self, plan: Plan) -> list[Node]:
-        return [node for node in self.products if node.name not in plan.fp32_arithmetic]
+    def cost(self, treated: Collection[Node]) -> float:
+        costs = self.planner.facts.costs
+        casts = [value for node in treated for value in (node.inputs[0], node.outputs[0])]
+        return sum(map(costs.of_node, treated)) + sum(map(costs.of_cast, casts))
+
+    def cheapest(self, penalties: Penalties) -> Treated:
+        return frozenset(
+            rounding.nodes[0] for rounding, penalty in penalties.items() if penalty > self.cost(rounding.nodes)
+        )
+
+    def moves(self, treated: Treated) -> list[list[Node]]:
+        return [[node] for node in self.products if node in treated]
+
+    def halves(self, move: list[Node]) -> list[list[Node]]:
+        return []
 
     def plan(self, treated: Mapping[Node, Reason]) -> Plan:
-        in_order = sorted(treated, key=lambda node: node.index)
-        return replace(self.start, fp32_arithmetic={node.name: treated[node] for node in in_order})
+        return replace(
+            self.start, fp32_arithmetic={node.name: treated[node] for node in self.products if node in treated}
+        )
 
     @contextmanager
     def _noise_trials(self, verifier: Verifier, arithmetic: Arithmetic, feeds: Sequence[int]) -> Iterator[Trial]:
@@ -178,8 +196,8 @@ class ToFp32Arithmetic:
         emulated = emulated_proto(graph, arithmetic, verifier.reference.seed, [node.name for node in nodes])
         with on_runtime(emulated, graph.weights, verifier.reference.backend, len(feeds)) as loaded:
 
-            def trial(narrow: Collection[Node]) -> float:
-                gains = {NOISE_GAINS: np.array([node in narrow for node in nodes], np.float32)}
-                return verifier.measure(loaded, replays, feeds, gains).needed_tolerance
+            def trial(roundings: Collection[Rounding]) -> Verdict:
+                gains = np.array([Rounding((node,)) in roundings for node in nodes], np.float32)
+                return verifier.measure(loaded, replays, feeds, {NOISE_GAINS: gains})
 
             yield trial

@@ -1,12 +1,13 @@
-"""Trials: the error on a few feeds when just the given nodes are 16-bit."""
+"""Trials: the verdict on a few feeds when just the given roundings happen."""
 
 from __future__ import annotations
 
-import itertools
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 from autocast.base.log import progress
 from autocast.base.reasons import Heading, Reason
@@ -14,16 +15,26 @@ from autocast.emulation.model import emulate
 from autocast.emulation.switched import Edge, SwitchedModel
 from autocast.ir.constraints import Constraint
 from autocast.ir.node import Node
-from autocast.ir.operators import MOVING, Effect
+from autocast.ir.operators import EXACT, MOVING, Effect
 from autocast.ir.running.sessions import on_runtime
 from autocast.plan import Plan
 from autocast.policy.facts import Facts
+from autocast.policy.groups import merge_groups
 from autocast.policy.planner import Planner
 from autocast.transforms.apply import apply
 from autocast.transforms.spell_out import spell_out
+from autocast.verify.judge.verdict import Verdict
 from autocast.verify.verifier import Verifier
 
-Trial = Callable[[Collection[Node]], float]
+
+class Rounding(NamedTuple):
+    """One rounding. It happens unless all of its nodes have the remedy."""
+
+    nodes: tuple[Node, ...]
+    edges: tuple[Edge, ...] = ()  # where the switched model makes it
+
+
+Trial = Callable[[Collection[Rounding]], Verdict]
 
 
 @contextmanager
@@ -32,29 +43,49 @@ def cached(trials: AbstractContextManager[Trial]) -> Iterator[Trial]:
     with trials as run, progress("Searching", None, "trial") as step:
 
         @cache
-        def run_once(low_nodes: frozenset[Node]) -> float:
+        def run_once(roundings: frozenset[Rounding]) -> Verdict:
             step()
-            return run(low_nodes)
+            return run(roundings)
 
-        yield lambda low_nodes: run_once(frozenset(low_nodes))
+        yield lambda roundings: run_once(frozenset(roundings))
 
 
-@contextmanager
-def switched_trials(planner: Planner, plan: Plan, verifier: Verifier, feeds: Sequence[int]) -> Iterator[Trial]:
-    """A trial may take any of the nodes that are 16-bit in ``plan``."""
-    facts = planner.facts
-    edges_of = {node: _rounded_edges(facts, node, Constraint.FOLLOWS) for node in planner.low_nodes(plan)}
-    always_rounded = [edge for node in facts.constraints for edge in _rounded_edges(facts, node, Constraint.LOW)]
-    edges = dict.fromkeys(itertools.chain(always_rounded, *edges_of.values()))
-    model = SwitchedModel(emulate(facts.graph), edges, plan.masks, facts.options.precision)
-    graph, replays = verifier.replaying(spell_out(model.graph))
-    with on_runtime(graph.proto, graph.weights, verifier.reference.backend, len(feeds)) as loaded:
+class SwitchedRoundings:
+    """The roundings of a plan's 16-bit nodes, each with its switches."""
 
-        def trial(low_nodes: Collection[Node]) -> float:
-            rounded = set(always_rounded).union(*(edges_of[node] for node in low_nodes))
-            return verifier.measure(loaded, replays, feeds, model.inputs_for(rounded)).needed_tolerance
+    def __init__(self, planner: Planner, plan: Plan) -> None:
+        self._facts = facts = planner.facts
+        self._masks = plan.masks
+        owners: dict[Edge, list[Node]] = defaultdict(list)
+        chains = []
+        for node in planner.low_nodes(plan):
+            edges = _rounded_edges(facts, node, Constraint.FOLLOWS)
+            for edge in edges:
+                owners[edge].append(node)
+            if node.effect in EXACT and len(edges) == 2:  # it only hands a rounded value on
+                chains.append(edges)
+        self._fixed = [edge for node in facts.constraints for edge in _rounded_edges(facts, node, Constraint.LOW)]
+        self.roundings = []
+        for edges in merge_groups(owners, chains):
+            nodes = tuple(dict.fromkeys(node for edge in edges for node in owners[edge]))
+            if planner.forced.isdisjoint(nodes):
+                self.roundings.append(Rounding(nodes, tuple(edges)))
+            else:
+                self._fixed += edges
 
-        yield trial
+    @contextmanager
+    def trials(self, verifier: Verifier, feeds: Sequence[int]) -> Iterator[Trial]:
+        facts = self._facts
+        edges = dict.fromkeys([*self._fixed, *(edge for rounding in self.roundings for edge in rounding.edges)])
+        model = SwitchedModel(emulate(facts.graph), edges, self._masks, facts.options.precision)
+        graph, replays = verifier.replaying(spell_out(model.graph))
+        with on_runtime(graph.proto, graph.weights, verifier.reference.backend, len(feeds)) as loaded:
+
+            def trial(roundings: Collection[Rounding]) -> Verdict:
+                rounded = set(self._fixed).union(*(rounding.edges for rounding in roundings))
+                return verifier.measure(loaded, replays, feeds, model.inputs_for(rounded))
+
+            yield trial
 
 
 def _rounded_edges(facts: Facts, node: Node, kind: Constraint) -> list[Edge]:
@@ -75,15 +106,17 @@ def _rounded_edges(facts: Facts, node: Node, kind: Constraint) -> list[Edge]:
 
 @contextmanager
 def converted_trials(
-    planner: Planner, plan_for: Callable[[Collection[Node]], Plan], verifier: Verifier, feeds: Sequence[int]
+    planner: Planner, plan_for: Callable[[set[Node]], Plan], verifier: Verifier, feeds: Sequence[int]
 ) -> Iterator[Trial]:
     """A device's error arises inside its kernels too, so each trial is a real conversion."""
 
-    def trial(nodes: Collection[Node]) -> float:
-        converted = apply(planner.graph, plan_for(nodes)).converted
+    def trial(roundings: Collection[Rounding]) -> Verdict:
+        converted = apply(
+            planner.graph, plan_for({node for rounding in roundings for node in rounding.nodes})
+        ).converted
         graph, replays = verifier.replaying(converted)
         with verifier.load(graph, replays) as loaded:
-            return verifier.measure(loaded, replays, feeds).needed_tolerance
+            return verifier.measure(loaded, replays, feeds)
 
     yield trial
 

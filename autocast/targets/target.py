@@ -14,6 +14,7 @@ from autocast.ir.node import Node
 
 ANY = "any"
 _IN_ANY = ("tensorrt", "cuda")
+_TIE_BREAK = 0.02  # to TensorRT most plans for light nodes are equal, so CUDA's time decides between them
 _FOLDER = resources.files("autocast.targets")
 _CPU = "cpu"  # not a target to choose: it says what `any` must also load on, and what can be measured
 
@@ -90,10 +91,9 @@ class Target:
     @property
     def objective(self) -> tuple[tuple[Runtime, float], ...]:
         """The runtimes whose time a plan minimises, with their weights."""
-        if not self.includes_tensorrt:
-            return ((self.runtimes[0], 1.0),)
-        # To TensorRT most plans for light nodes are equal, so even on its own it lets CUDA break the ties.
-        return (runtime_named("tensorrt"), 1.0), (runtime_named("cuda"), 0.05 if self.name == ANY else 0.02)
+        if self.name != "tensorrt":
+            return tuple((runtime, 1.0) for runtime in self.runtimes)
+        return (self.runtimes[0], 1.0), (runtime_named("cuda"), _TIE_BREAK)
 
     @property
     def includes_tensorrt(self) -> bool:

@@ -27,14 +27,17 @@ _GUESSED_TRIPS = 100  # of a loop
 
 def affordable_feeds(graph: Graph, statistics: Statistics) -> int:
     """How many feeds the fixed budget of work allows, and at least ``FEWEST_FEEDS``."""
-    work = Work(graph, statistics.shapes)
+    return max(int(_BUDGET / work_of_a_run(graph, Work(graph, statistics.shapes))), FEWEST_FEEDS)
+
+
+def work_of_a_run(graph: Graph, work: Work) -> float:
     total = _WORK_OF_A_RUN
     for node in graph.nodes:
         written = sum(map(work.elements, graph.floats(node.outputs)))
         is_in_a_loop = any(map(graph.is_loop, graph.owners_of(node.scope)))
         once = _WORK_OF_A_NODE + work.multiply_adds(node) + _WORK_OF_AN_ELEMENT * written
         total += once * _GUESSED_TRIPS if is_in_a_loop else once
-    return max(int(_BUDGET / total), FEWEST_FEEDS)
+    return total
 
 
 def choose_feeds(feeds: Feeds, most: int, statistics: Statistics) -> list[int]:

@@ -24,7 +24,7 @@ def test_the_cast_goes_where_the_tensor_is_smallest():
 
 def test_a_lookup_goes_low_to_halve_its_table():
     model = parse("g (int64[1] i) => (float[1,16] y) { [look] y = Gather (table, i) }", {"table": rows(500)["x"]})
-    assert "look" in low_nodes(autocast.convert(model, {"i": np.arange(4)}, keep_io_types=True))
+    assert "look" in low_nodes(autocast.convert(model, {"i": np.arange(4)}, keep_io_types=True, target="tensorrt"))
 
 
 FUSED = {

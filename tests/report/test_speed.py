@@ -35,7 +35,7 @@ def test_reasons_are_ranked_by_their_time_and_not_by_their_number_of_nodes():
         ("deep reduction", 2),
         ("excluded", 3),
     ]
-    assert "'deep reduction'. A larger --max_depth_of_reduction lifts it" in found["warnings"][-1]
+    assert "'deep reduction'. A larger --max_depth_of_reduction lifts it" in " ".join(found["warnings"])
 
 
 def test_next_to_no_gain_gives_a_warning_that_says_why():
@@ -43,11 +43,17 @@ def test_next_to_no_gain_gives_a_warning_that_says_why():
     assert "only 1.00" in warning and "launching the kernels" in warning
 
 
-def test_a_result_that_writes_more_bytes_than_the_original_gives_a_warning():
-    assert any(
-        "times the bytes" in text
-        for text in record(dense(), rows(), target="cuda", nodes_to_exclude="first")["warnings"]
-    )
+def test_a_result_that_is_slower_than_the_original_gives_a_warning():
+    warnings = record(dense(), rows(), target="cuda", nodes_to_exclude="first")["warnings"]
+    assert any("CUDA provider the result is slower" in text for text in warnings)
+
+
+def test_the_reasons_prices_add_up_to_the_time_that_is_lost():
+    data = rows(2, WIDE)
+    (free,) = record(wide(), data, target="cuda")["speed"]
+    held = record(wide(), data, target="cuda", nodes_to_exclude=["^[abc]$"], max_depth_of_reduction=100)
+    lost = 1 / held["speed"][0]["estimated_speedup"] - 1 / free["estimated_speedup"]
+    assert sum(entry["cost"] for entry in held["reasons"]) == pytest.approx(lost, rel=0.05)
 
 
 def test_one_fp32_node_inside_attention_costs_the_fused_kernel():

@@ -1,9 +1,12 @@
+from types import SimpleNamespace
+
 import numpy as np
 import onnx
 import pytest
 
 import autocast
 from autocast import ToleranceError
+from autocast.search.margin import margin
 from tests.cases.kit import Draw
 from tests.support.commands import cli
 from tests.support.graphs import chain, inputs
@@ -31,7 +34,8 @@ def test_a_heavy_culprit_is_found_among_its_like():
 def test_tighter_tolerances_hold_on_unseen_data_with_ever_less_in_16_bits():
     model, shares = chain(), []
     for tolerance in (2e-3, 1.2e-3, 8e-4):
-        verdict = measure(model, autocast.convert(model, inputs(32, 1), tolerance=tolerance), split(inputs(32, 2)))
+        result = autocast.convert(model, inputs(32, 1), tolerance=tolerance, target="tensorrt")
+        verdict = measure(model, result, split(inputs(32, 2)))
         assert verdict.error <= tolerance
         shares.append(verdict.low_macs)
     assert shares[0] == 1 and shares[0] > shares[1] > 0.3 and shares[1] > shares[2] > 0.1
@@ -84,3 +88,20 @@ def test_the_sine_of_a_snake_activation_is_no_angle():
         [second] y = MatMul (t, w) }"""
     model = parse(text, {"w": Draw().matrix(), "alpha": Draw().uniform(0.5, 2, 16)})
     assert not reasons(autocast.convert(model, rows()))
+
+
+def test_a_deep_stack_is_cured_by_its_stream_and_keeps_its_products():
+    lines = [f"m{i} = MatMul (x{i}, w{i})  t{i} = Tanh (m{i})  x{i + 1} = Add (x{i}, t{i})" for i in range(200)]
+    d = Draw()
+    weights = {f"w{i}": d.matrix(gain=0.01) for i in range(200)}
+    model = parse(f"g (float[1,16] x0) => (float[1,16] x200) {{ {' '.join(lines)} }}", weights)
+    report = autocast.convert(model, {"x0": d.normal(16, 16)}, tolerance=1e-3, target="tensorrt").report.to_dict()
+    assert report["passed"] and report["choices"] and report["totals"]["low_share"] > 0.95
+
+
+def test_the_margin_grows_with_the_scatter_and_shrinks_with_the_number_of_feeds():
+    def aim(errors):
+        return margin(SimpleNamespace(feed_errors=errors))
+
+    assert aim([1.0] * 8) == 1 > aim([1.0, 2.0] * 32) > aim([1.0, 2.0] * 4) > aim([0.0] * 7 + [1.0])
+    assert aim([1.0]) == pytest.approx(aim([0.0] * 7 + [1.0]))

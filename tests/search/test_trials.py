@@ -6,7 +6,7 @@ from autocast.flows.measure import Request, run_original
 from autocast.options import Options
 from autocast.plan import Plan
 from autocast.policy.planner import Planner
-from autocast.search.trials import plan_with_only, switched_trials
+from autocast.search.trials import SwitchedRoundings, plan_with_only
 from autocast.transforms.apply import apply
 from autocast.transforms.prepare.normalize import load_graph
 from autocast.verify.judge.criteria import Criteria
@@ -35,5 +35,7 @@ def test_a_trial_has_the_error_of_the_conversion_that_it_stands_for(name, low, c
     low_nodes = {node for group in groups for node in group} & set(planner.low_nodes(plan))
 
     verified = verifier.verify(apply(graph, plan_with_only(planner, plan, low_nodes)).converted)
-    with switched_trials(planner, plan, verifier, verifier.indices) as trial:
-        assert trial(low_nodes) == pytest.approx(verified.needed_tolerance, rel=0.02, abs=1e-6)
+    switched = SwitchedRoundings(planner, plan)
+    happening = [rounding for rounding in switched.roundings if not low_nodes.isdisjoint(rounding.nodes)]
+    with switched.trials(verifier, verifier.indices) as trial:
+        assert trial(happening).needed_tolerance == pytest.approx(verified.needed_tolerance, rel=0.02, abs=1e-6)

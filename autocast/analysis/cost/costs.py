@@ -5,8 +5,9 @@ It is the roofline model of ``speed.py``, taken apart so that a plan's cost is a
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
-from collections.abc import Collection, Container
+from collections.abc import Collection, Container, Sequence
 from typing import NamedTuple
 
 from autocast.analysis.cost.kernels import compiled_kernels
@@ -16,7 +17,7 @@ from autocast.analysis.patterns.attention import attention_blocks
 from autocast.ir.graph import Graph
 from autocast.ir.node import Node
 from autocast.ir.operators import HEAVY, Effect
-from autocast.targets.target import Rates, Target
+from autocast.targets.target import Rates, Runtime
 
 _EXTRA_BYTES = FP32_BYTES - LOW_BYTES
 _SIZE_AGAINST_TIME = 0.25  # a file that is twice as large costs as much as a quarter more time
@@ -33,24 +34,26 @@ class Block(NamedTuple):
 
 
 class Costs:
-    def __init__(self, graph: Graph, work: Work, target: Target) -> None:
+    def __init__(self, graph: Graph, work: Work, objective: Sequence[tuple[Runtime, float]]) -> None:
         self._graph = graph
         self._work = work
         self._fp32: dict[Node, float] = defaultdict(float)
         self.launch = 0.0  # of a Cast
-        self._byte = 0.0  # that a Cast moves
-        self.blocks: list[Block] = []
+        self._per_byte: dict[Work, float] = defaultdict(float)  # that a Cast moves, at each batch size
+        self._blocks: dict[Node, Block] = {}  # by their first nodes
         weights = graph.floats(graph.constants)
         self._weight_elements = max(sum(map(work.elements, weights)), 1.0)
 
-        importance = sum(share for _, share in target.objective)
-        for runtime, share in target.objective:
+        batches = work.batch_sizes()
+        importance = sum(share for _, share in objective) * len(batches)
+        for (runtime, share), batch in itertools.product(objective, batches):
             rates = runtime.rates
-            per_second = share / importance / max(estimate(graph, work, rates).seconds, rates.launch)
+            per_second = share / importance / max(estimate(graph, batch, rates).seconds, rates.launch)
             if rates.compiles:
-                self._add_compiled(rates, per_second)
+                self._add_compiled(batch, rates, per_second)
             else:
-                self._add_separate(rates, per_second)
+                self._add_separate(batch, rates, per_second)
+        self.blocks = list(self._blocks.values())
         self._block_of = {node: block for block in self.blocks for node in block.nodes}
 
     def of_node(self, node: Node) -> float:
@@ -58,15 +61,13 @@ class Costs:
         return self._fp32.get(node, 0.0)
 
     def of_cast(self, value: str) -> float:
-        cost = self.launch + (FP32_BYTES + LOW_BYTES) * self._work.elements(value) * self._byte
+        per_width = sum(work.elements(value) * per_byte for work, per_byte in self._per_byte.items())
+        cost = self.launch + (FP32_BYTES + LOW_BYTES) * per_width
         return cost * _FOLDED if self._graph.is_foldable(value) else cost
 
-    def size_of(self, weight: str) -> float:
-        """The share by which the file grows if this weight is FP32."""
-        return self._work.elements(weight) / self._weight_elements
-
     def of_weight(self, weight: str) -> float:
-        return _SIZE_AGAINST_TIME * self.size_of(weight)
+        """The cost of the larger file, if this weight is FP32."""
+        return _SIZE_AGAINST_TIME * self._work.elements(weight) / self._weight_elements
 
     def of_promoting(self, nodes: Collection[Node], low: Container[Node]) -> float:
         """The time that it costs to move these nodes from among ``low`` to FP32. Sparing Casts can make it negative."""
@@ -83,27 +84,18 @@ class Costs:
             cost += (needs_cast - needed_cast) * self.of_cast(value)
         return cost
 
-    def size_of_promoting(self, nodes: Collection[Node]) -> float:
-        operands = {self._graph.skip_copies(value) for node in nodes for value in self._graph.floats(node.inputs)}
-        return sum(self.size_of(value) for value in operands if self._graph.is_foldable(value))
-
-    def total_of_promoting(self, nodes: Collection[Node], low: Container[Node]) -> float:
-        """The cost of promoting, with the size of look-up tables. A product's time already counts its weights."""
-        light = [node for node in nodes if node.effect not in HEAVY]
-        return self.of_promoting(nodes, low) + _SIZE_AGAINST_TIME * self.size_of_promoting(light)
-
-    def _add_separate(self, rates: Rates, per_second: float) -> None:
+    def _add_separate(self, work: Work, rates: Rates, per_second: float) -> None:
         per_byte = per_second / rates.bytes_per_second
         self.launch += rates.launch * per_second
-        self._byte += per_byte
+        self._per_byte[work] += per_byte
         for node in self._graph.nodes:
             if node.effect in HEAVY:
-                self._fp32[node] += self._slowdown(node, rates) * per_second
+                self._fp32[node] += self._slowdown(work, node, rates) * per_second
             elif node.effect is not Effect.VIEW and not node.is_boundary:
                 for value in self._graph.floats(node.outputs):
-                    self._charge_for_writing(node, value, per_byte)
+                    self._charge_for_writing(work, node, value, per_byte)
 
-    def _add_compiled(self, rates: Rates, per_second: float) -> None:
+    def _add_compiled(self, work: Work, rates: Rates, per_second: float) -> None:
         """Casts fuse, so a light node costs only if another light kernel reads its FP32 result from memory."""
         graph = self._graph
         per_byte = per_second / rates.bytes_per_second
@@ -111,24 +103,23 @@ class Costs:
         for kernel in compiled_kernels(graph, blocks):
             for node in kernel.nodes:
                 if node.effect in HEAVY:
-                    self._fp32[node] += self._slowdown(node, rates) * per_second
+                    self._fp32[node] += self._slowdown(work, node, rates) * per_second
             for value in kernel.writes:
                 is_read_by_light = any(node.effect not in HEAVY for node in graph.consumers(value))
                 if is_read_by_light and graph.producers[value].effect not in HEAVY:
-                    self._charge_for_writing(graph.producers[value], value, per_byte)
+                    self._charge_for_writing(work, graph.producers[value], value, per_byte)
         for nodes in blocks:
-            scores = self._work.elements(nodes[0].outputs[0]) * LOW_BYTES * _PASSES_OVER_SCORES
-            self.blocks.append(
-                Block(nodes, _KERNELS_SAVED_BY_ATTENTION * rates.launch * per_second + scores * per_byte)
-            )
+            scores = work.elements(nodes[0].outputs[0]) * LOW_BYTES * _PASSES_OVER_SCORES
+            cost = _KERNELS_SAVED_BY_ATTENTION * rates.launch * per_second + scores * per_byte
+            self._blocks[nodes[0]] = Block(nodes, cost + self._blocks.get(nodes[0], Block(nodes, 0)).cost)
 
-    def _charge_for_writing(self, node: Node, value: str, per_byte: float) -> None:
-        cost = 2 * _EXTRA_BYTES * self._work.elements(value) * per_byte  # it is written, and read again
+    def _charge_for_writing(self, work: Work, node: Node, value: str, per_byte: float) -> None:
+        cost = 2 * _EXTRA_BYTES * work.elements(value) * per_byte  # it is written, and read again
         self._fp32[node] += cost * _FOLDED if self._graph.is_foldable(value) else cost
 
-    def _slowdown(self, node: Node, rates: Rates) -> float:
+    def _slowdown(self, work: Work, node: Node, rates: Rates) -> float:
         """How many seconds longer a heavy operator takes in FP32."""
-        elements = sum(map(self._work.elements, self._graph.floats(node.operands)))
-        multiply_adds = self._work.multiply_adds(node)
+        elements = sum(map(work.elements, self._graph.floats(node.operands)))
+        multiply_adds = work.multiply_adds(node)
         slow = rates.roofline(FP32_BYTES * elements, multiply_adds, is_low=False)
         return slow - rates.roofline(LOW_BYTES * elements, multiply_adds, is_low=True)

@@ -12,6 +12,7 @@ from autocast.ir.node import Node
 from autocast.ir.operators import HEAVY, WEIGHT, Effect
 
 _GUESSED_CHANNELS = 64  # for a tensor of which not even the rank is known
+_BATCHES = (1, 32)  # a request's, and a server's
 _MOST_UPSAMPLING = 1e6
 _ATTENTION = ("Attention", "MultiHeadAttention", "GroupQueryAttention")
 
@@ -19,8 +20,9 @@ Sizes = Sequence[int | None]  # None for a size that is not known
 
 
 class Work:
-    def __init__(self, graph: Graph, shapes: Mapping[str, Shape]) -> None:
+    def __init__(self, graph: Graph, shapes: Mapping[str, Shape], batch_factor: float = 1) -> None:
         self._graph = graph
+        self._batch_factor = batch_factor  # on the size of every activation
         self._shapes = shapes
         self._elements: dict[str, float] = {}
         self._multiply_adds: dict[Node, float] = {}
@@ -29,10 +31,20 @@ class Work:
         static = self._graph.static_shape(value)
         return self._shapes.get(value) if static is None else static
 
+    def batch_sizes(self) -> list[Work]:
+        """This work, or where the model's batch axis is free, that at a batch of one and at a large one."""
+        declared = {name: self._graph.shape(name) for name in self._graph.required_inputs}
+        free = [name for name, shape in declared.items() if shape and len(shape) > 1 and not isinstance(shape[0], int)]
+        seen = self.known_shape(free[0]) if free else None
+        if not seen or not seen[0]:
+            return [self]
+        return [Work(self._graph, self._shapes, batch / seen[0]) for batch in _BATCHES]
+
     def elements(self, value: str) -> float:
         """The value's number of elements, or a guess at it."""
         if value not in self._elements:
-            self._elements[value] = self._count_elements(value)
+            factor = 1 if self._batch_factor == 1 or self._graph.is_foldable(value) else self._batch_factor
+            self._elements[value] = self._count_elements(value) * factor
         return self._elements[value]
 
     def _count_elements(self, value: str) -> float:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 
 import numpy as np
@@ -21,13 +21,12 @@ from autocast.ir.dataflow import Direction, outputs_of, solve, unlabelled, upstr
 from autocast.ir.editor import Editor
 from autocast.ir.graph import FIRST_IR_WITH_OVERRIDES, Graph
 from autocast.ir.node import Node
-from autocast.ir.operators import BIAS, EXACT, QUANTIZING, WEIGHT, Effect
+from autocast.ir.operators import EXACT, QUANTIZING, Effect
 from autocast.ir.running.sessions import on_runtime
 from autocast.ir.weights import SMALLEST_ON_DISK, Array
 from autocast.runtime.providers import Backend
 from autocast.transforms.prepare.rewrites import Rewrite
 
-_BATCH_NORM_EPSILON = 1e-5
 _NOT_ROUNDING = EXACT | {Effect.CAST, Effect.SHAPE}
 
 
@@ -46,21 +45,6 @@ def constant_subgraphs(graph: Graph) -> Iterator[Rewrite]:
     for value, array in _evaluate(graph, {value: formulas[value] for value in fitting}).items():
         if array.nbytes <= room[value]:
             yield Rewrite(graph.producers[value].name, formulas[value], partial(_store, value, array))
-
-
-def batch_norms(graph: Graph) -> Iterator[Rewrite]:
-    """Each BatchNormalization that the weights of the Conv or the Gemm before it can take up."""
-    for norm in graph.nodes:
-        product = graph.producers.get(norm.inputs[0]) if norm.op == "BatchNormalization" else None
-        if product is None or _channel_axis(product) is None or graph.consumers(norm.inputs[0]) != [norm]:
-            continue
-        weight, statistics = product.inputs[WEIGHT], [*norm.inputs[1:], *product.inputs_at((BIAS,))]
-        is_private = weight in graph.constants and len(graph.uses(weight)) == 1 and graph.floats([weight])
-        is_inference = not any(norm.outputs[1:]) and not norm.attribute("training_mode")
-        if is_private and is_inference and norm.scope == product.scope:
-            arrays = [array for array in map(graph.constant_values, statistics) if array is not None]
-            if len(arrays) == len(statistics) and all(array.ndim == 1 for array in arrays):
-                yield Rewrite(product.name, [product, norm], partial(_fold_batch_norm, product, norm, arrays))
 
 
 def _formulas(graph: Graph) -> dict[str, list[Node]]:
@@ -130,27 +114,3 @@ def _sizes(graph: Graph, node: Node) -> TensorProto:
 def _store(value: str, array: Array, editor: Editor) -> None:
     editor.detach(value, "unfolded")
     editor.add_tensor(value, editor.graph.weights.tensor_of(array))
-
-
-def _channel_axis(product: Node) -> int | None:
-    """The axis of the weight that runs along the output's channels."""
-    if product.op == "Gemm":
-        return 1 - int(product.attribute("transB", 0)) if product.attribute("beta", 1) == 1 else None
-    if product.op == "ConvTranspose":
-        return 1 if product.attribute("group", 1) == 1 else None
-    return 0 if product.op == "Conv" else None
-
-
-def _fold_batch_norm(product: Node, norm: Node, arrays: Sequence[Array], editor: Editor) -> None:
-    weights = editor.graph.weights
-    gain, shift, mean, variance, *bias = (array.astype(np.float64) for array in arrays)
-    factors = gain / np.sqrt(variance + norm.attribute("epsilon", _BATCH_NORM_EPSILON))
-    stored = editor.tensor(product.inputs[WEIGHT])
-    other_axes = [axis for axis in range(len(stored.dims)) if axis != _channel_axis(product)]
-    scaled = weights.values(stored) * np.expand_dims(factors, other_axes)
-    stored.CopyFrom(weights.tensor_of(scaled.astype(np.float32), stored.name))
-    new_bias = editor.add_constant(f"{product.name}_bias", ((sum(bias) - mean) * factors + shift).astype(np.float32))
-    editor.nodes[product.name].input[BIAS:] = [new_bias]
-    editor.nodes[product.name].output[0] = norm.outputs[0]
-    editor.nodes[norm.name].output[0] = product.outputs[0]  # which nothing reads, so the norm is removed
-    del editor.nodes[norm.name].input[:]

@@ -13,7 +13,8 @@ from autocast.options import Options
 from autocast.plan import Plan
 from autocast.targets.target import target_named
 from autocast.transforms.prepare import opset
-from autocast.transforms.prepare.constants import batch_norms, constant_subgraphs
+from autocast.transforms.prepare.channels import channel_arithmetic
+from autocast.transforms.prepare.constants import constant_subgraphs
 from autocast.transforms.prepare.fusion import fused_by
 from autocast.transforms.prepare.normalize import normalize
 from autocast.transforms.prepare.one_node import norms_and_gelus
@@ -65,7 +66,7 @@ def _take_apart(graph: Graph, rewriter: Rewriter, pays: Callable[[str], bool]) -
 
 def _fold_and_join(graph: Graph, options: Options, rewriter: Rewriter, changes_weights: bool) -> Graph:
     if changes_weights:
-        graph = rewriter.run(rewriter.run(graph, constant_subgraphs), batch_norms)
+        graph = rewriter.run(rewriter.run(graph, constant_subgraphs), channel_arithmetic)
     return rewriter.run(graph, partial(norms_and_gelus, partial(_has_kernel, options)))
 
 

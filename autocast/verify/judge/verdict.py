@@ -79,6 +79,12 @@ class Verdict:
         return math.inf if self.run_failure else self.worst.severity * self.tolerance
 
     @property
+    def squared_error(self) -> float:
+        """The sum of the squared severities that are means of squares. Separate roundings add up in it."""
+        means = [finding for finding in self.findings if finding.view not in (View.WORST_FEED, View.FLIPS)]
+        return sum(finding.severity * finding.severity for finding in means)
+
+    @property
     def passed(self) -> bool:
         return self.run_failure is None and self.worst.severity <= 1 + 1e-9
 

@@ -63,3 +63,13 @@ def test_a_batch_norm_goes_into_the_weights_before_it(product, shape, kernel):
     result = autocast.convert(model, feed)
     assert len(ops(result)) == 1 and "dense" in low_nodes(result) and measure(model, result, [feed]).worst < 0.002
     assert "BatchNormalization" in ops(autocast.convert(model, feed, op_types_to_exclude="BatchNormalization"))
+
+
+def test_constant_factors_and_shifts_between_convolutions_go_into_the_weights():
+    text = """g (float[1,4,6] x) => (float[1,4,6] y) {
+        h = Conv (x, k)  a = Mul (h, gain)  b = Add (a, shift)  r = Relu (b)  y = Conv (r, k2) }"""
+    weights = {"k": D.kernel(4, 4, 1), "k2": D.kernel(4, 4, 1), "gain": D.uniform(1, 2, 4, 1), "shift": D.normal(1)}
+    model, feed = parse(text, weights), {"x": D.normal(1, 4, 6)}
+    result = autocast.convert(model, feed)
+    assert sorted(ops(result)) == ["Conv", "Conv", "Relu"] and measure(model, result, [feed]).worst < 0.002
+    assert "Mul" in ops(autocast.convert(model, feed, no_rescale=True))

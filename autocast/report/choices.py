@@ -1,0 +1,52 @@
+"""The report's list of the plans that other tolerances give."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from autocast.analysis.cost.work import Work, work_of_converted
+from autocast.ir.graph import Graph
+from autocast.plan import Plan
+from autocast.policy.facts import Facts
+from autocast.report import record
+from autocast.report.failure import rounded_up
+from autocast.report.record import Section
+from autocast.report.speed import speed_section
+
+_FP32_ERROR = 1e-6  # about what another order of sums gives
+
+
+class Alternative(NamedTuple):
+    tolerance: float
+    error: float
+    is_verified: bool
+    plan: Plan
+    converted: Graph
+
+
+class Alternatives(NamedTuple):
+    all_low: Graph  # the result with every node in 16 bits that can be
+    choices: Iterable[Alternative]
+
+
+def choices_section(
+    original: tuple[Graph, Work], choices: Iterable[Alternative], plan: Plan, facts: Facts
+) -> list[Section]:
+    entries = []
+    for choice in choices:
+        work = work_of_converted(choice.converted, facts.graph, facts.shapes)
+        totals = record.totals(original[0], choice.converted, work, plan.options.precision)
+        is_chosen = choice.plan == plan
+        entries.append(
+            {
+                "tolerance": choice.tolerance if is_chosen else rounded_up(max(choice.tolerance, _FP32_ERROR)),
+                "error": choice.error,
+                "is_verified": choice.is_verified,
+                "is_chosen": is_chosen,
+                "low_share": totals["low_share"],
+                "weight_bytes": totals["weight_bytes"]["after"],
+                "speed": speed_section(original, (choice.converted, work), facts.target, choice.plan.fp32_arithmetic),
+            }
+        )
+    return entries
