@@ -45,6 +45,16 @@ def size_setters(graph: Graph, ignored: Container[str] = ()) -> set[str]:
     return set(upstream(graph, unlabelled(value for value in sizes if value not in ignored), is_light).values)
 
 
+def inputs_that_steer(graph: Graph) -> set[str]:
+    """The inputs whose values are indices, or may change how much work a run is, through a size or a loop's end."""
+    if any(node.op == "Loop" for node in graph.nodes):
+        return set(graph.inputs)
+    sizes = [value for node in graph.nodes if node.operator.sizes for value in node.inputs_at(node.operator.sizes)]
+    casts = [node for node in graph.nodes if node.effect is Effect.CAST and graph.is_decision(node)]
+    indices = upstream(graph, float_inputs_of(graph, casts), lambda node: node.effect in COPYING, Along.DATA).values
+    return {*indices, *upstream(graph, unlabelled(sizes), reads_values).values}.intersection(graph.inputs)
+
+
 def shape_inputs(graph: Graph) -> set[str]:
     """The inputs whose values set a size that is known before any activation is."""
     return size_setters(graph, ignored=computed_values(graph)).intersection(graph.inputs)

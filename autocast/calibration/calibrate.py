@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
 
-from autocast.analysis.numerics.ranges import Range
+from autocast.analysis.dependence import inputs_that_steer
+from autocast.analysis.numerics.ranges import Range, Response
 from autocast.base.arrays import Feed, Outputs, Shape
-from autocast.base.errors import ModelError
+from autocast.base.errors import ModelError, RunError
 from autocast.calibration.identity import DataFingerprint
-from autocast.calibration.original import Original
+from autocast.calibration.original import Original, ProbeError
 from autocast.calibration.probes import SHAPE_END, Probes, add_probes
 from autocast.calibration.profile import InputTally
 from autocast.calibration.statistics import Statistics, larger
+from autocast.data.derived import derived_feeds
 from autocast.ir.editor import Editor
 from autocast.ir.running.sessions import on_runtime
 from autocast.ir.weights import Array
@@ -38,10 +42,6 @@ def calibrate(
 ) -> Statistics:
     """The statistics of these feeds, without fingerprints. Each feed is also added to ``fingerprint``."""
     graph, feeds = original.graph, original.feeds
-    editor = Editor(graph)
-    probes = add_probes(editor)
-    if observer is not None:
-        observer.expose(editor)
     inputs = InputTally(original.shape_inputs)
 
     def inspect(feed: Feed) -> None:
@@ -53,12 +53,11 @@ def calibrate(
     for shapes in feeds.batch_shapes():
         inputs.add_batches(shapes)
 
-    extremes = _Extremes(probes)
     try:
-        for index, outputs in original.run(editor.finish(), indices, "Calibrating"):
-            extremes.add(outputs, index)
-            if observer is not None:
-                observer.store(index, outputs)
+        try:
+            ranges, largest_shapes = _probe(original, indices, observer, trusts_shapes=True)
+        except ProbeError:
+            ranges, largest_shapes = _probe(original, indices, observer, trusts_shapes=False)
     except ModelError:
         # If the model fails to load without its probes too, that error names the user's own nodes.
         with on_runtime(graph.proto, graph.weights, original.backend):
@@ -68,10 +67,49 @@ def calibrate(
         feeds=len(indices),
         samples=sum(map(feeds.samples_in, indices)),
         random=feeds.random,
-        ranges=extremes.ranges(),
-        shapes=extremes.shapes,
+        ranges=ranges,
+        shapes=largest_shapes,
         inputs=inputs.result(),
     )
+
+
+def _probe(
+    original: Original, indices: Sequence[int], observer: Observer | None, trusts_shapes: bool
+) -> tuple[dict[str, Range], dict[str, Shape]]:
+    editor = Editor(original.graph)
+    probes = add_probes(editor, trusts_shapes)
+    if observer is not None:
+        observer.expose(editor)
+    extremes, of_the_first = _Extremes(probes), _Extremes(probes)
+    with original.load(editor.finish()) as loaded:
+        for index, outputs in original.run_on(loaded, indices, "Calibrating"):
+            extremes.add(outputs, index)
+            if index == 0:  # so that only one shard derives feeds, and from the same as a whole run
+                of_the_first.add(outputs, index)
+            if observer is not None:
+                observer.store(index, outputs)
+        ranges = extremes.ranges()
+        derived = derived_feeds(original.feeds[0], inputs_that_steer(original.graph)) if 0 in indices else None
+        if derived is not None:
+            answers = [_ranges_of(probes, outputs) for outputs in loaded.run_each(derived)]
+            for name, usual in of_the_first.ranges().items():
+                ranges[name] = replace(ranges[name], response=_response(usual, *(each.get(name) for each in answers)))
+    return ranges, extremes.shapes
+
+
+def _ranges_of(probes: Probes, outputs: Outputs | RunError) -> dict[str, Range]:
+    """The model need not accept a derived feed."""
+    extremes = _Extremes(probes)
+    if not isinstance(outputs, RunError):
+        extremes.add(outputs, 0)
+    return {name: seen for name, seen in extremes.ranges().items() if not seen.nan and math.isfinite(seen.peak)}
+
+
+def _response(usual: Range, larger: Range | None, *others: Range | None) -> Response | None:
+    if not usual.mean or not math.isfinite(usual.peak):
+        return None
+    smaller, alike, flat = ((seen or usual).mean / usual.mean for seen in others)
+    return Response((larger or usual).peak / usual.peak, smaller, min(alike, flat))
 
 
 class _Extremes:

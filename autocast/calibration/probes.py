@@ -58,10 +58,10 @@ def needs_probe(node: Node) -> bool:
     return node.effect not in REARRANGING and node.op not in ("Relu", "MaxPool", "Softmax", "ConstantOfShape")
 
 
-def add_probes(editor: Editor) -> Probes:
+def add_probes(editor: Editor, trusts_shapes: bool) -> Probes:
     """Add the probes, and their results as outputs of the model."""
     graph = editor.graph
-    prober = _Prober(editor)
+    prober = _Prober(editor, trusts_shapes)
     readings = prober.probe_scope(0)
     for vector in readings.vectors:
         editor.add_output(vector, FLOAT)
@@ -76,12 +76,12 @@ def add_probes(editor: Editor) -> Probes:
 
 
 class _Prober:
-    def __init__(self, editor: Editor) -> None:
+    def __init__(self, editor: Editor, trusts_shapes: bool) -> None:
         self._editor = editor
         self._graph = editor.graph
         self._builder = NodeBuilder(editor, "probe")
         # Stacking relies on declared shapes, which may be wrong, so it is kept for the graphs that gain from it.
-        self._may_stack = len(self._graph.nodes) >= _FEWEST_NODES_TO_STACK and self._graph.opset >= 11
+        self._may_stack = trusts_shapes and len(self._graph.nodes) >= _FEWEST_NODES_TO_STACK and self._graph.opset >= 11
         self._tensors_in: dict[int, list[str]] = defaultdict(list)
         self._control_flow_in: dict[int, list[Node]] = defaultdict(list)
         for node in self._graph.nodes:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any
 
-from autocast.analysis.numerics.ranges import Range
+from autocast.analysis.numerics.ranges import Range, Response
 from autocast.base import stored
 from autocast.base.arrays import Shape
 from autocast.base.errors import UsageError
@@ -118,6 +118,7 @@ def _stored_range(seen: Range) -> dict[str, Any]:
         "nan": seen.nan,
         "loudest_feed": seen.peak_feed,
         "quietest_feed": seen.smallest_feed,
+        **({"response": seen.response._asdict()} if seen.response else {}),
     }
 
 
@@ -130,6 +131,8 @@ def _read_range(entry: stored.Entry) -> Range:
         peak_feed=entry["loudest_feed"].of(int),
         smallest_feed=entry["quietest_feed"].of(int),
     )
+    if "response" in entry.of(dict):
+        seen = replace(seen, response=Response(*(entry["response"][name].number() for name in Response._fields)))
     if not (seen.min <= seen.max and seen.mean >= 0):
         entry.refuse("must have a min that is at most its max, and a mean of 0 or more.")
     return seen

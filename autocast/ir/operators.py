@@ -41,11 +41,12 @@ class Effect(StrEnum):
     DIVIDE = auto()
     POWER = auto()
     EXP = auto()
-    LOG = auto()
+    LOG = auto()  # or any other function that is infinitely steep at the end of its domain
     PERIODIC = auto()
     SATURATE = auto()  # is flat far from zero
 
     ACTIVATE = auto()  # is close to a multiple of its input far above zero, and small or linear below
+    MIX = auto()  # gives weighted sums of a few of its values, of about their size
     SUM = auto()  # adds up along axes
     AVERAGE = auto()
     REDUCE = auto()  # any other reduction that sums
@@ -76,6 +77,7 @@ SCALING = frozenset({Effect.MULTIPLY, Effect.DIVIDE})
 TOTALLING = frozenset({Effect.SUM, Effect.AVERAGE})
 QUANTIZING = frozenset({Effect.QUANTIZE, Effect.DEQUANTIZE})
 EXACT = MOVING | {Effect.SIGN, Effect.BOUND, Effect.EXTREME, Effect.CARRY}  # these never round a value
+_KEEPING_MAGNITUDE = PASSING | ADDING | {Effect.MULTIPLY, Effect.SIGN, Effect.ACTIVATE, Effect.BOUND, Effect.MIX}
 
 # Positions of inputs that several operators share.
 WEIGHT, BIAS = 1, 2  # of a LINEAR operator
@@ -111,6 +113,12 @@ class Operator:
     def reads_data_at(self, position: int) -> bool:
         return self.data is None or position in self.data
 
+    def grows_with(self, position: int) -> bool:
+        """Whether the output is large when this input is."""
+        if self.effect is Effect.DIVIDE:
+            return position == NUMERATOR
+        return self.effect in _KEEPING_MAGNITUDE and self.reads_data_at(position)
+
 
 _TABLE: dict[str, Operator] = {}
 _UNKNOWN = Operator()
@@ -134,6 +142,7 @@ def _row(names: str, effect: Effect, **properties: Any) -> None:
 _row(f"{INPUT} {OUTPUT}", Effect.INTERFACE)
 _row(CARRY, Effect.CARRY, is_homogeneous=False)
 _row("Loop", Effect.OTHER, sizes=(0,))
+_row("Atan Asinh Softsign HardSigmoid", Effect.OTHER)  # they end any growth, and need no more digits than others
 
 _row("Identity Squeeze Unsqueeze Flatten", Effect.VIEW, data=_FIRST)
 _row("Reshape", Effect.VIEW, data=_FIRST, sizes=(1,))
@@ -168,18 +177,18 @@ _row("Div", Effect.DIVIDE)
 _row("Pow", Effect.POWER)
 _row("Sqrt", Effect.POWER, power=0.5)
 _row("Reciprocal", Effect.POWER, power=-1)
-_row("Exp", Effect.EXP)
-_row("Log", Effect.LOG)
+_row("Exp Expm1 Sinh Cosh", Effect.EXP)
+_row("Log Log1p Acos Asin Acosh Atanh", Effect.LOG)
 _row("Sin Cos Tan Mod", Effect.PERIODIC)
 _row("Tanh Erf", Effect.SATURATE)
 _row("Sigmoid", Effect.SATURATE, gives_probabilities=True)
 
 _row("ReduceSum ReduceL1", Effect.SUM, data=_FIRST)
 _row("ReduceMean GlobalAveragePool AveragePool", Effect.AVERAGE, data=_FIRST)
-_row("ReduceL2 ReduceLogSum ReduceProd", Effect.REDUCE, data=_FIRST)
+_row("ReduceL2 ReduceLogSum ReduceProd LpPool GlobalLpPool", Effect.REDUCE, data=_FIRST)
 _row("ReduceSumSquare", Effect.REDUCE, data=_FIRST, power=2)
 _row("ReduceLogSumExp", Effect.REDUCE, data=_FIRST, has_narrow_intermediates=True)
-_row("CumSum CumProd", Effect.CUMULATE, data=_FIRST)
+_row("CumSum CumProd LogCumSumExp", Effect.CUMULATE, data=_FIRST)
 _row("Softmax", Effect.SOFTMAX, masks=_FIRST, gives_probabilities=True)
 _row("LogSoftmax", Effect.SOFTMAX)
 _row("LayerNormalization SimplifiedLayerNormalization RMSNormalization", Effect.NORMALIZE, epsilon=1e-5)
@@ -214,14 +223,15 @@ _row("trt.TRT_FP8DequantizeLinear trt.TRT_INT4DequantizeLinear", Effect.DEQUANTI
 _row("trt.TRT_MXFP8DequantizeLinear", Effect.DEQUANTIZE, type_attribute="output_dtype")
 _row("MatMulInteger ConvInteger", Effect.INTEGER_PRODUCT)
 
-_row("Resize", Effect.OTHER, sizes=(2, 3), coordinates=(1, 2), parameters=(1, 2))
-_row("Upsample", Effect.OTHER, sizes=(1,), coordinates=(1,))
-_row("GridSample RoiAlign MaxRoiPool", Effect.OTHER, coordinates=(1,))
+_row("Resize", Effect.MIX, data=_FIRST, sizes=(2, 3), coordinates=(1, 2), parameters=(1, 2))
+_row("Upsample", Effect.MIX, data=_FIRST, sizes=(1,), coordinates=(1,))
+_row("GridSample RoiAlign MaxRoiPool", Effect.MIX, data=_FIRST, coordinates=(1,))
+_row("RotaryEmbedding Col2Im MaxUnpool CenterCropPad Shrink LRN", Effect.MIX, data=_FIRST)
 _row("AffineGrid", Effect.OTHER, coordinates=(0,))
 _row("Range", Effect.OTHER, sizes=(0, 1, 2), coordinates=(0, 1, 2))
 _row("OneHot", Effect.OTHER, sizes=(1,), coordinates=(0, 1), parameters=(0, 1))
 _row("ConstantOfShape", Effect.OTHER, sizes=(0,))
-_row("Dropout", Effect.OTHER, parameters=(1,))
+_row("Dropout", Effect.MIX, data=_FIRST, parameters=(1,))
 _row("EyeLike", Effect.OTHER, type_attribute="dtype")
 _row("BlackmanWindow HammingWindow HannWindow", Effect.OTHER, type_attribute="output_datatype")
 _row("RandomNormal RandomNormalLike Bernoulli", Effect.OTHER, is_random=True, type_attribute="dtype")

@@ -10,12 +10,11 @@ from autocast.analysis.cost.costs import Costs
 from autocast.analysis.cost.work import Work
 from autocast.analysis.dependence import computed_values
 from autocast.analysis.numerics import magnitude
-from autocast.analysis.numerics.divisors import Divisors
-from autocast.analysis.numerics.growth import Growth, growth_factors
 from autocast.analysis.numerics.ranges import Ranges, complete, weight_ranges
 from autocast.analysis.numerics.scales import is_folded_bias
 from autocast.analysis.patterns.masks import Mask, Sign, find_masks
 from autocast.analysis.patterns.state import Accumulator, StatePair, accumulators, state_pairs
+from autocast.analysis.trunk import outside_the_trunk
 from autocast.base.arrays import Shape
 from autocast.calibration.statistics import Statistics
 from autocast.ir.constraints import Constraint, NodeConstraints, type_constraints
@@ -78,11 +77,6 @@ class Facts:
         return Costs(self.graph, self.work, self.target.objective)
 
     @cached_property
-    def growth(self) -> Mapping[str, Growth]:
-        """For the values that grow faster than the inputs do, how fast."""
-        return growth_factors(self.graph, self.ranges, self.work, [total.state for total in self.accumulators])
-
-    @cached_property
     def computed(self) -> set[str]:
         """The values that depend on what some heavy operator gives."""
         return computed_values(self.graph)
@@ -129,13 +123,13 @@ class Facts:
         return ranges
 
     @cached_property
-    def divisors(self) -> Divisors:
-        return Divisors(self.graph)
+    def in_masks(self) -> set[Node]:
+        return {node for mask in self.masks for node in mask.nodes}
 
     @cached_property
-    def possible_peaks(self) -> Mapping[str, magnitude.Peak]:
-        """For the values that may be far larger on other inputs, how large."""
-        return magnitude.Extrapolation(self.graph, self.ranges, self.divisors, self.options.precision.largest).peaks()
+    def risky(self) -> set[Node]:
+        """The light nodes whose rounding gains little, and whose values may be anything."""
+        return set(outside_the_trunk(self.graph, self.in_masks))
 
     @cached_property
     def _saturation_points(self) -> Mapping[str, float]:

@@ -24,6 +24,9 @@ from autocast.policy.rules import RULES
 
 _ALWAYS_WORTH_LOWERING = HEAVY | QUANTIZING | {Effect.INTERFACE}
 _FEWER_BYTES = Reason(Heading.FEWER_BYTES, "with the Casts around it, 16 bits would gain no time")
+_NOT_WORTH_THE_RISK = Reason(
+    Heading.FEWER_BYTES, "outside the network's layers, 16 bits gain too little for their risk"
+)
 
 
 class Planner:
@@ -55,7 +58,7 @@ class Planner:
         reasons |= self._tied_to(reasons)
         fp32 = self._unsupported.union(reasons)
         for node in partition(self.facts, self.groups, self._surely_low(fp32), fp32, Prices(self.facts.costs, {}, ())):
-            reasons[node] = _FEWER_BYTES
+            reasons[node] = _NOT_WORTH_THE_RISK if node in self.facts.risky else _FEWER_BYTES
 
         return self._listing(reasons)
 

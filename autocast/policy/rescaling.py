@@ -51,7 +51,7 @@ def _frozen_nodes(facts: Facts, custom_exclusions: Container[str]) -> set[Node]:
     """The nodes whose operands must keep their true values."""
     frozen = {pin.node for pin in overrides.user_pins(facts, custom_exclusions)}
     frozen |= {node for node, allowed in facts.constraints.items() if allowed.unsupported and node.effect in HEAVY}
-    frozen |= {node for mask in facts.masks for node in mask.nodes}
+    frozen |= facts.in_masks
     frozen |= {node for group in quantized_operators(facts.graph) for node in group}
     return frozen
 

@@ -24,8 +24,7 @@ def exact_values(facts: Facts) -> Iterator[Pin]:
     for consumer, inputs in consumers:
         if not set(inputs).isdisjoint(facts.convertible_operands_of(consumer)):
             yield Pin(consumer, _why_exact(facts, consumer))
-    in_masks = {node for mask in facts.masks for node in mask.nodes}
-    for node, consumer in exactness.light_arithmetic_before(facts.graph, consumers, facts.work, in_masks).items():
+    for node, consumer in exactness.light_arithmetic_before(facts.graph, consumers, facts.work, facts.in_masks).items():
         yield Pin(node, _why_exact(facts, consumer))
 
 
@@ -44,14 +43,6 @@ def whole_numbers(facts: Facts) -> Iterator[Pin]:
     for node, source in leaving.items():
         detail = f"it takes the whole numbers of '{source}' to an output, and they may pass {precision.exact_integers}"
         yield pin(node, Heading.WHOLE_NUMBER, detail)
-
-
-def log_probabilities(facts: Facts) -> Iterator[Pin]:
-    """A confident model's probabilities round to 0 and 1, and their logarithms and inverses are then infinite."""
-    for node, log in exactness.logged_probabilities(facts.graph).items():
-        yield pin(node, Heading.GUARD, f"it takes a probability to the Log '{log.name}'")
-    for node, division in exactness.inverted_probabilities(facts.graph).items():
-        yield pin(node, Heading.GUARD, f"it takes a probability to the divisor of '{division.name}'")
 
 
 def running_sums(facts: Facts) -> Iterator[Pin]:

@@ -1,31 +1,25 @@
 """Every rule, in order of precedence: a node's reason is that of the first rule that pins it."""
 
-from autocast.policy import divisors, growth, limits, quantization, roles
+from autocast.policy import digits, limits, quantization, roles
 from autocast.policy.pins import Rule
 
 RULES: tuple[Rule, ...] = (
     quantization.scales,
     quantization.integer_sums,
     quantization.implied_ranges,
-    divisors.variances,
-    divisors.guards,
-    divisors.standardizations,
-    divisors.batch_norms,
     roles.running_sums,
     roles.exact_values,
     roles.lengths,
     roles.whole_numbers,
-    roles.log_probabilities,
-    growth.positions,
-    growth.long_sums,
-    growth.large_means,
+    digits.positions,
     limits.too_large,
-    growth.possible_overflows,
-    growth.growing_products,
-    growth.cancelling_sums,
-    growth.shrinking_inverses,
-    growth.shrinking_products,
-    growth.flat_inputs,
+    digits.near_poles,
+    digits.standardizations,
+    digits.batch_norms,
+    digits.flat_inputs,
+    digits.cancellations,
+    limits.large_means,
+    limits.possible_overflows,
     limits.too_small,
     limits.unobserved,
 )

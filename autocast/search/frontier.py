@@ -78,6 +78,7 @@ class Frontier:
                 error_of[rounding.nodes[0]] += error
         moves.sort(key=lambda move: sum(error_of[node] for node in move) / self.remedy.cost(set(move)))
 
+        is_one_move = len(moves) == 1  # to split more would fit the plan to the steering feeds
         count = max(len(moves) // 2, 1)  # how many to try at once
         for _ in range(_MOST_STEPS):
             if not moves:
@@ -87,7 +88,7 @@ class Frontier:
             if may_do and self.severity(fewer) <= target:
                 point, moves = fewer, moves[count:]
             elif count == 1:
-                moves = moves[1:] + self.remedy.halves(moves[0])
+                moves = moves[1:] + (self.remedy.halves(moves[0]) if is_one_move else [])
             else:
                 count //= 2
         return point

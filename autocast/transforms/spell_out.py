@@ -64,8 +64,8 @@ class _Formula:
         if self._node.attribute("approximate") == b"none":
             gate = add("Add", add("Erf", add("Div", x, number(math.sqrt(2)))), number(1))
             return ["Mul", add("Mul", x, gate), number(0.5)]
-        bend = add("Add", add("Mul", add("Mul", x, number(0.044715)), x), number(1))
-        gate = add("Add", add("Tanh", add("Mul", add("Mul", x, number(math.sqrt(2 / math.pi))), bend)), number(1))
+        bent = add("Add", x, add("Mul", add("Pow", x, number(3)), number(0.044715)))
+        gate = add("Add", add("Tanh", add("Mul", bent, number(math.sqrt(2 / math.pi)))), number(1))
         return ["Mul", add("Mul", x, number(0.5)), gate]
 
     def _mean(self, value: str) -> str:

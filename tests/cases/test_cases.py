@@ -4,7 +4,7 @@ import onnx
 import pytest
 
 import autocast
-from tests.cases import field, flow, numeric, structure  # noqa: F401  (importing a theme registers its cases)
+from tests.cases import field, flow, numeric, structure, unseen  # noqa: F401  (importing a theme registers its cases)
 from tests.cases.kit import CASES
 from tests.support.models import low_nodes, measure, run
 

@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 import autocast
+from autocast.ir.operators import operator
 from tests.support.models import low_nodes, run
 
 
@@ -46,3 +47,21 @@ def test_every_operator_that_runs_in_fp32_converts_and_runs(subtests):
             lowered.append(bool(low_nodes(converted)))
     assert len(lowered) > 200
     assert np.mean(lowered) == pytest.approx(0.8, abs=0.15)
+
+
+def test_every_float_operator_has_a_row_or_is_listed_here():
+    """Protections end at an operator without a row, so a new one needs a decision."""
+    containers = "ConcatFromSequence If Optional OptionalGetElement OptionalHasElement Scan SequenceAt"
+    containers += " SequenceConstruct SequenceInsert SequenceMap SplitToSequence"
+    without_a_rounded_result = "BitCast Constant DequantizePacked DynamicQuantizeLinear IsInf IsNaN QLinearMatMul"
+    left_to_calibration = "CausalConvWithState DFT Det GeGLU GroupedMatMul LinearAttention MelWeightMatrix STFT SwiGLU"
+    left_to_calibration += " NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss TfIdfVectorizer"
+    lacking = {
+        schema.name
+        for schema in onnx.defs.get_all_schemas()
+        if not schema.domain
+        and not schema.deprecated
+        and any("tensor(float)" in constraint.allowed_type_strs for constraint in schema.type_constraints)
+        and operator(schema.name) is operator("no such operator")
+    }
+    assert lacking <= set(f"{containers} {without_a_rounded_result} {left_to_calibration}".split())

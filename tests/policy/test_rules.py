@@ -155,14 +155,14 @@ def test_the_depth_of_a_reduction_is_the_number_of_its_terms(formula, shape, dep
     assert ["sum" in low_nodes(result) for result in results] == [False, True]
 
 
-@pytest.mark.parametrize(("epsilon", "is_free"), [("1e-6", True), ("1e-12", False)])
-def test_the_product_with_an_inverse_root_may_be_fp16_only_if_its_guard_bounds_it(epsilon, is_free):
+@pytest.mark.parametrize("epsilon", ["1e-6", "1e-12"])
+def test_the_product_with_an_inverse_root_is_part_of_the_division(epsilon):
     text = f"""g (float[1,16] x) => (float[1,16] y) <float two = {{2}}, float eps = {{{epsilon}}}> {{
         h = MatMul (x, w)  p = Pow (h, two)  m = ReduceMean (p)  g = Add (m, eps)  r = Sqrt (g)
         i = Reciprocal (r)  [product] n = Mul (h, i)  y = MatMul (n, w) }}"""
     model = parse(text, W)
     result = autocast.convert(model, rows())
-    assert reasons(result).get("product", "fewer bytes").startswith("fewer bytes") == is_free
+    assert reasons(result)["product"].startswith("guard")
     assert measure(model, result, [rows(1, scale=0), rows(1, scale=500)]).worst < 0.002
 
 

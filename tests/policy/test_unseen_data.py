@@ -1,10 +1,12 @@
 """Graphs that pass on their calibration data, and break on other data unless a rule sees it coming."""
 
 import numpy as np
+import onnx
 import pytest
 
 import autocast
 from tests.cases.kit import Draw
+from tests.cases.unseen import attention_louder_in_late_steps
 from tests.support.models import low_nodes, measure, parse, reasons, run
 from tests.support.sequences import CONSTANTS, STEPS, model, tokens
 
@@ -58,9 +60,9 @@ def test_a_linear_position_bias_on_a_longer_sequence():
     )
 
 
-def test_the_root_of_a_head_size_holds_nothing_in_fp32():
+def test_the_root_of_a_head_size_is_no_pole():
     scale = "shape = Shape (h)  n = Gather (shape, last)  f = Cast <to = 1> (n)  r = Sqrt (f)  m = Div (s, r)  p = Softmax (m)"
-    assert reasons(autocast.convert(attention(scale), tokens())) == {}
+    assert set(reasons(autocast.convert(attention(scale), tokens()))) <= {"make_f", "make_r"}
 
 
 @pytest.mark.parametrize(
@@ -159,3 +161,70 @@ def test_a_mean_whose_sum_or_count_may_not_fit_stays_fp32(mean, declared, side, 
     source = parse(text, {"k": Draw().kernel(2, 2, 1, 1), "b": np.float32([level, 1])}, opset=17)
     lowered = low_nodes(autocast.convert(source, {"x": Draw().normal(2, 2, side, side)}))
     assert "dense" in lowered and ("mean" in lowered) == is_low
+
+
+def test_a_spelled_out_softmax_over_many_flat_scores():
+    body = """top = ReduceMax (h, time)  d = Sub (h, top)  e = Exp (d)  total = ReduceSum (e, time)  p = Div (e, total)
+        weighted = Mul (p, x)  pooled = ReduceSum (weighted, time)  head = MatMul (pooled, v)  y = Add (head, h)"""
+    flat = {"x": np.ones((1, 100_000, 16), np.float32)}
+    assert_holds(model(body), tokens(32, 3), flat)
+
+
+def test_a_ratio_of_two_signals_that_both_fade():
+    text = """g (float[1,8,16] x) => (float[1,8,16] y) { [dense] h = MatMul (x, same)  g = MatMul (x, shifted)
+        a = Exp (h)  b = Exp (g)  both = Add (a, b)  share = Div (a, both)  y = MatMul (share, same) }"""
+    same = np.eye(16, dtype=np.float32)
+    source = parse(text, {"same": same, "shifted": np.roll(same, 1, 0)})
+    assert_holds(source, tokens(), {"x": tokens()["x"] - 21})
+
+
+def test_distances_that_go_on_into_the_network_hold_on_near_duplicates():
+    text = """g (float[1,8,64] x) => (float[1,8,8] y) <int64[1] last = {-1}, float minus_two = {-2}> {
+        [dense] a = MatMul (x, w)  t = Transpose <perm = [0,2,1]> (a)  ab = MatMul (a, t)  twice = Mul (ab, minus_two)
+        aa = ReduceSumSquare (a, last)  bb = Transpose <perm = [0,2,1]> (aa)  both = Add (aa, bb)
+        squared = Add (both, twice)  y = MatMul (squared, v) }"""
+    d = Draw()
+    source = parse(text, {"w": d.matrix(64, 64), "v": d.matrix(8, 8)})
+    near = {"x": d.normal(1, 1, 64) + d.normal(1, 8, 64, scale=0.03)}
+    assert_holds(source, {"x": d.normal(8, 8, 64)}, near, without_data=False)
+
+
+def test_a_table_near_one_is_not_rounded_before_it_is_subtracted():
+    text = """g (float[1,16] x, int64[1] step) => (float[1,16] y) <float one = {1}, float gain = {1000}> {
+        kept = Gather (schedule, step)  lost = Sub (one, kept)  level = Mul (lost, gain)  [dense] h = MatMul (x, w)
+        y = Mul (h, level) }"""
+    source = parse(text, {"w": CONSTANTS["w"], "schedule": np.linspace(0.9999, 0.5, 100, dtype=np.float32)})
+    late, first = ({"x": Draw().normal(1, 16), "step": np.array([step])} for step in (90, 0))
+    assert_holds(source, late, first)
+
+
+def test_an_input_stays_16_bit_although_the_arithmetic_behind_it_is_fp32():
+    text = """g (float[1,8,16] x) => (float[1,8,16] y) <float s = {3}> {
+        [scale] n = Div (x, s)  [dense] y = MatMul (n, w) }"""
+    result = autocast.convert(parse(text, {"w": CONSTANTS["w"]}), tokens())
+    assert set(reasons(result)) == {"scale"} and "risk" in reasons(result)["scale"]
+
+
+def test_light_arithmetic_outside_the_trunk_is_16_bit_where_it_is_a_real_share_of_the_time():
+    text = """g (float[1,16] x) => (float[1,16,1000,1000] y) <int64[4] shape = {1,16,1,1}> {
+        h = MatMul (x, w)  r = Reshape (h, shape)  [paint] y = Mul (r, canvas) }"""
+    source = parse(text, {"w": CONSTANTS["w"], "canvas": Draw().normal(1000, 1000)})
+    assert "paint" in low_nodes(autocast.convert(source, {"x": Draw().normal(1, 16)}))
+
+
+def test_what_derived_feeds_showed_survives_in_stored_statistics(tmp_path):
+    case = attention_louder_in_late_steps()
+    autocast.calibrate(case.model, case.calibration).save(tmp_path / "seen.json")
+    result = autocast.convert(case.model, statistics=tmp_path / "seen.json")
+    assert measure(case.model, result, case.evaluation).worst < 0.01
+
+
+def test_wrong_declared_shapes_break_no_probe():
+    steps = " ".join(f"t{i + 1} = Tanh (t{i})" for i in range(1000))
+    source = parse(
+        f"g (float[1,16] x) => (float[1,16] y) {{ shape = Shape (x)  same = Abs (shape)  t0 = Reshape (x, same)  {steps}"
+        " [dense] y = MatMul (t1000, w) }",
+        {"w": CONSTANTS["w"]},
+    )
+    source.graph.value_info.append(onnx.helper.make_tensor_value_info("t0", onnx.TensorProto.FLOAT, [4, 16]))
+    assert autocast.calibrate(source, {"x": Draw().normal(2, 16)}).feeds == 2

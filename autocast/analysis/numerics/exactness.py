@@ -9,12 +9,11 @@ import numpy as np
 
 from autocast.analysis.cost.work import Work
 from autocast.analysis.dependence import learned_values, reads_values, size_setters
-from autocast.ir.dataflow import Along, downstream, float_inputs_of, outputs_of, unlabelled, upstream
+from autocast.ir.dataflow import Along, downstream, outputs_of, unlabelled, upstream
 from autocast.ir.graph import Graph
 from autocast.ir.node import Node
-from autocast.ir.operators import ADDING, DIVISOR, HEAVY, INPUT, NUMERATOR, OUTPUT, PASSING, SCALING, TOTALLING, Effect
+from autocast.ir.operators import DIVISOR, HEAVY, INPUT, NUMERATOR, OUTPUT, PASSING, SCALING, Effect
 
-_IN_A_LIKELIHOOD = PASSING | ADDING | SCALING | TOTALLING | {Effect.BOUND}
 _COMPRESS_CONDITION = 1
 
 
@@ -98,39 +97,6 @@ def affordable_causes(graph: Graph, decisions: list[Node], work: Work, budget: f
             later = downstream(graph, inputs, lambda node: reads_values(node) and node not in too_expensive)
             too_expensive.update(later.nodes)
     return found
-
-
-def logged_probabilities(graph: Graph) -> dict[Node, Node]:
-    """The nodes from a Softmax or a Sigmoid to a Log, both included."""
-
-    def passes(node: Node) -> bool:
-        return node.effect in _IN_A_LIKELIHOOD
-
-    logs = [node for node in graph.nodes if node.effect is Effect.LOG]
-    if not logs:
-        return {}
-    sources = [node for node in graph.nodes if node.operator.gives_probabilities]
-    probable = downstream(graph, outputs_of(sources), passes, Along.FLOATS).values
-    logs = [node for node in logs if node.inputs[0] in probable]
-    between = upstream(graph, float_inputs_of(graph, logs), passes, Along.FLOATS)
-    first = {node: between.values[node.outputs[0]] for node in sources if node.outputs[0] in between.values}
-    return first | between.nodes | {node: node for node in logs}
-
-
-def inverted_probabilities(graph: Graph) -> dict[Node, Node]:
-    """The nodes from a Sigmoid to a divisor, as in odds or a depth from a disparity, each with that division."""
-
-    def passes(node: Node) -> bool:
-        varying = [value for value in graph.floats(node.inputs) if not graph.is_foldable(value)]
-        return node.effect in _IN_A_LIKELIHOOD - TOTALLING and len(varying) == 1
-
-    sigmoids = [node for node in graph.nodes if node.operator.gives_probabilities and node.effect is Effect.SATURATE]
-    probable = downstream(graph, outputs_of(sigmoids), passes, Along.FLOATS)
-    divisors = {node.inputs[DIVISOR]: node for node in graph.nodes if node.effect is Effect.DIVIDE}
-    divisors |= {node.inputs[0]: node for node in graph.nodes if node.operator.power == -1}
-    sinks = {value: node for value, node in divisors.items() if value in probable.values}
-    on_the_way = {*sigmoids, *probable.nodes}
-    return {node: node for node in sinks.values()} | upstream(graph, sinks, on_the_way.__contains__, Along.FLOATS).nodes
 
 
 def distant_standardizations(graph: Graph, most_deviations: float) -> Iterator[tuple[Node, list[Node]]]:

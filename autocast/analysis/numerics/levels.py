@@ -17,7 +17,7 @@ from autocast.ir.node import Node
 from autocast.ir.operators import ADDING, COPYING, OUTPUT, PASSING, SCALING, Effect
 
 _ONE_SIDED = 0.1  # an input has a level if it reaches at most this share of its peak on the other side of zero
-_KEEPING_A_LEVEL = PASSING | ADDING | {Effect.AVERAGE, Effect.EXTREME, Effect.BOUND}
+_KEEPING_A_LEVEL = PASSING | ADDING | {Effect.AVERAGE, Effect.EXTREME, Effect.BOUND, Effect.POWER}
 _WIDE_INTEGERS = (TensorProto.INT32, TensorProto.UINT32, TensorProto.INT64, TensorProto.UINT64)
 _CENTRING_NORMS = ("LayerNormalization", "InstanceNormalization", "GroupNormalization", "MeanVarianceNormalization")
 
@@ -29,7 +29,7 @@ def cancelled_levels(graph: Graph, ranges: Ranges, ignored: Container[str]) -> d
 
     def keeps_level(node: Node) -> bool:
         if node.effect in SCALING:
-            return any(map(graph.is_foldable, node.inputs))
+            return any(map(graph.is_foldable, node.inputs)) or graph.power(node) is not None
         return node.effect in _KEEPING_A_LEVEL
 
     carried = downstream(graph, inputs, keeps_level, Along.DATA)

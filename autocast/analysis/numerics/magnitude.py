@@ -3,31 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from autocast.analysis.numerics.divisors import Divisors
-from autocast.analysis.numerics.ranges import Ranges
-from autocast.ir.dataflow import Direction, solve
+from autocast.analysis.cost.work import Work
+from autocast.analysis.numerics.lengths import LONG_SEQUENCE, has_upper_limit, long_sums
+from autocast.analysis.numerics.ranges import Range, Ranges
+from autocast.analysis.trunk import bare_products
+from autocast.ir.dataflow import Direction, destinations, origins, solve
 from autocast.ir.graph import Graph
 from autocast.ir.node import Node, Use
-from autocast.ir.operators import ADDING, DIVISOR, HEAVY, NUMERATOR, PASSING, TOTALLING, Effect
+from autocast.ir.operators import BIAS, DIVISOR, HEAVY, NUMERATOR, PASSING, TOTALLING, Effect
 
 HEADROOM = 4  # inputs may be this many times larger than any in the calibration data
 _SATURATED = 20  # Tanh, Sigmoid and Erf are flat beyond this
 _HIGHEST_POWER = 16
-_KEEPING_MAGNITUDE = PASSING | ADDING | {Effect.MULTIPLY, Effect.SIGN, Effect.ACTIVATE}
-
-
-def grows_with(node: Node, position: int) -> bool:
-    """Whether the node's output is large when this input is."""
-    if node.effect is Effect.DIVIDE:
-        return position == NUMERATOR
-    if node.effect is Effect.BOUND:
-        has_upper_limit = node.op == "Min" or (node.op == "Clip" and (node.input(2) or node.attribute("max")))
-        return not has_upper_limit
-    keeps_magnitude = node.effect in _KEEPING_MAGNITUDE
-    return keeps_magnitude and node.operator.reads_data_at(position)
+_IN_A_DISPARITY = PASSING | {Effect.ADD, Effect.MULTIPLY, Effect.BOUND, Effect.ACTIVATE, Effect.SATURATE, Effect.MIX}
 
 
 def saturation_points(graph: Graph, ranges: Ranges) -> dict[str, float]:
@@ -71,68 +62,102 @@ class Peak(NamedTuple):
 
     magnitude: float
     cause: str
+    is_remote: bool = False  # so far from the data that no product with weights is given up for it
 
 
 class Extrapolation:
-    """Follows powers and exponentials of larger inputs, and huge constants that calibration never let through."""
+    """Follows what grows faster than the inputs do: powers, exponentials, inverses, long sums and hidden constants."""
 
-    def __init__(self, graph: Graph, ranges: Ranges, divisors: Divisors, largest: float) -> None:
+    def __init__(self, graph: Graph, ranges: Ranges, work: Work, largest: float) -> None:
         self._graph = graph
         self._ranges = ranges
-        self._divisors = divisors
+        self._work = work
         self._largest = largest
+        self._most_terms = dict(long_sums(graph))
+        self._products = set(bare_products(graph))
 
-    def peaks(self) -> dict[str, Peak]:
-        effects = (Effect.EXP, Effect.POWER, Effect.MULTIPLY, Effect.SELECT)
-        starts = [node for node in self._graph.nodes if node.effect in effects and self._own_peak(node)]
-        return solve(self._graph, Direction.FORWARD, {}, self._output_peaks, _widen, starts)
+    def peaks(self, totals: Iterable[str]) -> dict[str, Peak]:
+        """``totals`` are the states to which each step adds."""
+        seeds = {
+            state: Peak(self._ranges[state].peak * LONG_SEQUENCE, f"the total '{state}'", is_remote=True)
+            for state in totals
+            if state in self._ranges and any(node in self._products for node in self._readers_of_a_total(state))
+        }
+        starts = [node for node in self._graph.nodes if self._own_peak(node)]
+        return solve(self._graph, Direction.FORWARD, seeds, self._output_peaks, _widen, starts)
+
+    def _readers_of_a_total(self, state: str) -> list[Node]:
+        return destinations(self._graph, state, lambda node: node.operator.grows_with(0) or node.op == "Gemm")
 
     def _output_peaks(self, node: Node, peaks: Mapping[str, Peak]) -> dict[str, Peak]:
         candidates = [self._own_peak(node)]
         for position, value in enumerate(node.inputs):
-            if value in peaks:
-                candidates.append(self._passed_on(node, position, peaks[value]))
+            if value in peaks and (factor := self._gain(node, position)):
+                candidates.append(peaks[value]._replace(magnitude=peaks[value].magnitude * factor))
         largest = max(filter(None, candidates), default=None)
         return {} if largest is None else dict.fromkeys(self._graph.floats(node.outputs), largest)
 
     def _own_peak(self, node: Node) -> Peak | None:
         """The peak that arises in the node itself."""
-        if node.effect is Effect.EXP:
-            return self._peak_of_exp(node)
-        power = self._graph.power(node) or 1
-        if 1 < power <= _HIGHEST_POWER and node.outputs[0] in self._ranges:
-            return Peak(self._ranges[node.outputs[0]].peak * HEADROOM**power, f"the power '{node.name}'")
-        return self._hidden_peak(node)
-
-    def _peak_of_exp(self, node: Node) -> Peak | None:
+        if not self._graph.floats(node.outputs):
+            return None
         seen = self._ranges.get(node.outputs[0])
-        if seen is not None:
+        if node.effect is Effect.EXP:
+            if seen is None:
+                return None
             magnitude = min(seen.peak, self._largest) ** HEADROOM  # exp(4 x) = exp(x) ** 4
-        else:
-            magnitude = math.inf if self._divisors.is_before_division(node) else 0
-        return Peak(magnitude, f"the Exp '{node.name}'") if magnitude > 1 else None
+            return Peak(magnitude, f"the {node.op} '{node.name}'") if magnitude > 1 else None
+        if node in self._most_terms:
+            terms = self._work.depth(node)
+            if seen is None or not terms:
+                return Peak(math.inf, f"the long sum '{node.name}'", True) if node.effect is Effect.SUM else None
+            return Peak(seen.peak * self._most_terms[node] / terms, f"the long sum '{node.name}'", is_remote=True)
+        power = self._graph.power(node) or 1
+        if 1 < power <= _HIGHEST_POWER and seen is not None:
+            return Peak(seen.peak * HEADROOM**power, f"the power '{node.name}'")
+        return self._peak_of_an_inverse(node) or self._hidden_peak(node)
+
+    def _peak_of_an_inverse(self, node: Node) -> Peak | None:
+        """A divisor that the network gives may fall to its guard. That of a norm falls only with what it divides."""
+        graph = self._graph
+        if node.effect is not Effect.DIVIDE and graph.power(node) != -1:
+            return None
+        guard = graph.real_producer(node.inputs[-1] if node.effect is Effect.DIVIDE else node.inputs[0])
+        if guard is None or guard.effect not in (Effect.ADD, Effect.BOUND):
+            return None
+        least = max(graph.scalar(value) or 0 for value in guard.inputs[:2])
+        sources = origins(graph, guard.outputs[0], lambda each: each.effect in _IN_A_DISPARITY)
+        if least <= 0 or not any(
+            graph.producers[value].effect in HEAVY for value in sources if value in graph.producers
+        ):
+            return None
+        numerator = self._ranges.get(node.inputs[NUMERATOR]) if node.effect is Effect.DIVIDE else Range(1, 1)
+        if numerator is None:
+            return None
+        return Peak(numerator.peak / least, f"the division '{node.name}'", is_remote=True)
 
     def _hidden_peak(self, node: Node) -> Peak | None:
         """A huge input that a Where never chose, or that was only ever multiplied by zero."""
+        if node.op != "Where" and node.effect is not Effect.MULTIPLY:
+            return None
         peaks = {value: self._ranges[value].peak for value in node.inputs if value in self._ranges}
-        may_hide_an_input = node.op == "Where" or (node.effect is Effect.MULTIPLY and 0 in peaks.values())
         huge = [Peak(peak, f"the huge '{value}'") for value, peak in peaks.items() if peak > self._largest]
-        return max(huge) if huge and may_hide_an_input else None
+        return max(huge) if huge and (node.op == "Where" or 0 in peaks.values()) else None
 
-    def _passed_on(self, node: Node, position: int, peak: Peak) -> Peak | None:
-        if node.effect is Effect.MULTIPLY:
+    def _gain(self, node: Node, position: int) -> float:
+        """The factor by which the node passes this input's peak on; 0 if it does not."""
+        if node.effect is Effect.MULTIPLY or (node in self._products and position < BIAS < len(node.inputs) + 1):
             other = self._ranges.get(node.inputs[1 - position])
-            factor = other.peak if other is not None and other.peak else 1
-            return Peak(peak.magnitude * factor, peak.cause)
+            return other.peak if other is not None and other.peak else 1
         if node.effect is Effect.DIVIDE:
             divisor = self._graph.scalar(node.inputs[DIVISOR])
-            return Peak(peak.magnitude / abs(divisor), peak.cause) if divisor else None
+            return 1 / abs(divisor) if divisor else 0
         reduces = node.effect in TOTALLING or node.effect is Effect.EXTREME or node.op == "LogSoftmax"
-        return peak if reduces or grows_with(node, position) else None
+        return reduces or node in self._products or (node.operator.grows_with(position) and not has_upper_limit(node))
 
 
 def _widen(old: Peak, new: Peak) -> Peak:
     """A peak that grows around a loop at least doubles, so that the solver soon ends."""
     if new.magnitude <= old.magnitude:
         return old
-    return Peak(max(new.magnitude, 2 * old.magnitude), new.cause)
+    return new._replace(magnitude=max(new.magnitude, 2 * old.magnitude))

@@ -6,6 +6,7 @@ import math
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial, reduce
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,6 +29,7 @@ class Range:
     peak_feed: int = 0  # the number of the feed that set the peak
     smallest_feed: int = 0  # and of the one that set the mean
     infinite: bool = False  # whether a weight holds infinities, which its bounds leave out
+    response: Response | None = None
 
     @property
     def peak(self) -> float:
@@ -49,7 +51,22 @@ class Range:
             peak_feed=largest.peak_feed,
             smallest_feed=smallest.smallest_feed,
             infinite=self.infinite or other.infinite,
+            response=self.response.worse(other.response)
+            if self.response and other.response
+            else self.response or other.response,
         )
+
+
+class Response(NamedTuple):
+    """How a tensor answers feeds that are derived from one of the user's, as multiples of what that feed gives."""
+
+    to_larger: float = 1.0  # its peak
+    to_smaller: float = 1.0  # its mean magnitude
+    to_alike: float = 1.0  # its mean magnitude, where rows or inputs hardly differ
+
+    def worse(self, other: Response) -> Response:
+        larger = max(self.to_larger, other.to_larger)
+        return Response(larger, min(self.to_smaller, other.to_smaller), min(self.to_alike, other.to_alike))
 
 
 Ranges = Mapping[str, Range]

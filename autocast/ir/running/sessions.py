@@ -61,11 +61,24 @@ def with_plugin_domain(model: ModelProto) -> ModelProto:
     return model
 
 
+def _without_declared_shapes(model: ModelProto) -> ModelProto:
+    """ONNX Runtime shares buffers between tensors by these shapes, so a wrong one breaks the nodes that we add."""
+    model = protos.copy_of(model)
+    for scope in protos.scopes(model.graph):
+        del scope.value_info[:]
+    for output in model.graph.output:
+        if output.type.HasField("tensor_type"):
+            output.type.tensor_type.ClearField("shape")
+    return model
+
+
 @contextmanager
 def on_runtime(model: ModelProto, weights: Weights, backend: Backend, feeds: int = 1) -> Iterator[LoadedModel]:
     """Load a model in ONNX Runtime. ``feeds`` is how many are going to be run in a row."""
     if any(provider.kind == "trt" for provider in backend.providers):
         model = with_plugin_domain(model)
+    else:
+        model = _without_declared_shapes(model)
     if backend.providers == (CPU,):
         model = with_fused_transposes(model)
     ops = {node.op_type for node in protos.all_nodes(model)}
