@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from onnx import ModelProto
 
 from autocast.base import syntax
 from autocast.base.errors import UsageError
-from autocast.base.files import AnyPath, check_outputs, default_output, same_file
+from autocast.base.files import AnyPath, check_outputs, default_output, require_room, same_file
 from autocast.base.log import keeping_warnings
 from autocast.calibration.statistics import Statistics, incomplete_shards
 from autocast.data.readers.objects import data_files
@@ -30,19 +31,20 @@ from autocast.flows.calibrate import calibrate_here, calibrate_on_workers
 from autocast.flows.compare import compare_models
 from autocast.flows.convert import convert_model
 from autocast.flows.emulate import emulated_model
+from autocast.flows.folders.compare import compare_folders, paired_parts
 from autocast.flows.folders.contents import Contents
 from autocast.flows.folders.convert import convert_folder
+from autocast.flows.folders.progress import Progress, progress_towards
 from autocast.flows.folders.writing import check_folder, write_folder
 from autocast.flows.measure import Request
 from autocast.flows.refusals import reporting_refusals
-from autocast.flows.result import FolderResult, Result
+from autocast.flows.result import FolderResult, Result, converted_graph
 from autocast.ir import save
 from autocast.ir.data_files import data_path
 from autocast.ir.load import ModelSource, name_of
 from autocast.options import MetricFunction, NodeRule, Options
-from autocast.plan import Plan
+from autocast.plan import FolderPlan, Plan
 from autocast.report.report import Report
-from autocast.transforms.prepare.normalize import load_graph
 from autocast.transforms.prepare.settle import load_original
 
 Texts = str | Sequence[str]
@@ -93,7 +95,7 @@ def convert(
     val_range: ValueRanges | None = None,
     seed: int | None = None,
     statistics: Statistics | AnyPath | Sequence[Statistics | AnyPath] | None = None,
-    plan: Plan | AnyPath | None = None,
+    plan: Plan | FolderPlan | AnyPath | None = None,
     save_plan: AnyPath | None = None,
     report: Paths | None = None,
     calibrate_per_node: bool = False,
@@ -166,11 +168,9 @@ def convert(
     stored_files = paths_among(plan, *statistics_parts)
     reports = report_paths(report)
     if is_folder(model):
-        if plan is not None or save_plan is not None or statistics_parts:
-            raise UsageError(
-                "--plan, --save_plan and --statistics belong to one model, so a folder does not take them."
-            )
-        return _convert_folder(Path(model), calibration_data, options, output_path, reports)
+        if statistics_parts:
+            raise UsageError("--statistics belongs to one model, so a folder does not take it.")
+        return _convert_folder(Path(model), calibration_data, options, output_path, reports, plan, save_plan)
     if plan is not None:
         plan = plan if isinstance(plan, Plan) else Plan.load(file_path(plan, "plan"))
         options = plan.applied_to(options)
@@ -182,6 +182,9 @@ def convert(
         if output_path is not None and (options.external_data or save.is_too_large(source.proto, source.weights)):
             outputs.append(data_path(outputs[0]))
         check_outputs([*outputs, *reports], inputs)
+        if output_path is not None:
+            size = save.weight_bytes(source.proto, source.weights) / 2
+            require_room(outputs[0].absolute().parent, size, "the result", "Choose another --output_path.")
 
         source_path = model if isinstance(model, str | os.PathLike) else "model"
         output_name = os.fspath(output_path or default_output(source_path, options.precision.name))
@@ -199,20 +202,37 @@ def convert(
 
 
 def _convert_folder(
-    folder: Path, data: Any, options: Options, output_path: AnyPath | None, reports: Sequence[Path]
+    folder: Path,
+    data: Any,
+    options: Options,
+    output_path: AnyPath | None,
+    reports: Sequence[Path],
+    given_plan: object,
+    save_plan: AnyPath | None,
 ) -> Result:
-    output = default_output(folder, options.precision.name) if output_path is None else folder_path(output_path)
+    plan = given_plan
+    if plan is not None and not isinstance(plan, FolderPlan):
+        plan = FolderPlan.load(file_path(plan, "a folder's plan"))
+    precision = (plan.options if plan else options).precision
+    output = default_output(folder, precision.name) if output_path is None else folder_path(output_path)
+    documents = [*reports, *(file_path(path, "an output") for path in [save_plan] if path is not None)]
     with keeping_warnings(), reporting_refusals([path for path in reports if path.parent.is_dir()]):
         contents = Contents.read(folder)
-        inputs = [*contents.files, *data_files(data)]
+        inputs = [*contents.files, *data_files(data), *paths_among(given_plan)]
         if output_path is not None:
-            check_folder(contents, output, reports)
-        is_in_the_output = {path: output_path is not None and same_file(path.parent, output) for path in reports}
-        check_outputs([path for path in reports if not is_in_the_output[path]], inputs)
-        conversion = convert_folder(contents, data, options, output)
-    if output_path is not None:
-        check_folder(contents, output, reports)
-        write_folder(contents, conversion.models, output, options.external_data)
+            check_folder(contents, output, documents)
+        check_outputs([path for path in documents if not (output_path and same_file(path.parent, output))], inputs)
+        # Only files show whether they are still those of an earlier run.
+        sources = data if isinstance(data, list | tuple) else [data]
+        is_from_files = data is None or len(paths_among(*sources)) == len(sources)
+        can_resume = output_path and is_from_files and not (plan or options.custom_rule or options.metric)
+        with progress_towards(output, inputs) if can_resume else nullcontext(Progress()) as progress:
+            conversion = convert_folder(contents, data, options, output, plan, progress)
+            if output_path is not None:
+                check_folder(contents, output, documents)
+                write_folder(contents, conversion.models, output, options.external_data)
+    if save_plan is not None:
+        conversion.plan.save(save_plan)
     for path in reports:
         conversion.report.save(path)
     return FolderResult(contents, conversion, options.external_data)
@@ -295,7 +315,7 @@ def compare(
     """Judge any converter's FP16 or BF16 model against its original.
 
     Args:
-        original: The FP32 model, as a path or an ``onnx.ModelProto``.
+        original: The FP32 model, as a path or an ``onnx.ModelProto``; or a folder of them.
         converted: The model to judge, in the same forms or as a ``Result``.
         calibration_data: Samples for the model's inputs: one or several paths, a dict of arrays, an iterable of
             such dicts, or a ``CalibrationDataReader``. Without it, random inputs are used.
@@ -325,15 +345,24 @@ def compare(
     if options.verify_samples == 0:
         raise UsageError("--verify_samples 0 would compare nothing. Give 1 or more.")
     reports = report_paths(report)
-    if isinstance(converted, Result):
-        converted = converted.to_proto()
+    if is_folder(original) != (is_folder(converted) or isinstance(converted, FolderResult)):
+        raise UsageError("Compare two models or two folders, not one of each.")
 
     with keeping_warnings():
-        source = load_original(original)
-        candidate = load_graph(converted)
-        check_outputs(reports, [*input_files(original, source, calibration_data), *input_files(converted, candidate)])
-        request = Request(source, options, name_of(original), name_of(converted), calibration_data)
-        result = compare_models(request, candidate)
+        if is_folder(original):
+            contents = Contents.read(Path(original))
+            folder = Path(converted) if is_folder(converted) else Path("the result")
+            results = converted._models if isinstance(converted, FolderResult) else paired_parts(contents, folder)
+            check_outputs(
+                reports, [*contents.files, *(folder / name for name in results), *data_files(calibration_data)]
+            )
+            result = compare_folders(contents, folder, results, calibration_data, options)
+        else:
+            source = load_original(original)
+            candidate, name = converted_graph(converted)
+            inputs = [*input_files(original, source, calibration_data), *input_files(converted, candidate)]
+            check_outputs(reports, inputs)
+            result = compare_models(Request(source, options, name_of(original), name, calibration_data), candidate)
     for path in reports:
         result.save(path)
     return result
@@ -360,13 +389,12 @@ def emulate(
         write_folder(contents, models, folder, external_data=False)
         return None
 
-    source = model.to_proto() if isinstance(model, Result) else model
-    converted = load_graph(source)
-    emulated = emulated_model(converted, name_of(source), options)
+    converted, name = converted_graph(model)
+    emulated = emulated_model(converted, name, options)
     if output_path is None:
         return save.to_proto(emulated.proto, emulated.weights)
     path = file_path(output_path, "output_path")
     outputs = [path, data_path(path)] if save.is_too_large(emulated.proto, emulated.weights) else [path]
-    check_outputs(outputs, input_files(source, converted))
+    check_outputs(outputs, input_files(model, converted))
     save.save(emulated.proto, emulated.weights, path, external_data=False)
     return None

@@ -362,6 +362,8 @@ class Options:
         ),
     )
 
+    given: frozenset[str] = field(default=frozenset(), compare=False)  # the names of those that the user set
+
     @staticmethod
     def of(**given: Any) -> Options:
         """Options from a user's values, where ``None`` means the default."""
@@ -374,7 +376,9 @@ class Options:
                 value = declaration.check(value, f"--{name}" if declaration.flag else name)
             if value is not None:
                 checked[name] = value
-        options = Options(**checked)
+        # A switch that is off and an empty list are how a caller leaves those out.
+        named = frozenset(name for name, value in checked.items() if value is not False and value not in ((), {}))
+        options = Options(**checked, given=named)
         options._refuse_contradictions()
         return options
 
@@ -442,7 +446,9 @@ class Options:
                     )
 
 
-DECLARATIONS: dict[str, Declaration] = {option.name: option.metadata["declaration"] for option in fields(Options)}
+DECLARATIONS: dict[str, Declaration] = {
+    option.name: option.metadata["declaration"] for option in fields(Options) if option.metadata
+}
 
 
 def option_names(*roles: InPlan) -> list[str]:

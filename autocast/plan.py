@@ -62,6 +62,12 @@ class Plan:
     def load(path: AnyPath) -> Plan:
         """Read the plan at ``path``, which this release or an earlier one wrote."""
         root = stored.read_json(path, "plan", VERSION)
+        if "parts" in root.value:
+            raise UsageError(f"{path}: this is the plan of a folder. Give that folder as the model.")
+        return Plan.from_stored(root, str(path))
+
+    @staticmethod
+    def from_stored(root: stored.Entry, origin: str) -> Plan:
         root.check_keys(_KEYS)
         rewritten = root["rewritten"].elements() if "rewritten" in root.value else []  # since version 3
         arithmetic = root["fp32_arithmetic"].items() if "fp32_arithmetic" in root.value else []  # since version 2
@@ -74,13 +80,12 @@ class Plan:
             fp32_arithmetic={name: _read_reason(entry) for name, entry in arithmetic},
             rewritten=tuple(entry.of(str) for entry in rewritten),
             fuser=_read_fuser(root["fuser"]) if "fuser" in root.value else None,
-            origin=str(path),
+            origin=origin,
         )
 
     def applied_to(self, options: Options) -> Options:
         """The user's options, with this plan's in place of those that were not given. A contradiction is refused."""
-        defaults = Options()
-        given = {name for name, value in vars(options).items() if value != getattr(defaults, name)}
+        given = options.given
         contradicting = [name for name in option_names(InPlan.SETTLED) if name in given]
         for name in option_names(InPlan.BINDING):
             if name in given and getattr(options, name) != getattr(self.options, name):
@@ -94,6 +99,33 @@ class Plan:
         if options.metric is not None or self.options.metric is not None:
             inherited.pop("tolerance", None)
         return replace(options, **inherited)
+
+
+@dataclass(frozen=True)
+class FolderPlan:
+    """The plans of a folder's parts, by their names."""
+
+    parts: Mapping[str, Plan]
+
+    @property
+    def options(self) -> Options:
+        return next(iter(self.parts.values())).options
+
+    def to_dict(self) -> dict[str, Any]:
+        """The plan as it is saved."""
+        return {**stored.header("plan", VERSION), "parts": {name: plan.to_dict() for name, plan in self.parts.items()}}
+
+    def save(self, path: AnyPath) -> None:
+        """Write the plan as JSON to ``path``."""
+        stored.write_json(path, self.to_dict())
+
+    @staticmethod
+    def load(path: AnyPath) -> FolderPlan:
+        root = stored.read_json(path, "plan", VERSION)
+        if not root.value.get("parts"):
+            raise UsageError(f"{path}: this is the plan of one model. Give that model, or a folder's --save_plan.")
+        root.check_keys(("format", "version", "parts"))
+        return FolderPlan({name: Plan.from_stored(part, f"{path} ({name})") for name, part in root["parts"].items()})
 
 
 def _read_options(entry: stored.Entry) -> Options:

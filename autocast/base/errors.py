@@ -110,3 +110,10 @@ def brief(error: BaseException) -> str:
     text = getattr(error, "strerror", None) or str(error) or type(error).__name__
     one_line = " ".join(text.split())
     return one_line[:_MAX_BRIEF_CHARACTERS].rstrip(".")
+
+
+def cannot_run(program: str, error: OSError) -> UsageError:
+    return UsageError(
+        f"Cannot run '{program}': {brief(error)}. Write the command as a shell takes it, without quotes "
+        "around it, as in: -- python app.py"
+    )

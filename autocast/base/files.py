@@ -167,6 +167,14 @@ class FilePosition(NamedTuple):
     offset: int
 
 
+def require_room(folder: Path, size: float, purpose: str, fix: str) -> None:
+    free = shutil.disk_usage(folder).free
+    if free < size:
+        raise OutputError(
+            f"{folder}: {purpose} needs {size / 1e9:.3g} GB, but only {free / 1e9:.3g} GB are free. {fix}"
+        )
+
+
 class Spool:
     """Append-only space in the temporary folder, removed with this object.
 

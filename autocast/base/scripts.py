@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 from autocast.base.errors import AutocastError, brief
 
+SCRIPT_ERRORS = (Exception, SystemExit)  # a script's sys.exit(0) must not pass for our success
+
 
 class Script(NamedTuple):
     path: Path
@@ -46,12 +48,12 @@ def load_function(script: Script, error_type: type[AutocastError], purpose: str)
         raise error_type(f"{path}: no such script. Check the path of {purpose}.")
     try:
         function: object = runpy.run_path(str(path), run_name=path.stem).get(script.function)
-    except Exception as error:
+    except SCRIPT_ERRORS as error:
         raise script_failure(script, error, error_type) from error
     if not callable(function):
         raise error_type(f"{path}: it has no function '{script.function}'. Name one as {path}:FUNCTION.")
     return function
 
 
-def script_failure(script: Script, error: Exception, error_type: type[AutocastError]) -> AutocastError:
+def script_failure(script: Script, error: BaseException, error_type: type[AutocastError]) -> AutocastError:
     return error_type(f"{script.path}: the script raised {type(error).__name__}: {brief(error)}.")

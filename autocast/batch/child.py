@@ -37,9 +37,9 @@ def _run(job: Job) -> dict[str, Any]:
     return figures
 
 
-def _end_with_parent() -> None:
+def _end_with_parent(pipe: int) -> None:
     """Interrupt this process when the parent dies, which closes stdin. Dask then gives the job to another worker."""
-    while os.read(sys.stdin.fileno(), 1):
+    while os.read(pipe, 1):
         pass
     signal.raise_signal(signal.SIGINT)
 
@@ -48,7 +48,10 @@ def main() -> None:
     job = Job(**json.loads(sys.stdin.readline()))
     signal.signal(signal.SIGINT, signal.default_int_handler)
     explain_bus_errors()
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    # On Windows, loading a library waits for any thread that is reading stdin, so the pipe moves out of its place.
+    pipe = os.dup(sys.stdin.fileno())
+    os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
+    threading.Thread(target=_end_with_parent, args=[pipe], daemon=True).start()
     try:
         with redirect_stdout(sys.stderr):
             answer = {"figures": _run(job)}

@@ -8,15 +8,30 @@ from collections.abc import Iterator
 from autocast.base.errors import listing
 from autocast.calibration.probes import needs_probe
 from autocast.calibration.statistics import Statistics
-from autocast.ir.dataflow import unlabelled, upstream
+from autocast.ir.dataflow import origins, unlabelled, upstream
 from autocast.ir.graph import Graph
 from autocast.ir.node import Node
-from autocast.ir.operators import HEAVY
+from autocast.ir.operators import HEAVY, PASSING
+
+_NEAR_AN_END = 0.5  # the usual threshold
 
 
 def unexercised(graph: Graph, statistics: Statistics) -> list[str]:
     """Phrases such as "'use_cache_branch' was never true"."""
-    return [*_fixed_flags(statistics), *_subgraphs_never_run(graph, statistics), *_empty_inputs(statistics)]
+    of_the_inputs = [*_fixed_flags(statistics), *_subgraphs_never_run(graph, statistics), *_empty_inputs(statistics)]
+    return [*of_the_inputs, *_one_sided_scores(graph, statistics)]
+
+
+def _one_sided_scores(graph: Graph, statistics: Statistics) -> Iterator[str]:
+    """A detector that never fired was verified only on saying no."""
+    for name in graph.floats(graph.outputs):
+        sources = origins(graph, name, lambda node: node.effect in PASSING)
+        scores = [value for value in sources if value in graph.producers and graph.producers[value].op == "Sigmoid"]
+        seen = [statistics.ranges[value] for value in scores if value in statistics.ranges]
+        if seen and (highest := max(each.max for each in seen)) < _NEAR_AN_END:
+            yield f"the score '{name}' never rose above {highest:.2g}"
+        elif seen and (lowest := min(each.min for each in seen)) > 1 - _NEAR_AN_END:
+            yield f"the score '{name}' never fell below {lowest:.2g}"
 
 
 def _fixed_flags(statistics: Statistics) -> Iterator[str]:

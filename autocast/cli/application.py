@@ -7,7 +7,7 @@ import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 
-from autocast.base.errors import EXIT_SIGNALLED, UsageError, brief
+from autocast.base.errors import EXIT_SIGNALLED, cannot_run
 
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 
@@ -16,10 +16,7 @@ def run_application(command: Sequence[str], environment: Mapping[str, str]) -> i
     try:
         child = subprocess.Popen(command, env=environment, close_fds=False)
     except OSError as error:
-        raise UsageError(
-            f"Cannot run '{command[0]}': {brief(error)}. Write the command as a shell takes it, without quotes "
-            "around it, as in: -- python app.py"
-        ) from error
+        raise cannot_run(command[0], error) from error
 
     def pass_on(number: int, _: object) -> None:
         # A terminal sends Ctrl-C to the application by itself.

@@ -16,7 +16,7 @@ from autocast.cli.application import run_application
 from autocast.flows.record import environment_for, recording_into
 from autocast.flows.result import Result
 from autocast.options import Options
-from autocast.plan import Plan
+from autocast.plan import FolderPlan, Plan
 
 
 def convert(**arguments: Any) -> int:
@@ -28,7 +28,8 @@ def convert_and_summarise(onnx_path: str, output_path: str | None, **arguments: 
     if output_path is None:
         options = Options.of(low_precision_type=arguments["low_precision_type"])
         if arguments["plan"] is not None:
-            options = Plan.load(arguments["plan"]).options
+            is_folder = os.path.isdir(onnx_path)
+            options = (FolderPlan if is_folder else Plan).load(arguments["plan"]).options
         output_path = str(default_output(onnx_path, options.precision.name))
     result = api.convert(onnx_path, output_path=output_path, **arguments)
     _say(result.report)
@@ -39,6 +40,21 @@ def compare(**arguments: Any) -> int:
     report = api.compare(**arguments)
     _say(report)
     return 0 if report.passed else EXIT_TOLERANCE
+
+
+def compare_application(
+    original: str, converted: str, command: list[str], report: list[str] | None, **options: Any
+) -> int:
+    from autocast.flows.applications import compare as applications
+
+    reports = _json_reports(report, "an application")
+    models = [Path(original), Path(converted)]
+    check_outputs(reports, [*models, *(file for model in models for file in model.rglob("*")), *map(Path, command)])
+    verdict = applications.compare_application(Path(original), Path(converted), command, Options.of(**options))
+    for path in reports:
+        verdict.save(path)
+    _say(verdict)
+    return 0 if verdict.passed else EXIT_TOLERANCE
 
 
 def calibrate(onnx_path: str, output_path: str | None, **arguments: Any) -> int:
@@ -70,11 +86,7 @@ def batch(jobs: str, report: list[str] | None, shard: str | None, workers: int |
 
     first, step = (0, 1) if shard is None else syntax.parse_shard(shard)
     all_jobs = read_jobs(Path(jobs))
-    reports = [Path(path) for path in report or ()]
-    if any(path.suffix.lower() != ".json" for path in reports):
-        raise UsageError(
-            "--report of a batch is JSON, so its name must end in .json. A job's 'report' key takes .html."
-        )
+    reports = _json_reports(report, "a batch", " A job's 'report' key takes .html.")
     job_files = [Path(path) for job in all_jobs for path in job.paths(*READ_KEYS, *WRITTEN_KEYS)]
     check_outputs(reports, [Path(jobs), *job_files])
     outcomes = run.run_jobs(all_jobs[first::step], workers, scheduler)
@@ -83,6 +95,13 @@ def batch(jobs: str, report: list[str] | None, shard: str | None, workers: int |
     _say(batch_summary.table(outcomes))
     has_failure = any(outcome.status == run.FAILED for outcome in outcomes)
     return EXIT_FAULT if has_failure else 0
+
+
+def _json_reports(given: list[str] | None, subject: str, hint: str = "") -> list[Path]:
+    reports = [Path(path) for path in given or ()]
+    if any(path.suffix.lower() != ".json" for path in reports):
+        raise UsageError(f"--report of {subject} is JSON, so its name must end in .json.{hint}")
+    return reports
 
 
 def _say(summary: object) -> None:
@@ -95,4 +114,6 @@ def _say(summary: object) -> None:
         raise OutputError(f"Cannot write the summary to stdout: {brief(error)}. All files are written.") from error
 
 
-COMMANDS: dict[str, Callable[..., int]] = {c.__name__: c for c in (convert, compare, calibrate, record, emulate, batch)}
+COMMANDS: dict[str, Callable[..., int]] = {
+    c.__name__: c for c in (convert, compare, compare_application, calibrate, record, emulate, batch)
+}

@@ -73,6 +73,9 @@ _ARGUMENTS = {
 }
 _FLAGS = _ARGUMENTS | {name: option.flag for name, option in DECLARATIONS.items() if option.flag is not None}
 
+COMPARE_APPLICATION = "compare_application"
+_WITH_AN_APPLICATION = ("original", "converted", "tolerance", "target", "verify_on", "seed", "report", "log_level")
+
 # Settings of argparse that a Flag does not express.
 _SETTINGS: dict[str, dict[str, Any]] = {
     "onnx_path": {"required": True},
@@ -94,8 +97,9 @@ _COMMANDS = {
         "Other commands, each with its own --help: record, compare, emulate, calibrate, batch."
     ),
     COMPARE: _Command(
-        "Judge any converter's FP16 or BF16 model against its original.",
-        positionals={"original": "the FP32 model", "converted": "the model to judge"},
+        "Judge any converter's FP16 or BF16 model against its original: on data, or by what a command prints.",
+        positionals={"original": "the FP32 model, or a folder of them", "converted": "the model or folder to judge"},
+        usage="ORIGINAL CONVERTED [options] [-- COMMAND]",
     ),
     CALIBRATE: _Command(
         "Measure the range of every tensor, for --statistics.",
@@ -119,7 +123,7 @@ _COMMANDS = {
 }
 _EPILOG = (
     "Flags also work with hyphens. "
-    "Exit codes: 0 done, 1 a fault of ours or a failed job, 2 bad usage or input, 3 tolerance not met."
+    "Exit codes: 0 done, 1 a fault of ours or a failed job, 2 bad usage or input, 3 tolerance not met, 4 too slow."
 )
 
 
@@ -132,6 +136,8 @@ def parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
     """The command, and its arguments by name."""
     if argv[:1] == [RECORD]:
         return RECORD, _parse_record(argv[1:])
+    if argv[:1] == [COMPARE] and "--" in argv:
+        return _parse_compare(argv)
     words = [_with_underscores(word) for word in argv]
     command = CONVERT
     if words and words[0] in _COMMANDS:
@@ -161,6 +167,23 @@ def _with_both_models(parser: _Parser, words: list[str]) -> dict[str, Any]:
     original, converted = sorted([*given, *(data[place] for place in taken)], key=words.index)
     rest = [word for place, word in enumerate(data) if place not in taken]
     return arguments | {"original": original, "converted": converted, "calibration_data": rest or None}
+
+
+def _parse_compare(argv: list[str]) -> tuple[str, dict[str, Any]]:
+    """What follows ``--`` is an application, unless the two models are still to come."""
+    end = argv.index("--")
+    words = [_with_underscores(word) for word in argv[1:end]]
+    _refuse_unknown_flags(COMPARE, words)
+    parser = parser_of(COMPARE)
+    arguments = vars(parser.parse_intermixed_args(words))
+    if arguments["converted"] is None:
+        return COMPARE, _with_both_models(parser, [*words, *argv[end:]])
+    if not argv[end + 1 :]:
+        parser.error("give the application after --, as in: -- python app.py")
+    for name, value in arguments.items():
+        if value is not None and name not in _WITH_AN_APPLICATION:
+            parser.error(f"--{name} does not go with an application, which feeds the models and is judged itself")
+    return COMPARE_APPLICATION, {name: arguments[name] for name in _WITH_AN_APPLICATION} | {"command": argv[end + 1 :]}
 
 
 def _parse_record(argv: list[str]) -> dict[str, Any]:

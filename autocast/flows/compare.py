@@ -9,7 +9,7 @@ from autocast.analysis.cost.work import Work
 from autocast.base.errors import ModelError, listing
 from autocast.base.log import warn
 from autocast.base.precision import BF16, FP16, LOW_TYPES, Format
-from autocast.flows.measure import Request, run_original
+from autocast.flows.measure import Measurements, Request, run_original
 from autocast.ir.check import new_fault
 from autocast.ir.graph import Graph
 from autocast.report import assemble, verification
@@ -21,10 +21,12 @@ from autocast.verify.judge.criteria import Criteria
 
 def compare_models(request: Request, converted: Graph) -> Report:
     original, name = request.source, request.output_name
-    _check_pair(original, converted, name)
-    options = replace(request.options, low_precision_type=_main_format(converted, name).name)
+    check_pair(original, converted, name)
+    options = replace(request.options, low_precision_type=main_format(converted, name).name)
     criteria = Criteria.of(options, original)
-    measured = run_original(replace(request, options=options), criteria)
+    measured = Measurements(None, why_unverified=request.why_no_run)
+    if request.may_run:
+        measured = run_original(replace(request, options=options), criteria)
     subject = assemble.Subject(original, request.source_name, name, options, measured.statistics)
     verifier = measured.verifier
     if verifier is None:
@@ -35,13 +37,13 @@ def compare_models(request: Request, converted: Graph) -> Report:
     verdict = verifier.with_load_check(converted, verifier.verify(converted), as_written=True)
     for graph in (original, converted):
         graph.weights.check_unchanged()
-    conclusion = conclude(verifier, converted, verdict, options.state)
+    conclusion = conclude(verifier, converted, verdict, options)
     if not verdict.passed and not verdict.run_failure:
         conclusion = replace(conclusion, divergence=first_divergence(verifier, converted, verdict))
     return assemble.comparison(subject, verification.verified(conclusion), converted)
 
 
-def _main_format(converted: Graph, name: str) -> Format:
+def main_format(converted: Graph, name: str) -> Format:
     """The 16-bit format that does the most work, or else has the most tensors. It sets the default tolerance."""
     tensors = Counter(converted.types.values())
     if not any(tensors[element_type] for element_type in LOW_TYPES):
@@ -55,7 +57,7 @@ def _main_format(converted: Graph, name: str) -> Format:
     return max(FP16, BF16, key=use_of)
 
 
-def _check_pair(original: Graph, converted: Graph, name: str) -> None:
+def check_pair(original: Graph, converted: Graph, name: str) -> None:
     interfaces = (
         ("inputs", original.required_inputs, converted.required_inputs),
         ("outputs", original.outputs, converted.outputs),

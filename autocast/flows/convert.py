@@ -59,8 +59,9 @@ def convert_model(request: Request) -> Conversion:
     if measured.verifier is None or outcome.verdict is None:
         verdict = verification.unverified(measured.why_unverified, criteria.tolerance)
     else:
-        conclusion = conclude(measured.verifier, converted, outcome.verdict, options.state)
+        conclusion = conclude(measured.verifier, converted, outcome.verdict, options)
         verdict = verification.verified(conclusion, outcome.reachable_tolerance)
+    source.weights.free_scratch()
     refusal = _refusal(request, outcome, converted, verdict)
     subject = assemble.Subject(source, request.source_name, request.output_name, options, measured.statistics)
     sections = verdict | engine.build_section(outcome.build)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from autocast.base.errors import ModelError, NoKernelError, UsageError
+from autocast.base.files import require_room
 from autocast.base.log import warn
 from autocast.base.reasons import Reason
 from autocast.calibration.calibrate import calibrate
@@ -15,6 +18,7 @@ from autocast.calibration.identity import DataFingerprint, attributes_fingerprin
 from autocast.calibration.statistics import Statistics
 from autocast.data.feeds import Feeds
 from autocast.flows.feeding import open_feeds
+from autocast.ir import save
 from autocast.ir.constraints import signature_of
 from autocast.ir.graph import Graph
 from autocast.options import Options
@@ -22,7 +26,7 @@ from autocast.plan import Plan
 from autocast.runtime import isolated
 from autocast.runtime.providers import Backend, select
 from autocast.transforms.spell_out import spell_out
-from autocast.verify.feed_choice import FEWEST_FEEDS, affordable_feeds, choose_feeds
+from autocast.verify.feed_choice import affordable_feeds, choose_feeds, feeds_for_a_first_look
 from autocast.verify.judge.criteria import Criteria
 from autocast.verify.reference import Reference, measurable
 from autocast.verify.runners import choose_runner
@@ -91,6 +95,8 @@ def run_original(request: Request, criteria: Criteria) -> Measurements:
     backend = select(options.reference_providers, options.trt_plugins)
     runner = choose_runner(options)
     if options.verify_samples != 0:
+        size = save.weight_bytes(source.proto, source.weights)
+        require_room(Path(tempfile.gettempdir()), size, "verification", "Point TMPDIR at a larger disk.")
         isolated.start()  # for the load check
     if request.data is None:
         _require_kernels(source, backend)  # before random feeds warn of what they are
@@ -101,8 +107,7 @@ def run_original(request: Request, criteria: Criteria) -> Measurements:
     all_feeds = range(len(feeds))
     statistics = request.statistics
     if statistics is None:
-        will_verify_all = len(feeds) <= (FEWEST_FEEDS if options.verify_samples is None else options.verify_samples)
-        statistics = calibrate(reference.original, all_feeds, reference if will_verify_all else None)
+        statistics = calibrate(reference.original, all_feeds, None if options.verify_samples == 0 else reference)
     else:
         _check_statistics_cover(feeds, statistics)
     untested = unexercised(source, statistics)
@@ -112,7 +117,9 @@ def run_original(request: Request, criteria: Criteria) -> Measurements:
     if options.verify_samples == 0:
         return Measurements(statistics, None, "--verify_samples is 0", reference)
     most = options.verify_samples or affordable_feeds(source, statistics)
-    verifier = Verifier(reference, choose_feeds(feeds, most, statistics), runner, criteria)
+    first = options.verify_samples or feeds_for_a_first_look(source, statistics) or most
+    reserve = choose_feeds(feeds, most, statistics) if first < min(most, len(feeds)) else ()
+    verifier = Verifier(reference, choose_feeds(feeds, first, statistics), runner, criteria, reserve)
     why = verifier.baseline.why_nothing_to_compare()
     if why is not None:
         warn(f"Nothing was verified: {why}.")

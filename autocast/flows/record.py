@@ -14,7 +14,7 @@ from autocast.base.files import AnyPath, as_output_error, locked
 from autocast.base.log import logger, warn
 from autocast.data.readers.recordings import Recording, is_recording
 from autocast.recorder import startup
-from autocast.recorder.activation import PREFIX_VARIABLE, Activation
+from autocast.recorder.activation import PREFIX_VARIABLE, start_recording
 from autocast.recorder.index import ARRAYS, INDEX, PROCESS_PREFIX, Index
 
 
@@ -28,7 +28,7 @@ def record(folder: AnyPath) -> Iterator[None]:
     with recording_into(folder) as prefix:
         previous = {name: os.environ.get(name) for name in environment_for(prefix)}
         os.environ.update(environment_for(prefix))
-        activation = Activation(str(prefix))
+        activation = start_recording(str(prefix))
         try:
             yield
         finally:
@@ -40,10 +40,10 @@ def record(folder: AnyPath) -> Iterator[None]:
                     os.environ[name] = value
 
 
-def environment_for(prefix: Path) -> dict[str, str]:
-    """The variables that make a Python process record."""
+def environment_for(path: Path, variable: str = PREFIX_VARIABLE) -> dict[str, str]:
+    """The variables that hook a Python process, by default to record."""
     search_path = [str(Path(startup.__file__).parent), os.environ.get("PYTHONPATH")]
-    return {PREFIX_VARIABLE: str(prefix), "PYTHONPATH": os.pathsep.join(filter(None, search_path))}
+    return {variable: str(path), "PYTHONPATH": os.pathsep.join(filter(None, search_path))}
 
 
 @contextmanager

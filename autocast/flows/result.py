@@ -15,8 +15,10 @@ from autocast.flows.folders.writing import check_folder, write_folder
 from autocast.ir import save
 from autocast.ir.data_files import data_path
 from autocast.ir.graph import Graph
-from autocast.plan import Plan
+from autocast.ir.load import ModelSource, name_of
+from autocast.plan import FolderPlan, Plan
 from autocast.report.report import Report
+from autocast.transforms.prepare.normalize import load_graph
 
 
 class Result:
@@ -26,8 +28,9 @@ class Result:
     """
 
     def __init__(self, converted: Graph, plan: Plan, report: Report, inputs: Sequence[Path]) -> None:
-        self.plan = plan
+        self.plan: Plan | FolderPlan = plan
         self.report = report
+        self._graph = converted
         self._model = converted.proto
         self._weights = converted.weights
         self._inputs = inputs
@@ -48,9 +51,10 @@ class Result:
 
 
 class FolderResult(Result):
-    """The converted models of a folder. It has a ``report``, but no one ``plan``."""
+    """The converted models of a folder. Its ``plan`` holds one for each part."""
 
     def __init__(self, contents: Contents, conversion: FolderConversion, external_data: bool) -> None:
+        self.plan = conversion.plan
         self.report = conversion.report
         self._contents = contents
         self._models = conversion.models
@@ -63,3 +67,12 @@ class FolderResult(Result):
 
     def to_proto(self) -> ModelProto:
         raise UsageError("A folder holds several models, so it is no one proto. Save it, and load the part you need.")
+
+
+def converted_graph(model: ModelSource | Result) -> tuple[Graph, str]:
+    """The graph, and what messages call it. The weights of a ``Result`` stay where they lie."""
+    if isinstance(model, FolderResult):
+        raise UsageError("A folder holds several models. Save it, and give its path.")
+    if isinstance(model, Result):
+        return model._graph, "the model"
+    return load_graph(model), name_of(model)

@@ -10,9 +10,11 @@ from __future__ import annotations
 import itertools
 import math
 import os
-from collections.abc import Iterator, Sequence
+import tempfile
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +23,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
 from autocast.base.errors import ModelError, brief
-from autocast.base.files import Bytes, Spool
+from autocast.base.files import Bytes, Spool, require_room
 from autocast.base.precision import BFLOAT16, FLOAT, FLOAT16
 from autocast.base.threads import thread_pool
 from autocast.runtime import halves
@@ -30,6 +32,7 @@ SMALLEST_ON_DISK = 4096  # shape inference and ONNX Runtime need small tensors i
 MAX_ELEMENTS_TO_COPY = 16  # such a constant is stored in each form that is needed, so that fusions still see it
 CHUNK_BYTES = 1 << 20
 _MAX_MAPPED_FILES = 32
+_MOST_SCRATCH_TO_KEEP = 1 << 30  # beyond it, one form of the weights makes way for the next
 _MAX_WATCHED_FILES = 8
 
 Array = NDArray[Any]
@@ -154,6 +157,7 @@ class Weights:
     def __init__(self) -> None:
         self._tensors: list[_LazyTensor] = []
         self._placed: dict[_LazyTensor, Extent] = {}  # those that were written to scratch space
+        self._batches: dict[Spool, list[_LazyTensor]] = {}  # the same, by the space that they share
         self._stamps: dict[Path, _FileStamp] = {}
         self._spool = Spool()
 
@@ -249,9 +253,24 @@ class Weights:
         in_need = {lazy: tensor for lazy, tensor in zip(lazies, tensors, strict=True) if lazy.steps or in_scratch}
         missing = [tensor for lazy, tensor in in_need.items() if lazy not in self._placed]
         missing.sort(key=self.length, reverse=True)  # so that the threads end together
-        with thread_pool() as pool:
-            list(pool.map(self._write_to_scratch, missing))
+        if missing:
+            size = sum(map(self.length, missing))
+            if size + sum(extent.length for extent in self._placed.values()) > _MOST_SCRATCH_TO_KEEP:
+                self.free_scratch(but=in_need)
+            require_room(Path(tempfile.gettempdir()), size, "scratch data", "Point TMPDIR at a larger disk.")
+            spool = Spool()
+            self._batches[spool] = list(map(self._lazy, missing))
+            with thread_pool() as pool:
+                list(pool.map(partial(self._write_to_scratch, spool), missing))
         return [self._placed[lazy] if lazy in in_need else lazy.source for lazy in lazies]
+
+    def free_scratch(self, but: Container[_LazyTensor] = ()) -> None:
+        """Give up the changed weights in scratch space. They are written again if they are needed."""
+        for spool, lazies in list(self._batches.items()):
+            if not any(lazy in but for lazy in lazies):
+                del self._batches[spool]
+                for lazy in lazies:
+                    self._placed.pop(lazy, None)
 
     def mapped(self, tensors: Sequence[TensorProto]) -> list[Array]:
         """The tensors as memory-mapped views of their files."""
@@ -265,8 +284,8 @@ class Weights:
             for tensor, extent in zip(tensors, extents, strict=True)
         ]
 
-    def _write_to_scratch(self, tensor: TensorProto) -> None:
-        path, offset = self._spool.append(self.raw(tensor))
+    def _write_to_scratch(self, spool: Spool, tensor: TensorProto) -> None:
+        path, offset = spool.append(self.raw(tensor))
         self._placed[self._lazy(tensor)] = Extent(path, offset, self.length(tensor))
 
     def _assign(self, tensor: TensorProto, lazy: _LazyTensor) -> None:

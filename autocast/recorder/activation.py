@@ -10,15 +10,16 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+SWAPS_VARIABLE = "AUTOCAST_SWAPS"  # the file that says which models to hand out in place of others
 PREFIX_VARIABLE = "AUTOCAST_RECORDING"  # how the path of each process's own folder begins
 _SESSION_MODULE = "onnxruntime.capi.onnxruntime_inference_collection"
 
 
 class Activation:
-    """Records from now until ``stop``. Until ONNX Runtime is imported, it waits as an import hook."""
+    """Hooks ONNX Runtime from now until ``stop``. Until that is imported, it waits as an import hook."""
 
-    def __init__(self, prefix: str) -> None:
-        self._prefix = prefix
+    def __init__(self, install: Callable[[ModuleType], list[Callable[[], None]]]) -> None:
+        self._install = install
         self._undo: list[Callable[[], None]] = []
         if _SESSION_MODULE in sys.modules:
             self._start(sys.modules[_SESSION_MODULE])
@@ -50,13 +51,29 @@ class Activation:
         return spec
 
     def _start(self, module: ModuleType) -> None:
+        self._undo += self._install(module)
+
+
+def start_recording(prefix: str) -> Activation:
+    def install(module: ModuleType) -> list[Callable[[], None]]:
         from .hooks import Hooks
         from .writer import Recorder
 
-        recorder = Recorder(self._prefix)
-        self._undo += [recorder.close, Hooks(module, recorder).remove]
+        recorder = Recorder(prefix)
+        return [recorder.close, Hooks(module, recorder).remove]
+
+    return Activation(install)
 
 
-def record_as_the_environment_says() -> None:
+def _start_swapping(module: ModuleType) -> list[Callable[[], None]]:
+    from .hooks import Hooks
+    from .swapping import Swaps
+
+    return [Hooks(module, Swaps(module, os.environ[SWAPS_VARIABLE])).remove]
+
+
+def start_as_the_environment_says() -> None:
     if PREFIX_VARIABLE in os.environ:
-        Activation(os.environ[PREFIX_VARIABLE])
+        start_recording(os.environ[PREFIX_VARIABLE])
+    if SWAPS_VARIABLE in os.environ:
+        Activation(_start_swapping)

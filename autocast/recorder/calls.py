@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import heapq
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,9 @@ MOST_BYTES_OF_A_SPREAD = 256 << 20
 _MOST_KINDS = 8
 _MOST_VALUES_OF_A_FLAG = 8
 _MOST_INPUTS_WITH_EXTREMES = 8
+_MOST_OUTPUTS_WITH_EXTREMES = 2
+_CALLS_AT_AN_OUTPUTS_END = 3  # a rare detection shows only there
+_OUTPUT = "output: "
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
@@ -49,7 +53,7 @@ class Call:
             yield from value if isinstance(value, list) else [value]
 
 
-def call_of(number: int, feed: dict[str, Any]) -> Call:
+def call_of(number: int, feed: dict[str, Any], outputs: dict[str, Any]) -> Call:
     inputs: dict[str, Tensor | list[Tensor]] = {}
     for name, value in feed.items():
         is_sequence = isinstance(value, list)
@@ -66,6 +70,10 @@ def call_of(number: int, feed: dict[str, Any]) -> Call:
     for name in list(arrays)[:_MOST_INPUTS_WITH_EXTREMES]:
         measures.update({f"longest {name}": arrays[name].size, f"largest {name}": peaks[name]})
     measures.update(dict.fromkeys(flags, 1))
+    for name, array in list(outputs.items())[:_MOST_OUTPUTS_WITH_EXTREMES]:
+        if array.size:
+            ends = {f"{_OUTPUT}highest {name}": float(array.max()), f"{_OUTPUT}lowest {name}": -float(array.min())}
+            measures.update({measure: value for measure, value in ends.items() if math.isfinite(value)})
     return Call(number, inputs, " ".join(kind), measures)
 
 
@@ -86,12 +94,10 @@ def choose(calls: Sequence[Call]) -> list[Call]:
     if not calls:
         return []
     kept = {calls[0], calls[-1]}
-    highest: dict[str, Call] = {}
-    for call in calls:
-        for measure, value in call.measures.items():
-            if value > highest.setdefault(measure, call).measures[measure]:
-                highest[measure] = call
-    kept.update(highest.values())
+    for measure in {measure for call in calls for measure in call.measures}:
+        count = _CALLS_AT_AN_OUTPUTS_END if measure.startswith(_OUTPUT) else 1
+        measured = {call: call.measures[measure] for call in calls if measure in call.measures}
+        kept.update(heapq.nlargest(count, measured, key=measured.__getitem__))
 
     by_rank = sorted(calls, key=_rank)
     kinds = list(dict.fromkeys(call.kind for call in calls))[:_MOST_KINDS]

@@ -10,13 +10,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from .writer import Recorder
-
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "str"}
+_WITH_DEVICE_MEMORY = {f"{name}ExecutionProvider" for name in ("CUDA", "Tensorrt", "ROCM", "Dml", "WebGpu")}
+
+
+class Listener(Protocol):
+    def add(self, session: Any, feed: dict[str, Any], outputs: dict[str, Any]) -> None:
+        """Take one call, with its float outputs."""
 
 
 class _Pointer(NamedTuple):
@@ -35,9 +39,10 @@ class _Bound:
 
     inputs: dict[str, Any] = field(default_factory=dict)
     outputs: dict[str, None] = field(default_factory=dict)  # as an ordered set
+    is_on_a_device: bool = False  # then an array is copied there as it is bound, and later changes are not seen
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
-        self.inputs[name] = arr_on_cpu
+        self.inputs[name] = np.array(arr_on_cpu) if self.is_on_a_device else arr_on_cpu
 
     def bind_ortvalue_input(self, name: str, ortvalue: Any) -> None:
         self.inputs[name] = ortvalue
@@ -58,7 +63,7 @@ class _Bound:
 
 
 class Hooks:
-    def __init__(self, module: ModuleType, recorder: Recorder) -> None:
+    def __init__(self, module: ModuleType, recorder: Listener) -> None:
         self._recorder = recorder
         self._originals: list[tuple[type, str, Any]] = []
         self._bound: weakref.WeakKeyDictionary[Any, _Bound] = weakref.WeakKeyDictionary()
@@ -67,6 +72,7 @@ class Hooks:
             self._replace(module.Session, name, self._recording)
         for name in (name for name in vars(_Bound) if name.startswith(("bind_", "clear_"))):
             self._replace(module.IOBinding, name, self._noting_the_binding)
+        self._replace(module.IOBinding, "__init__", self._noting_the_device)
 
     def remove(self) -> None:
         for owner, name, method in self._originals:
@@ -105,6 +111,14 @@ class Hooks:
             return result
 
         return bind
+
+    def _noting_the_device(self, method: Any) -> Any:
+        def create(binding: Any, session: Any) -> None:
+            method(binding, session)
+            with self._harmless():
+                self._bound[binding] = _Bound(is_on_a_device=session.get_providers()[0] in _WITH_DEVICE_MEMORY)
+
+        return create
 
     def _given_inputs(self, arguments: dict[str, Any]) -> dict[str, Any]:
         if "iobinding" in arguments:

@@ -23,6 +23,7 @@ def folder_record(
         "kind": "folder",
         "original": original,
         "converted": converted,
+        "speed": _speed(parts),
         "passed": passed,
         "error": None if passed is None else max(errors),
         "tolerance": reports[0]["tolerance"],
@@ -31,3 +32,18 @@ def folder_record(
         "links": [link._asdict() for link in links],
         "parts": parts,
     }
+
+
+def _speed(parts: Sequence[Section]) -> list[Section]:
+    """The whole application's, on the runtimes that have every part. Without a recording each part counts once."""
+    is_recorded = any(part["calls"] for part in parts)
+    counts = [part["calls"] if is_recorded else 1 for part in parts]
+    seconds = [{entry["runtime"]: entry["estimated_seconds"] for entry in part["report"]["speed"]} for part in parts]
+    entries = []
+    for runtime in (name for name in seconds[0] if all(name in own for own in seconds)):
+        before, after = (
+            sum(count * own[runtime][side] for count, own in zip(counts, seconds, strict=True))
+            for side in ("before", "after")
+        )
+        entries.append({"runtime": runtime, "estimated_speedup": before / after if after else 1.0})
+    return entries

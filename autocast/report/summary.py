@@ -14,6 +14,7 @@ from autocast.verify.judge.wording import describe
 
 _LONGEST_COMMAND = 600
 _MOST_OUTPUTS = 3
+_MOST_DIFFERENCES = 10
 _MUCH = 1.25  # a gain that is worth a hint
 
 
@@ -23,8 +24,25 @@ class _Row(NamedTuple):
 
 
 def summary(record: Record) -> str:
-    lines = _folder_lines(record) if record["kind"] == "folder" else _model_lines(record)
+    lines = {"folder": _folder_lines, "application": _application_lines}.get(record["kind"], _model_lines)(record)
     return "\n".join(re.sub(r"[\x00-\x1f\x7f]", "?", line) for line in lines)  # names come from the model
+
+
+def _application_lines(record: Record) -> list[str]:
+    outcome = record["failure"] or f"{record['differing_lines']:,} of {counted(record['lines'], 'line')} differ"
+    calls = ", ".join(f"{count:,} of {name}" for name, count in record["calls"].items())
+    rows = [
+        _Row("Verdict", f"{'passed' if record['passed'] else 'FAILED'}: {outcome}, tolerance {record['tolerance']:g}"),
+        _Row("Calls", f"{calls}; by {record['method']}"),
+    ]
+    if parting := record["first_parting"]:
+        rows.append(_Row("Parting", f"call {parting['call']} of {parting['model']} {parting['what']}"))
+    lines = [f"Ran the application on {record['original']} and on {record['converted']}"]
+    lines += [f"  {row.label:<10}{row.text}" for row in rows]
+    for difference in record["differences"][:_MOST_DIFFERENCES]:
+        sides = (("-", difference["original"]), ("+", difference["converted"]))
+        lines += [f"{difference['line']:>6} {sign} {text:.200}" for sign, text in sides if text is not None]
+    return lines
 
 
 def _folder_lines(record: Record) -> list[str]:
@@ -33,18 +51,23 @@ def _folder_lines(record: Record) -> list[str]:
         verdict = f"NOT VERIFIED in full: {record['not_verified']}"
     else:
         verdict = "every part passed" if record["passed"] else "FAILED in some parts"
-    lines = [f"Converted {record['original']} to {record['converted']}: {verdict}"]
+    done = "Converted {} to {}" if record["parts"][0]["report"]["kind"] == "conversion" else "Compared {} with {}"
+    lines = [f"{done.format(record['original'], record['converted'])}: {verdict}"]
+    if record.get("speed"):
+        is_recorded = any(part["calls"] for part in record["parts"])
+        weights = "by its recorded calls" if is_recorded else "once"
+        lines.append(f"  {'Speed-up':<10}{_gains(record['speed'])}, with each part counted {weights}")
     for part in record["parts"]:
         own = part["report"]
         rows = [*_speed(own), *_verdict(own), *_data(own), *_totals(own), *_build(own)]
         rows = [row for row in rows if row.label not in ("Sample", "Closest", "Data", "Opset")]
         if part["borrowed_from"]:
             rows.append(_Row("Data", f"it never ran, so it borrowed the feeds of {part['borrowed_from']}"))
-        lines += [part["name"], *(f"  {row.label:<10}{row.text}" for row in rows)]
+        calls = f", {counted(part['calls'], 'call')}" if part.get("calls") else ""
+        lines += [part["name"] + calls, *(f"  {row.label:<10}{row.text}" for row in rows)]
     if len(record["parts"]) > 1:
-        lines.append(
-            "Each part was judged alone. To judge them chained, run your application on 'autocast emulate' of it."
-        )
+        command = f"autocast compare {record['original']} {record['converted']} -- COMMAND"
+        lines.append(f"Each part was judged alone. To judge your whole application: {command}")
     return lines
 
 
@@ -74,11 +97,15 @@ def _choices(record: Record) -> Iterator[str]:
         yield f"  --tolerance {columns}{'  (this result)' if choice['is_chosen'] else ''}"
 
 
+def _gains(estimates: list[Record]) -> str:
+    gains = ", ".join(f"{entry['estimated_speedup']:.2f}x on {entry['runtime']}" for entry in estimates)
+    return f"estimated, not measured: {gains}"
+
+
 def _speed(record: Record) -> Iterator[_Row]:
     estimates = record.get("speed")
     if estimates:
-        gains = ", ".join(f"{entry['estimated_speedup']:.2f}x on {entry['runtime']}" for entry in estimates)
-        yield _Row("Speed-up", f"estimated, not measured: {gains}")
+        yield _Row("Speed-up", _gains(estimates))
     gain = max((entry.get("gain_if_fused", 1) for entry in estimates or ()), default=1)
     if record.get("fuser"):
         yield _Row("Fused", f"by {record['fuser']}, so the result runs on ONNX Runtime alone")
@@ -111,7 +138,8 @@ def _verdict(record: Record) -> Iterator[_Row]:
     narrow = checked.get("with_fp16_accumulators")
     if narrow is not None and float(narrow) > float(record["tolerance"]):
         estimate = f"kernels that accumulate in FP16 would need a tolerance of about {float(narrow):.2g}"
-        yield _Row("Caution", f"{estimate}. WebGPU's do, and TensorRT's may: --target webgpu allows for that")
+        remedies = "TensorRT's may: check that with --verify_on trt. WebGPU's do: give --target webgpu"
+        yield _Row("Caution", f"{estimate}. {remedies}")
     if checked.get("not_loaded"):
         yield _Row("Loading", f"not checked: {checked['not_loaded']}")
     if checked.get("longest_run"):

@@ -76,6 +76,17 @@ def _webgpu_devices() -> list[Any]:
     return [device for device in onnxruntime().get_ep_devices() if device.ep_name == _NAMES["webgpu"]]
 
 
+def described(provider: Provider) -> dict[str, Any]:
+    """What another process needs to load the provider. A plugin provider has a ``library``."""
+    library = None
+    if provider.kind == "webgpu":
+        import onnxruntime_ep_webgpu as plugin
+
+        library = plugin.get_library_path()
+    options = provider_options(provider, (), as_deployed=True)
+    return {"name": _NAMES[provider.kind], "number": provider.device, "options": options, "library": library}
+
+
 def _add_webgpu(settings: Any, provider: Provider) -> None:
     """Add WebGPU to the session options. It is a plugin provider, and so is chosen by device, not by name."""
     devices = _webgpu_devices()

@@ -17,6 +17,8 @@ from autocast.runtime.providers import INSTALL_CUDA, Backend, create_session
 
 _NO_KERNEL = re.compile(r"NOT_IMPLEMENTED|not a registered function/op|No Op registered|Provider type for")
 _NO_CUDNN = re.compile(r"cuDNN is unavailable|libcudnn\S*: cannot open|cudnn64_\d+\.dll")
+_NEWEST_OPSET = re.compile(r"official support for domain ai\.onnx is till opset (\d+)")
+_NEWEST_IR = re.compile(r"max supported IR version: (\d+)")
 _CPP_LOCATION = re.compile(r"/onnxruntime_src/\S+:\d+ (?:.*?\)(?: const)? (?:\[with .*?\] )?)?")
 _STATUS_PREFIX = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : ")
 _MAX_THREADS = 32
@@ -92,6 +94,21 @@ def _blame_a_missing_cudnn(error: Exception) -> None:
         raise ProviderError(f"The CUDA provider cannot load cuDNN 9, which you get by {INSTALL_CUDA}.") from error
 
 
+def _blame_a_new_version(error: Exception) -> None:
+    """onnx stamps a new model with versions that ONNX Runtime may not know yet."""
+    upgrade = "Or upgrade ONNX Runtime."
+    if found := _NEWEST_OPSET.search(str(error)):
+        raise ModelError(
+            f"this ONNX Runtime knows opsets up to {found[1]}, and the model's is newer. Export it at opset {found[1]} "
+            f"or below, or run onnx.version_converter.convert_version(model, {found[1]}) on it. {upgrade}"
+        ) from error
+    if found := _NEWEST_IR.search(str(error)):
+        raise ModelError(
+            f"this ONNX Runtime knows IR versions up to {found[1]}, and the model's is newer. "
+            f"Save it with model.ir_version = {found[1]}. {upgrade}"
+        ) from error
+
+
 def _create(model: bytes, settings: Any, backend: Backend) -> Any:
     try:
         return create_session(model, settings, backend)
@@ -99,6 +116,7 @@ def _create(model: bytes, settings: Any, backend: Backend) -> Any:
         raise
     except Exception as error:  # ONNX Runtime's errors share no base class
         _blame_a_missing_cudnn(error)
+        _blame_a_new_version(error)
         error_type = NoKernelError if _NO_KERNEL.search(str(error)) else ModelError
         raise error_type(f"ONNX Runtime cannot load the model: {_runtime_message(error)}.") from error
 

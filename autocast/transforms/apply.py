@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from autocast.base.errors import UsageError, suggestion
+from autocast.base.precision import BF16
 from autocast.ir.constraints import NodeConstraints, type_constraints
 from autocast.ir.graph import Graph
 from autocast.ir.operators import HEAVY, TOTALLING
@@ -15,6 +16,7 @@ from autocast.transforms.clamp import clamp_masks
 from autocast.transforms.fold_biases import fold_integer_biases
 from autocast.transforms.fp32_arithmetic import with_fp32_arithmetic
 from autocast.transforms.insert_casts import insert_casts
+from autocast.transforms.prepare.opset import with_an_ir_for_bf16
 from autocast.transforms.rescale import Rescaled, rescale
 from autocast.transforms.spell_out import spell_out
 from autocast.transforms.workarounds.protect_biases import protect_biases
@@ -57,6 +59,8 @@ def apply(graph: Graph, plan: Plan) -> Applied:
     converted = with_fp32_arithmetic(converted, plan.fp32_arithmetic, options.precision)
     if target.includes_tensorrt:
         converted = separate_casts_from_recurrences(converted)
+    if options.precision is BF16:
+        converted = with_an_ir_for_bf16(converted)
     return Applied(rescaled, clamped, constraints, block_broken_fusions(spell_out(converted)))
 
 

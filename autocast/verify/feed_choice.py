@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from autocast.analysis.cost.speed import FP32_BYTES
 from autocast.analysis.cost.work import Work
 from autocast.calibration.identity import feed_fingerprint
 from autocast.calibration.statistics import Statistics
@@ -15,10 +16,13 @@ from autocast.data.runs import Runs
 from autocast.ir.graph import Graph
 
 FEWEST_FEEDS = 64
+MOST_FEEDS = 4000  # that the budget of work allows
+MOST_STORED_BYTES = 1 << 30  # of the original's outputs
+_FEWEST_FOR_A_FIRST_LOOK = 8
 _MOST_STRETCHES = 24
 
 # Work is counted in multiply-adds, and other costs as the multiply-adds that take as long on a CPU.
-_BUDGET = 2e11
+_BUDGET, _GREAT_WORK = 2e11, 5e12
 _WORK_OF_A_RUN = 5e7
 _WORK_OF_A_NODE = 5e5
 _WORK_OF_AN_ELEMENT = 100
@@ -28,6 +32,14 @@ _GUESSED_TRIPS = 100  # of a loop
 def affordable_feeds(graph: Graph, statistics: Statistics) -> int:
     """How many feeds the fixed budget of work allows, and at least ``FEWEST_FEEDS``."""
     return max(int(_BUDGET / work_of_a_run(graph, Work(graph, statistics.shapes))), FEWEST_FEEDS)
+
+
+def feeds_for_a_first_look(graph: Graph, statistics: Statistics) -> int | None:
+    """For a model on which ``FEWEST_FEEDS`` are a great cost, how many to try before all of those."""
+    work = Work(graph, statistics.shapes)
+    output_bytes = FP32_BYTES * sum(map(work.elements, graph.floats(graph.outputs)))
+    count = int(min(_GREAT_WORK / work_of_a_run(graph, work), MOST_STORED_BYTES / max(output_bytes, 1)))
+    return max(count, _FEWEST_FOR_A_FIRST_LOOK) if count < FEWEST_FEEDS else None
 
 
 def work_of_a_run(graph: Graph, work: Work) -> float:

@@ -33,6 +33,7 @@ from autocast.ir.running.optimising import is_worth_optimising
 from autocast.ir.running.sessions import on_runtime
 from autocast.ir.weights import Array
 from autocast.runtime.providers import Backend
+from autocast.verify.feed_choice import MOST_FEEDS, MOST_STORED_BYTES
 from autocast.verify.judge.parts import relative_error
 from autocast.verify.judge.unpacking import Unpacked, Unpacker, members
 
@@ -64,6 +65,7 @@ class Reference:
         self.subjects |= {decision: self._node_of(decision).inputs_at(decision.evidence) for decision in self.decisions}
         self._unpacker = Unpacker(self.original.graph, itertools.chain(*self.subjects.values()))
         self._stored: dict[int, dict[str, list[Column]]] = {}  # by feed and name: the members of each output and tap
+        self._stored_bytes = 0
         self._spool = Spool()
         self._latest: tuple[Graph, Replaying] | None = None
 
@@ -107,9 +109,15 @@ class Reference:
         self._unpacker.expose(editor)
 
     def store(self, index: int, outputs: Outputs) -> None:
+        """Keep what calibration's run gave, within a budget: it is not yet known which feeds will be verified."""
+        if len(self._stored) < MOST_FEEDS and self._stored_bytes < MOST_STORED_BYTES:
+            self._store(index, outputs)
+
+    def _store(self, index: int, outputs: Outputs) -> None:
         names = [*self.graph.outputs, *self._unpacker.taps]
         names += [name for taps in self._taps.values() for name in (taps.choice, *taps.evidence)]
         self._stored[index] = {name: [spooled(each, self._spool) for each in members(outputs[name])] for name in names}
+        self._stored_bytes += sum(each.nbytes for name in names for each in members(outputs[name]))
 
     def run_missing(self, indices: Sequence[int]) -> None:
         """Run the original on those of the feeds whose outputs are not yet stored."""
@@ -119,7 +127,7 @@ class Reference:
         editor = Editor(self.original.graph)
         self.expose(editor)
         for index, outputs in self.original.run(editor.finish(), missing, "Running the original"):
-            self.store(index, outputs)
+            self._store(index, outputs)
 
     def optimiser_drift(self, index: int) -> float:
         """How far the outputs for one feed move in FP32, through ONNX Runtime's optimisations alone."""

@@ -23,24 +23,35 @@ from autocast.verify.gates.optimiser import OptimiserCheck
 from autocast.verify.judge.baseline import Baseline
 from autocast.verify.judge.criteria import Criteria
 from autocast.verify.judge.judge import Judge
+from autocast.verify.judge.margin import margin
 from autocast.verify.judge.verdict import Verdict, failed_run
 from autocast.verify.own_state import FeedOutcome, on_its_own_state
 from autocast.verify.reference import Reference
 from autocast.verify.runners import Emulator, Runner, Workload
 
 _FEEDS_FOR_AN_ESTIMATE = 2
+_FAR_BELOW = 0.5  # of the limit, for the confidence bound of the error
 
 
 class Verifier:
-    """Judges models against a reference, on the feeds with these ``indices``."""
+    """Judges models against a reference, on the feeds with these ``indices``.
 
-    def __init__(self, reference: Reference, indices: Sequence[int], runner: Runner, criteria: Criteria) -> None:
+    The ``reserve`` takes their place as soon as a verdict is not far below its limit.
+    """
+
+    def __init__(
+        self,
+        reference: Reference,
+        indices: Sequence[int],
+        runner: Runner,
+        criteria: Criteria,
+        reserve: Sequence[int] = (),
+    ) -> None:
         self.reference = reference
-        self.indices = without_repeats(reference.feeds, indices)
-        self.repeats = len(indices) - len(self.indices)
         self.runner = runner
         self.criteria = criteria
-        self.baseline = Baseline(reference, self.indices)
+        self._take(indices)
+        self._reserve = reserve
         self._has_measured_drift = False
         self._is_brief = False  # for so few runs that optimising the graph takes longer than they do
 
@@ -62,6 +73,10 @@ class Verifier:
 
     def verify(self, converted: Graph) -> Verdict:
         verdict = self.verify_once(converted)
+        if self._reserve and not verdict.run_failure and verdict.worst.severity > _FAR_BELOW * margin(verdict):
+            self._take(self._reserve)
+            self._reserve = ()
+            verdict = self.verify_once(converted)
         if verdict.passed or verdict.run_failure or self._has_measured_drift:
             return verdict
         # Quantized models and vocoders amplify even FP32's last digit, which must not be blamed on 16 bits.
@@ -147,6 +162,11 @@ class Verifier:
     def on_some(self, count: int) -> Verifier:
         """A verifier for so many of the feeds, evenly spread."""
         return self._on(self.indices[:: math.ceil(len(self.indices) / count)])
+
+    def _take(self, indices: Sequence[int]) -> None:
+        self.indices = without_repeats(self.reference.feeds, indices)
+        self.repeats = len(indices) - len(self.indices)
+        self.baseline = Baseline(self.reference, self.indices)
 
     def _on(self, indices: Sequence[int]) -> Verifier:
         other = copy.copy(self)

@@ -116,7 +116,7 @@ def test_the_probes_of_a_loop_never_reduce_over_its_trips():
     text = """g (float[2] x, int64 n) => (float[2] y) { y = Loop (n, , x) <body = b (int64 i, bool go, float[2] s) => (bool on, float[2] next) {
         on = Identity (go)  next = Add (s, s) }> }"""
     editor = Editor(load_graph(parse(text)))
-    add_probes(editor)
+    add_probes(editor, trusts_shapes=True)
     (loop,) = [node for node in editor.finish().graph.node if node.op_type == "Loop"]
     assert len(loop.output) == len(loop.input) - 2  # all are states, and none is stacked
 

@@ -1,6 +1,7 @@
 """An export of several parts, converted together."""
 
 import json
+import logging
 import os
 
 import numpy as np
@@ -8,6 +9,7 @@ import onnx
 import pytest
 
 import autocast
+from autocast.flows.folders.contents import MANIFEST
 from tests.cases.kit import Draw
 from tests.support.commands import cli, refusal
 from tests.support.models import parse, rows, run, session, types
@@ -36,7 +38,9 @@ def export(here, encoder="", decoder=""):
 
 
 def listed(folder):
-    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+    return sorted(
+        str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file() and path.name != MANIFEST
+    )
 
 
 def test_a_folder_gives_a_folder_with_the_same_names_and_one_report(here):
@@ -178,3 +182,91 @@ def test_originals_edited_copies_and_linked_inputs_are_not_replaced(here):
     assert "overlaps" in refusal("--onnx_path", "view", "--output_path", "out")
     (here / "out/tokenizer.json").write_text('{"edited": true}')
     assert "would lose 'tokenizer.json'" in refusal("--onnx_path", "export", "-d", "feeds", "--output_path", "out")
+
+
+def test_a_folder_is_compared_on_data_and_replayed_by_its_plan(here):
+    export(here)
+    result = autocast.convert("export", "feeds", output_path="out", save_plan="plan.json", low_precision_type="bf16")
+    assert autocast.compare("export", result, "feeds").passed
+    assert "Compared export with out: every part passed" in cli("compare", "export", "out", "-d", "feeds").out
+    assert cli("compare", "export", "out", "-d", "feeds", "--tolerance", "1e-5").code == 3
+    assert cli("--onnx_path", "export", "--plan", "plan.json").code == 0
+    for name in listed(here / "out"):
+        assert (here / "export.bf16" / name).read_bytes() == (here / "out" / name).read_bytes()
+    assert "plan of a folder" in refusal("--onnx_path", "export/encoder.onnx", "--plan", "plan.json")
+    (here / "out/encoder.onnx").unlink()
+    assert "lacks 'encoder.onnx'" in refusal("compare", "export", "out", "-d", "feeds")
+
+
+def test_the_applications_speedup_weighs_each_part_by_its_calls(here):
+    (here / "export").mkdir()
+    onnx.save(part("y", "x", width=1024), "export/large.onnx")
+    onnx.save(part("y", "x"), "export/small.onnx")
+    with autocast.record("feeds"):
+        session("export/large.onnx").run(None, rows(1, 1024))
+        for x in rows(50)["x"]:
+            session("export/small.onnx").run(None, {"x": x[None]})
+    report = autocast.convert("export", "feeds", target="cuda").report
+    record = report.to_dict()
+    large, small = (each["report"]["speed"][0]["estimated_seconds"] for each in record["parts"])
+    whole = (large["before"] + 50 * small["before"]) / (large["after"] + 50 * small["after"])
+    assert record["speed"][0]["estimated_speedup"] == pytest.approx(whole)
+    assert f"{whole:.2f}x" in str(report).splitlines()[1]
+
+
+def test_an_interrupted_run_keeps_its_finished_parts(here, caplog):
+    export(here)
+    whole = autocast.convert("export", "feeds", output_path="whole").report.to_dict()
+
+    class Interrupt(logging.Handler):
+        def emit(self, record):
+            if "decoder" in record.getMessage():
+                raise KeyboardInterrupt
+
+    handler, logger = Interrupt(), logging.getLogger("autocast")
+    with caplog.at_level(logging.INFO, "autocast"):
+        logger.addHandler(handler)
+        with pytest.raises(KeyboardInterrupt):
+            autocast.convert("export", "feeds", output_path="out")
+        logger.removeHandler(handler)
+        resumed = autocast.convert("export", "feeds", output_path="out").report.to_dict()
+    assert "encoder.onnx was finished by an earlier run" in caplog.text and resumed["error"] == whole["error"]
+    assert (here / "out" / MANIFEST).read_bytes() == (here / "whole" / MANIFEST).read_bytes()
+    assert not list(here.glob(".out*"))
+
+
+def test_a_recorded_call_with_nan_is_skipped(here, caplog):
+    export(here)
+    with autocast.record("feeds"):
+        application("export", np.full((1, 16), np.nan, np.float32))
+    assert autocast.convert("export", "feeds").report.passed and "that hold NaN" in caplog.text
+
+
+@pytest.mark.parametrize("has_manifest", [True, False])
+def test_only_what_we_wrote_is_replaced(here, has_manifest):
+    export(here)
+    flags = ["--onnx_path", "export", "-d", "feeds", "--output_path", "out"]
+
+    def convert(*more):
+        assert cli(*flags, *more).code == 0
+        if not has_manifest:  # as 0.2.0 left it
+            (here / "out" / MANIFEST).unlink()
+
+    convert("--tolerance", "1e-9")
+    (here / "export/tokenizer.json").write_text('{"newer": true}')
+    convert()
+    ours = (here / "out/encoder.onnx").read_bytes()
+    onnx.save(part("hidden", "x", seed=5), "out/encoder.onnx")
+    assert "would lose 'encoder.onnx'" in refusal(*flags)
+    (here / "out/encoder.onnx").write_bytes(ours)
+    later = (here / "out/encoder.onnx").stat().st_mtime + 10
+    (here / "out/tokenizer.json").write_text('{"edited": true}')
+    os.utime("out/tokenizer.json", (later, later))
+    os.utime("export/tokenizer.json", (later + 10, later + 10))
+    assert "would lose 'tokenizer.json'" in refusal(*flags)
+
+
+def test_a_dangling_link_is_named(here):
+    export(here)
+    (here / "export/vocab.txt").symlink_to("gone.txt")
+    assert "vocab.txt: this is a link to gone.txt" in refusal("--onnx_path", "export", "-d", "feeds")

@@ -193,3 +193,45 @@ def test_two_runs_may_record_into_one_folder_and_the_applications_files_stay(her
     with autocast.record("out"):
         (here / "out/results.csv").write_text("mine")
     assert os.listdir("out") == ["results.csv"]
+
+
+def test_rare_outputs_are_kept_although_their_inputs_are_no_larger():
+    word = np.tile(np.float32([1, -1]), 8)
+    onnx.save(parse("g (float[1,16] x) => (float[1,1] y) { y = MatMul (x, w) }", {"w": word[:, None]}), "m.onnx")
+    frames = np.random.default_rng(0).uniform(-1, 1, (1000, 1, 16)).astype(np.float32)
+    frames[[123, 456, 789], 0] = np.float32([[0.9], [0.91], [0.92]]) * word
+    detector = session("m.onnx")
+    with autocast.record("feeds"):
+        for frame in frames:
+            detector.run(None, {"x": frame})
+    assert sum((feed["x"] @ word).item() > 14 for feed in recorded()) == 3
+
+
+def test_a_score_that_never_fired_is_named():
+    model = parse("g (float[1,16] x) => (float[1,16] y) <float c = {9}> { h = Sub (x, c)  y = Sigmoid (h) }")
+    assert "the score 'y' never rose above" in str(autocast.convert(model, rows()).report)
+
+
+def test_a_session_that_is_not_hashable_is_recorded():
+    class Comparable(ort.InferenceSession):
+        __hash__ = None
+
+    with autocast.record("feeds"):
+        Comparable("m.onnx", providers=["CPUExecutionProvider"]).run(None, {"x": np.full((1, 16), 7, np.float32)})
+    assert values() == [7]
+
+
+@pytest.mark.parametrize(("provider", "seen"), [("CPUExecutionProvider", 2), ("CUDAExecutionProvider", 1)])
+def test_an_array_that_changes_after_it_is_bound_is_recorded_as_the_provider_reads_it(provider, seen):
+    class Claiming(ort.InferenceSession):
+        def get_providers(self):
+            return [provider]
+
+    with autocast.record("feeds"):
+        loaded, x = Claiming("m.onnx", providers=["CPUExecutionProvider"]), np.ones((1, 16), np.float32)
+        binding = loaded.io_binding()
+        binding.bind_cpu_input("x", x)
+        binding.bind_output("y")
+        x += 1
+        loaded.run_with_iobinding(binding)
+    assert values() == [seen]

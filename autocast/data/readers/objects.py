@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from autocast.base.errors import AutocastError, CalibrationDataError, brief
-from autocast.base.scripts import Script, importing_beside, load_function, script_failure, script_of
+from autocast.base.scripts import SCRIPT_ERRORS, Script, importing_beside, load_function, script_failure, script_of
 from autocast.data.columns import Column, InMemory, Source, spooled
 from autocast.data.readers import paths
 from autocast.data.readers.formats import Context
@@ -160,5 +160,5 @@ def _from_script(script: Script, context: Context) -> list[Source]:
             return list(_from_object(load(), str(script.path), context))
         except AutocastError:
             raise
-        except Exception as error:
+        except SCRIPT_ERRORS as error:
             raise script_failure(script, error, CalibrationDataError) from error

@@ -19,7 +19,7 @@ def read_pixels(path: Path, steps: Preprocessing, channels: int) -> Array:
     """The image as float32, in the shape [height, width, channels]."""
     try:
         image = _decode(path).convert("L" if channels == 1 else "RGB")
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except Exception as error:  # Pillow's decoders, and its EXIF parser, raise all kinds
         raise CalibrationDataError(f"{path}: cannot read this image ({brief(error)}). Remove or replace it.") from error
     image = _resize(image, steps)
     if steps.crop is not None:
@@ -51,10 +51,14 @@ def _resize(image: Image.Image, steps: Preprocessing) -> Image.Image:
     if steps.fit is Fit.COVER:
         return image.resize(_covering(own, steps.size, steps.longest)[::-1], steps.filter)
     factor = min(steps.size.height / own.height, steps.size.width / own.width)
+    if steps.fit is Fit.WITHIN:
+        return image.resize((max(int(own.width * factor), 1), max(int(own.height * factor), 1)), steps.filter)
     inner = Size(max(round(own.height * factor), 1), max(round(own.width * factor), 1))
     canvas = Image.new(image.mode, steps.size[::-1], (_LETTERBOX_GREY,) * len(image.getbands()))
     corner = ((steps.size.width - inner.width) // 2, (steps.size.height - inner.height) // 2)
-    canvas.paste(image.resize(inner[::-1], steps.filter), corner)
+    # Ultralytics interpolates between four pixels, where Pillow's resize would average over all that a pixel covers.
+    stretch = (own.width / inner.width, 0, 0, 0, own.height / inner.height, 0)
+    canvas.paste(image.transform(inner[::-1], Image.Transform.AFFINE, stretch, Image.Resampling.BILINEAR), corner)
     return canvas
 
 

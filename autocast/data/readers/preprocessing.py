@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from pathlib import Path
@@ -11,9 +10,11 @@ from typing import Any, NamedTuple
 from autocast.base import stored
 from autocast.base.errors import UsageError
 from autocast.base.log import warn
+from autocast.data.readers.processors import defaults_of
 
 CONFIG = "preprocessor_config.json"
-_BILINEAR, _BICUBIC, _LAST_FILTER = 2, 3, 5  # Pillow's numbers
+_JOINT_CONFIG = "processor_config.json"  # where transformers 5 saves a model that also has a tokenizer
+_BILINEAR, _LAST_FILTER = 2, 5  # Pillow's numbers
 _LARGEST_SIDE = 1 << 14
 _UNCROPPED_FROM = 384  # a processor with a `crop_pct` stretches to such a size, and crops nothing
 # For these, a `size` that is one number is that of the shorter side. For the others it is a square's.
@@ -28,8 +29,6 @@ _BY_SHORTER_SIDE = (
     "Mobile",
     "Yolos",
 )
-# These give the same arrays as Hugging Face's own code.
-_COMPARED = ("Beit", "Bit", "Blip", "CLIP", "ConvNext", "DeiT", "Detr", "MobileNet", "MobileViT", "Siglip", "ViT")
 _FLIPS = ("do_flip_channel_order", "do_flip_channels")  # the second is in older files
 _KNOWN_STEPS = {"do_resize", "do_center_crop", "do_rescale", "do_normalize", "do_pad", *_FLIPS}
 _HARMLESS_STEPS = {"do_convert_rgb", "do_convert_annotations", "do_reduce_labels"}
@@ -46,6 +45,7 @@ class Fit(Enum):
     NONE = auto()
     STRETCH = auto()  # to `size`
     COVER = auto()  # in proportion, until it covers `size`; but no side beyond `longest`
+    WITHIN = auto()  # in proportion, into `size`
     LETTERBOX = auto()  # in proportion, into `size`, centred on grey
 
 
@@ -93,19 +93,39 @@ NAMED = {
 def preprocessing_named(text: str) -> Preprocessing:
     if text in NAMED:
         return NAMED[text]
-    path = Path(text, CONFIG) if os.path.isdir(text) else Path(text)
-    config = stored.read_any_json(path)
-    config = replace(config, value={key: value for key, value in config.of(dict).items() if value is not None})
-    if not any(key in config.value for key in ("image_mean", "do_normalize", "do_rescale", "size")):
-        raise UsageError(f"{path}: this does not describe an image processor. Give the model's {CONFIG}.")
+    config = _settings(Path(text))
     for key, entry in config.items():
         is_step = key.startswith("do_") or key in ("keep_aspect_ratio", "pad_size", "rescale_offset", "include_top")
         if is_step and entry.value and key not in _KNOWN_STEPS | _HARMLESS_STEPS:
             entry.refuse("is a step that autocast cannot do. Run the processor yourself, and save its arrays as .npz.")
-    processor = _processor(config)
-    if processor and not processor.startswith(_COMPARED):
-        warn(f"{path}: a {processor} may do more than its file says. Compare its arrays, or save them as .npz.")
     return _with_normalisation(_geometry(config), config)
+
+
+def _settings(path: Path) -> stored.Entry:
+    """What the file says, and its class's defaults for the rest."""
+    if path.is_dir():
+        path /= CONFIG if (path / CONFIG).exists() else _JOINT_CONFIG
+    config = stored.read_any_json(path)
+    if "image_processor" in config.of(dict):
+        config = config["image_processor"]
+    given = {key: value for key, value in config.of(dict).items() if value is not None}
+    processor = _processor(config)
+    defaults = defaults_of(processor)
+    if defaults is not None:
+        if "do_flip_channels" in given:
+            given.setdefault("do_flip_channel_order", given["do_flip_channels"])
+        return replace(config, value=defaults | given)
+
+    if not any(key in given for key in ("image_mean", "do_normalize", "do_rescale", "size")):
+        raise UsageError(f"{path}: this does not describe an image processor. Give the model's {CONFIG}.")
+    if processor:
+        for key in ("do_normalize", *["do_center_crop"] * ("crop_size" in given)):
+            if key not in given:
+                raise UsageError(
+                    f"{path}: it lacks '{key}', and autocast does not know a {processor}'s default. Add it."
+                )
+        warn(f"{path}: a {processor} may do more than its file says. Compare its arrays, or save them as .npz.")
+    return replace(config, value=given)
 
 
 def _processor(config: stored.Entry) -> str:
@@ -121,13 +141,15 @@ def _geometry(config: stored.Entry) -> Preprocessing:
     if not _says(config, "do_resize", True):
         return Preprocessing(Fit.NONE, crop=crop)
     processor = _processor(config)
-    usual_filter = _BICUBIC if processor.startswith(("Bit", "CLIP")) else _BILINEAR
-    resample = _whole(config["resample"], 0, _LAST_FILTER) if "resample" in config.value else usual_filter
+    resample = _whole(config["resample"], 0, _LAST_FILTER) if "resample" in config.value else _BILINEAR
 
     if "size" not in config.value:
         config.refuse("gives no 'size' to resize to. Run the processor yourself, and save its arrays as .npz.")
     size = config["size"]
-    if isinstance(size.value, dict) and "shortest_edge" in size.value:
+    if isinstance(size.value, dict) and size.value.get("max_height"):
+        bounds = Size(_side(size["max_height"]), _side(size["max_width"]))
+        return Preprocessing(Fit.WITHIN, bounds, crop=crop, filter=resample)
+    if isinstance(size.value, dict) and size.value.get("shortest_edge"):
         shortest, longest = size["shortest_edge"], size["longest_edge"] if size.value.get("longest_edge") else None
     elif isinstance(size.value, int | float) and processor.startswith(_BY_SHORTER_SIDE):
         shortest, longest = size, config["max_size"] if "max_size" in config.value else None

@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 from onnx import ModelProto
 
 from autocast.base import stored
@@ -66,11 +68,21 @@ class Recording:
         """The digest of each part that ran. A part whose bytes were recorded is no other part's stand-in."""
         own = {name: _identity(graph)[1] for name, graph in models.items()}
         found = {name: digest for name, graph in models.items() if (digest := self.find(graph))}
+        found = {name: digest for name, digest in found.items() if self.usable_calls(digest)}
         return {name: digest for name, digest in found.items() if digest == own[name] or digest not in own.values()}
+
+    def usable_calls(self, digest: str) -> list[Call]:
+        """An application may well feed NaN once, and nobody can edit a recording."""
+        model = self.index.models[digest]
+        spoilt = [call for call in model.calls if any(_holds_nan(self.files[each.digest]) for each in call.tensors())]
+        if spoilt:
+            numbers = listing(str(call.number) for call in spoilt)
+            warn(f"{self.folder}: skipping the calls of {model.name or 'the model'} that hold NaN: {numbers}.")
+        return [call for call in model.calls if call not in spoilt]
 
     def sources(self, digest: str) -> Iterator[Source]:
         model = self.index.models[digest]
-        for call in model.calls:
+        for call in self.usable_calls(digest):
             columns: dict[str | int, Column | list[Column]] = {}
             for name, value in call.inputs.items():
                 columns[name] = list(map(self._column, value)) if isinstance(value, list) else self._column(value)
@@ -97,6 +109,13 @@ def read_recording(folder: Path, graph: Graph) -> Iterator[Source]:
     if digest != own_digest:
         warn(f"{folder} was recorded from other bytes than {name or 'this model'}, but has its interface. It is used.")
     return recording.sources(digest)
+
+
+def _holds_nan(path: Path) -> bool:
+    with suppress(OSError, ValueError, EOFError):  # a damaged file gets its message when it is read as data
+        values = np.load(path, mmap_mode="r")
+        return values.dtype.kind == "f" and bool(np.isnan(values).any())
+    return False
 
 
 def _identity(graph: Graph) -> tuple[str, str]:

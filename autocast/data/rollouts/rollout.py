@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from autocast.analysis.patterns.state import StatePair, fed_back_pairs
 from autocast.base import syntax
 from autocast.base.arrays import Feed, Outputs
@@ -141,6 +143,13 @@ class Rollout:
 
     def _step(self, feed: Feed, label: str, samples: int) -> Outputs:
         """Keep the feed, and run it."""
+        for pair in self._pairs:
+            state = feed.get(pair.input)
+            if isinstance(state, np.ndarray) and state.dtype.kind == "f" and np.isnan(state).any():
+                raise RunError(
+                    f"{label}: by then the original model's own state '{pair.input}' has diverged to NaN. Check "
+                    "that its pairs in --state are right and that the samples are consecutive steps, or give fewer."
+                )
         self._sources.append(Source(label, self._spooled(feed), is_one_feed=True, samples=samples))
         try:
             return self._run(feed)

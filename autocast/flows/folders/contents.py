@@ -13,6 +13,8 @@ from autocast.data.readers.recordings import is_recording
 from autocast.ir.graph import Graph
 from autocast.transforms.prepare.settle import load_original
 
+MANIFEST = ".autocast.json"  # in a folder that we wrote, the digest of each file
+
 
 @dataclass(frozen=True)
 class Contents:
@@ -64,7 +66,9 @@ def _files_in(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
     if folder.resolve() in ancestors:
         return
     for path in folder.iterdir():
+        if not path.exists():
+            raise ModelError(f"{path}: this is a link to {os.readlink(path)}, which does not exist. Mend or remove it.")
         if not path.is_dir():
-            yield path
+            yield from [path] if path.name != MANIFEST else []
         elif not path.name.startswith(".") and not is_recording(path):
             yield from _files_in(path, (*ancestors, folder.resolve()))

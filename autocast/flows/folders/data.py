@@ -47,6 +47,11 @@ class FolderData:
                     for consumer in (name for name in digests if digests[name] == link.consumer):
                         yield Link(producer, link.output, consumer, link.input)
 
+    def calls(self, name: str) -> int:
+        """How often the application ran the part."""
+        pairs = zip(self._recordings, self._digests, strict=True)
+        return sum(recording.index.models[digests[name]].total_calls for recording, digests in pairs if name in digests)
+
     def of(self, name: str) -> PartData | None:
         if name in self.recorded or not self._is_only_recordings:
             return PartData(self.data)

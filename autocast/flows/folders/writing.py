@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import filecmp
+import hashlib
 import os
 import shutil
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from autocast.base import stored
 from autocast.base.errors import ModelError, OutputError, UsageError, listing
 from autocast.base.files import as_output_error, locked
-from autocast.flows.folders.contents import Contents
+from autocast.calibration.identity import model_fingerprint
+from autocast.flows.folders.contents import MANIFEST, Contents
 from autocast.ir import save
 from autocast.ir.graph import Graph
 from autocast.transforms.prepare.normalize import load_graph
 
+_MANIFEST_VERSION = 1
 
-def check_folder(contents: Contents, output: Path, reports: Collection[Path] = ()) -> None:
+
+def check_folder(contents: Contents, output: Path, documents: Collection[Path] = ()) -> None:
     """Refuse an output that overlaps the export, or whose replacement would lose a file."""
     source, target = contents.folder.resolve(), output.resolve()
     inputs = [source, *(file.resolve() for file in contents.files)]
@@ -29,37 +34,53 @@ def check_folder(contents: Contents, output: Path, reports: Collection[Path] = (
         raise OutputError(f"{output}: cannot write in {target.parent}. Choose another place.")
     if target.exists() and not target.is_dir():
         raise OutputError(f"{output}: this is a file, but a folder of models needs a folder. Choose another name.")
-    lost = _files_that_would_be_lost(contents, target, reports)
+    lost = _files_that_would_be_lost(contents, target, documents)
     if lost:
         raise UsageError(
             f"{output}: replacing this folder would lose {listing(lost, 3)}. Choose a new folder, or move that."
         )
 
 
-def _files_that_would_be_lost(contents: Contents, target: Path, reports: Collection[Path]) -> list[str]:
-    """The files that are not written again, copies that were edited, and models that are no results."""
-    rewritten = {*contents.models, *contents.others, *contents.data_files.values()}
-    rewritten |= {f"{name}.data" for name in contents.models}
-    report_files = {path.resolve() for path in reports}
-    files = [path for path in target.rglob("*") if not path.is_dir() and path not in report_files]
+def _files_that_would_be_lost(contents: Contents, target: Path, documents: Collection[Path]) -> list[str]:
+    """The files that are not as we wrote them, and that the export does not hold either."""
+    replaced = {target / MANIFEST, *(path.resolve() for path in documents)}
+    files = [path for path in target.rglob("*") if not path.is_dir() and path not in replaced]
     names = sorted(path.relative_to(target).as_posix() for path in files)
-
-    lost = [name for name in names if name not in rewritten]
-    lost += [name for name in names if name in contents.others and _is_edited(target / name, contents.folder / name)]
-    models = [name for name in names if name in contents.models]
-    if all(_is_all_fp32(target / name) for name in models):
-        lost += models
-    return lost
-
-
-def _is_edited(copy: Path, source: Path) -> bool:
-    return copy.stat().st_mtime_ns > source.stat().st_mtime_ns and not filecmp.cmp(copy, source, shallow=False)
+    if stored.is_ours(target / MANIFEST):
+        written = stored.read_json(target / MANIFEST, "folder", _MANIFEST_VERSION)["files"].of(dict)
+        ours = {name for name in names if (target / name).exists() and written.get(name) == _digest(target / name)}
+    else:
+        ours = _written_by_an_older_release(contents, target, names)
+    copies = {name for name in names if name in contents.others and _is_a_copy(target / name, contents.folder / name)}
+    return [name for name in names if name not in ours and name not in copies]
 
 
-def _is_all_fp32(path: Path) -> bool:
+def _written_by_an_older_release(contents: Contents, target: Path, names: Collection[str]) -> set[str]:
+    """0.2.0 left no manifest. It wrote the models last, and each is a result or computes what the export's does."""
+    models = {name for name in names if name in contents.models and _is_a_result(target / name, contents, name)}
+    if not models:
+        return set()
+    data_files = {*(f"{name}.data" for name in models), *(contents.data_files.get(name, "") for name in models)}
+    finished = max((target / name).stat().st_mtime_ns for name in models)
+    copies = [name for name in names if name in contents.others and (target / name).exists()]
+    return {*models, *data_files, *(name for name in copies if (target / name).stat().st_mtime_ns <= finished)}
+
+
+def _is_a_result(path: Path, contents: Contents, name: str) -> bool:
     with suppress(ModelError):
-        return not load_graph(path).has_low_tensors
+        graph = load_graph(path)
+        is_unchanged = model_fingerprint(graph) == model_fingerprint(contents.models[name])
+        return not _is_a_copy(path, contents.folder / name) and (graph.has_low_tensors or is_unchanged)
     return False
+
+
+def _is_a_copy(copy: Path, source: Path) -> bool:
+    return copy.exists() and filecmp.cmp(copy, source, shallow=False)
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def write_folder(contents: Contents, models: Mapping[str, Graph], output: Path, external_data: bool) -> None:
@@ -85,6 +106,8 @@ def _fill(draft: Path, contents: Contents, models: Mapping[str, Graph], external
         data_file = draft / contents.data_files[name] if name in contents.data_files else None
         graph = models[name]
         save.save(graph.proto, graph.weights, draft / name, external_data=external_data, data_file=data_file)
+    files = {path.relative_to(draft).as_posix(): _digest(path) for path in sorted(draft.rglob("*")) if path.is_file()}
+    stored.write_json(draft / MANIFEST, {**stored.header("folder", _MANIFEST_VERSION), "files": files})
 
 
 def _swap(draft: Path, target: Path) -> None:

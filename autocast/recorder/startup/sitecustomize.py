@@ -13,7 +13,7 @@ def _install_the_recorder() -> None:
     spec = importlib.util.spec_from_file_location(_PACKAGE, os.path.join(os.path.dirname(_HERE), "__init__.py"))
     assert spec is not None
     sys.modules[_PACKAGE] = importlib.util.module_from_spec(spec)
-    importlib.import_module(f"{_PACKAGE}.activation").record_as_the_environment_says()
+    importlib.import_module(f"{_PACKAGE}.activation").start_as_the_environment_says()
 
 
 def _import_the_next_sitecustomize() -> None:

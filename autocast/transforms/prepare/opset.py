@@ -22,6 +22,7 @@ from autocast.transforms.prepare.normalize import normalize
 # The opsets that brought BF16, Q/DQ with 16-bit scales, and BF16 convolutions.
 _MILESTONES = (13, 19, 22)
 _WORTH_RAISING_FOR = HEAVY | QUANTIZING | {Effect.INTERFACE}
+_FIRST_IR_WITH_BF16 = 4
 _SET_ASIDE = "autocast.set_aside"
 # ONNX's converter does not carry these operators into these opsets with their meaning intact.
 _BROKEN_AT = {"GroupNormalization": 21, "Scan": 9}
@@ -68,7 +69,18 @@ def _with_nodes_of(converted: ModelProto, graph: Graph, opset: int) -> ModelProt
     for entry in model.opset_import:
         if entry.domain in ("", "ai.onnx"):
             entry.version = opset
-    model.ir_version = max(model.ir_version, helper.find_min_ir_version_for([helper.make_opsetid("", opset)]))
+    return _at_ir_version(model, graph, helper.find_min_ir_version_for([helper.make_opsetid("", opset)]))
+
+
+def with_an_ir_for_bf16(graph: Graph) -> Graph:
+    if graph.proto.ir_version >= _FIRST_IR_WITH_BF16:
+        return graph
+    return Graph(_at_ir_version(protos.copy_of(graph.proto), graph, _FIRST_IR_WITH_BF16), graph.weights)
+
+
+def _at_ir_version(model: ModelProto, graph: Graph, least: int) -> ModelProto:
+    """An old model lists its weights as inputs, which would make them overridable."""
+    model.ir_version = max(model.ir_version, least)
     if model.ir_version >= FIRST_IR_WITH_OVERRIDES:
         protos.remove_named(model.graph.input, {value.name for value in model.graph.input} - set(graph.inputs))
     return model

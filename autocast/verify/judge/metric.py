@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from autocast.base.errors import UsageError, brief
-from autocast.base.scripts import importing_beside, load_function, script_of
+from autocast.base.scripts import SCRIPT_ERRORS, Script, importing_beside, load_function, script_of
 from autocast.options import MetricFunction
 
 
@@ -22,6 +22,7 @@ from autocast.options import MetricFunction
 class Metric:
     name: str
     function: MetricFunction
+    script: Script | None = None
 
     def __call__(
         self, expected: Mapping[str, Any], actual: Mapping[str, Any], feed: Mapping[str, Any], label: str
@@ -29,9 +30,10 @@ class Metric:
         """The error on one feed, which ``label`` names. The function gets copies, which it is free to change."""
         arguments = [copy.deepcopy(dict(arrays)) for arrays in (expected, actual, feed)]
         try:
-            with redirect_stdout(sys.stderr):  # stdout is for the summary
+            # stdout is for the summary.
+            with redirect_stdout(sys.stderr) if self.script is None else importing_beside(self.script):
                 result = self.function(*arguments)
-        except Exception as error:
+        except SCRIPT_ERRORS as error:
             raise UsageError(
                 f"The metric {self.name} raised {type(error).__name__} on {label}: {brief(error)}. "
                 "It is called as metric(expected, actual, feed), each a dict of arrays by name."
@@ -51,7 +53,7 @@ def load_metric(given: MetricFunction | str) -> Metric:
     script = script_of(given, default_function="metric")
     assert script is not None  # the option's check has seen to it
     with importing_beside(script):
-        return Metric(given, load_function(script, UsageError, "--metric"))
+        return Metric(given, load_function(script, UsageError, "--metric"), script)
 
 
 def _as_number(result: object) -> float:

@@ -38,13 +38,16 @@ def test_imagenet_crops_the_centre_and_normalises(photo):
 
 def test_yolo_letterboxes(photo):
     (x,) = arrays(photo, "yolo", "1,10,10,3")
-    assert x[0, 2:8] == pytest.approx(resized(10, 6) / 255) and x[0, [0, 1, 8, 9]] == pytest.approx(114 / 255)
+    # Without antialiasing, as in Ultralytics, halving gives the mean of four pixels.
+    halved = PIXELS.reshape(6, 2, 10, 2, 3).mean((1, 3))
+    assert x[0, 2:8] == pytest.approx(halved / 255, abs=1 / 255) and x[0, [0, 1, 8, 9]] == pytest.approx(114 / 255)
 
 
 @pytest.mark.parametrize(
     ("config", "expected"),
     [
         ({"size": 8, "feature_extractor_type": "ViTFeatureExtractor"}, lambda: resized(8, 8)),
+        ({"size": {"max_height": 6, "max_width": 100}}, lambda: resized(10, 6)),
         ({"size": {"shortest_edge": 6, "longest_edge": 100}}, lambda: resized(10, 6)),
         ({"size": {"shortest_edge": 9, "longest_edge": 10}}, lambda: resized(10, 6)),
         (
@@ -103,3 +106,33 @@ def test_nothing_is_guessed(photo, here):
     assert "no 'size'" in refusal(*flags, "--preprocess", "odd.json")
     (here / "b.jpg").write_bytes(b"not an image")
     assert "b.jpg: cannot read this image" in refusal(*flags, "--preprocess", "raw")
+
+
+@pytest.mark.parametrize(
+    ("processor", "expected"),
+    [
+        ("ViTImageProcessor", lambda: resized(6, 6) / 127.5 - 1),
+        ("SiglipImageProcessorFast", lambda: resized(6, 6, Image.Resampling.BICUBIC) / 127.5 - 1),
+        ("DeiTImageProcessor", lambda: resized(6, 6, Image.Resampling.BICUBIC)[1:5, 1:5] / 127.5 - 1),
+    ],
+)
+def test_a_key_that_is_left_out_takes_its_classs_default_also_in_a_joint_file(photo, here, processor, expected):
+    settings = {"image_processor_type": processor, "size": 6, "crop_size": 4}
+    (here / "processor_config.json").write_text(json.dumps({"image_processor": settings}))
+    (x,) = arrays(photo, ".", "N,H,W,3")
+    assert x[0] == pytest.approx(expected(), abs=1e-6)
+
+
+def test_a_key_whose_default_is_not_known_is_refused_by_name(photo, here):
+    (here / "p.json").write_text(json.dumps({"image_processor_type": "NewImageProcessor", "size": 6}))
+    with pytest.raises(autocast.UsageError, match="lacks 'do_normalize'"):
+        arrays(photo, "p.json")
+
+
+def test_malformed_exif_names_its_file(here):
+    turned = b"\x01\x12\0\x03\0\0\0\x01\0\x06\0\0"
+    text_for_a_number = b"\x01\x1a\0\x02\0\0\0\x02x\0\0\0"
+    exif = b"Exif\0\0MM\0*\0\0\0\x08\0\x02" + turned + text_for_a_number + bytes(4)
+    Image.fromarray(PIXELS).save("odd.png", exif=exif)
+    with pytest.raises(autocast.CalibrationDataError, match=r"odd\.png"):
+        arrays("odd.png", "raw")

@@ -33,7 +33,7 @@ def test_a_table_that_is_resized_to_a_fixed_input_is_folded():
         sizes = Shape (x)  places = Resize <mode = "cubic"> (table, , , sizes)  s = Add (x, places)  y = Conv (s, k) }"""
     model = parse(text, {"table": D.normal(1, 4, 37, 37), "k": D.kernel(4, 4, 1, 1)})
     result = autocast.convert(model, {"x": D.normal(4, 4, 8, 8)})
-    assert result.report.passed and ops(result) == ["Add", "Conv"]
+    assert result.report.passed and [op for op in ops(result) if op != "Cast"] == ["Add", "Conv"]
 
 
 def test_nothing_is_folded_that_would_make_the_file_larger():

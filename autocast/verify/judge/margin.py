@@ -1,4 +1,4 @@
-"""How far below the tolerance the search aims, to leave room for data that calibration never saw."""
+"""How far below the tolerance a verdict must be, to leave room for data that calibration never saw."""
 
 from __future__ import annotations
 

@@ -1,0 +1,1 @@
+"""Judges converted models by what a whole application prints with them."""
