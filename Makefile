@@ -6,8 +6,14 @@ MESA := $(CURDIR)/.venv-mesa
 SOFTWARE_DRIVER := $(MESA)/share/vulkan/icd.d/lvp_icd.$(shell uname -m).json
 VK_DRIVER_FILES ?= $(SOFTWARE_DRIVER)
 STAND_INS := $(CURDIR)/$(VENV)/stand-ins
+WINDOWS := $(CURDIR)/.venv-windows
+# pip reads environment markers for the host, so the dependencies on Windows are named here.
+WINDOWS_WHEELS := colorama filelock hypothesis 'ml_dtypes!=0.7.0' numpy onnx onnxruntime pillow polygraphy psutil \
+	pytest pytest-xdist safetensors scipy tqdm
+WINDOWS_TESTS ?= tests/batch tests/recorder tests/flows tests/ir/test_save.py
+WINE := WINEPREFIX=$(WINDOWS)/prefix WINEDEBUG=-all WINEDLLOVERRIDES="mscoree,mshtml=;ucrtbase=n,b;winedbg.exe=d" wine
 
-.PHONY: demo test lint test-webgpu test-tensorrt test-cuda benchmark
+.PHONY: demo test lint test-webgpu test-tensorrt test-cuda test-windows benchmark
 
 demo: $(VENV)/installed
 	$(BIN)/python -m autocast --onnx_path calib_samples/digits.onnx --calibration_data calib_samples/digits.npz
@@ -32,6 +38,10 @@ test-cuda: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks.stand_ins $(STAND_INS)
 	LD_LIBRARY_PATH=$(STAND_INS) $(BIN)/pytest -q -n auto --maxprocesses 4 -m cuda
 
+# Windows' Python and wheels under Wine. It needs Linux on x86-64, wine and micromamba.
+test-windows: $(WINDOWS)/installed
+	bash -o pipefail -c '$(WINE) $(WINDOWS)/python/python.exe -m pytest -q -n 2 $(WINDOWS_TESTS) </dev/null 2>&1 | cat'
+
 benchmark: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks
 
@@ -54,3 +64,13 @@ $(VENV)/installed-tensorrt: $(VENV)/installed-dev
 
 $(SOFTWARE_DRIVER):
 	micromamba create --yes --quiet --prefix $(MESA) --channel conda-forge "mesa-lavapipe>=26"
+
+
+
+$(WINDOWS)/installed: | $(VENV)/installed
+	micromamba create --yes --quiet --prefix $(WINDOWS)/python --platform win-64 --channel conda-forge python=3.11
+	$(BIN)/python -m pip install --quiet --target $(WINDOWS)/python/Lib/site-packages \
+		--platform win_amd64 --python-version 3.11 --only-binary :all: $(WINDOWS_WHEELS)
+	echo 'Z:$(CURDIR)' > $(WINDOWS)/python/Lib/site-packages/autocast.pth
+	$(WINE) winecfg -v win10 </dev/null >/dev/null 2>&1
+	touch $@

@@ -13,7 +13,7 @@ from pathlib import Path
 from autocast.base import stored
 from autocast.base.errors import ModelError, OutputError, UsageError, listing
 from autocast.base.files import as_output_error, locked
-from autocast.calibration.identity import model_fingerprint
+from autocast.calibration.identity import attributes_fingerprint, model_fingerprint
 from autocast.flows.folders.contents import MANIFEST, Contents
 from autocast.ir import save
 from autocast.ir.graph import Graph
@@ -68,9 +68,9 @@ def _written_by_an_older_release(contents: Contents, target: Path, names: Collec
 
 def _is_a_result(path: Path, contents: Contents, name: str) -> bool:
     with suppress(ModelError):
-        graph = load_graph(path)
-        is_unchanged = model_fingerprint(graph) == model_fingerprint(contents.models[name])
-        return not _is_a_copy(path, contents.folder / name) and (graph.has_low_tensors or is_unchanged)
+        graph, source = load_graph(path), contents.models[name]
+        prints = (model_fingerprint, attributes_fingerprint)
+        return graph.has_low_tensors or all(fingerprint(graph) == fingerprint(source) for fingerprint in prints)
     return False
 
 
