@@ -258,7 +258,7 @@ class Options:
         checks.count,
         Flag(
             HelpSection.ACCURACY,
-            "verify on at most this many feeds (default: what a budget of work allows, at least 64; 0 skips it)",
+            "verify on at most this many feeds (default: what a budget of work allows; 0 skips it)",
             "N",
             type=int,
             commands=_JUDGING,

@@ -7,7 +7,7 @@ from enum import StrEnum
 
 
 class Heading(StrEnum):
-    """The kinds of reason, which ``docs/accuracy.md`` explains. Their texts are public."""
+    """The kinds of reason, which ``docs/verdict.md`` explains. Their texts are public."""
 
     UNSUPPORTED = "cannot be low"
     INTERFACE = "interface"

@@ -11,7 +11,7 @@ import pytest
 import autocast
 from autocast.flows.folders.contents import MANIFEST
 from tests.cases.kit import Draw
-from tests.support.commands import cli, refusal
+from tests.support.commands import cli, posix_only, refusal
 from tests.support.models import parse, rows, run, session, types
 
 FP32, FP16 = 1, 10
@@ -173,6 +173,7 @@ def test_a_batch_converts_a_folder_once(here):
         assert json.loads((here / "b.json").read_text())["jobs"][0]["status"] == status
 
 
+@posix_only
 def test_originals_edited_copies_and_linked_inputs_are_not_replaced(here):
     export(here)
     autocast.convert("export", "feeds", output_path="out")
@@ -266,6 +267,7 @@ def test_only_what_we_wrote_is_replaced(here, has_manifest):
     assert "would lose 'tokenizer.json'" in refusal(*flags)
 
 
+@posix_only
 def test_a_dangling_link_is_named(here):
     export(here)
     (here / "export/vocab.txt").symlink_to("gone.txt")

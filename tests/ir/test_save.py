@@ -10,7 +10,7 @@ import pytest
 import autocast
 from autocast.ir import save
 from tests.cases.kit import Draw
-from tests.support.commands import cli, command, process, refusal, wait_for
+from tests.support.commands import cli, command, posix_only, process, refusal, wait_for
 from tests.support.models import dense, parse, rows, run, weight, write_dense
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
@@ -71,6 +71,7 @@ def test_the_default_output_never_has_the_name_of_the_source(tmp_path, source, o
     assert names(tmp_path) == sorted([source, output, "c.npz"])
 
 
+@posix_only
 def test_no_input_is_overwritten_whatever_it_is_called(tmp_path):
     model, data = write_dense(tmp_path, 64, save_as_external_data=True, location="out.onnx.data")
     (tmp_path / "link.onnx").symlink_to(model)

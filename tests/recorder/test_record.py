@@ -15,7 +15,7 @@ import pytest
 
 import autocast
 from autocast.transforms.prepare.normalize import load_graph
-from tests.support.commands import command, process, refusal, wait_for
+from tests.support.commands import command, posix_only, process, refusal, wait_for
 from tests.support.models import dense, parse, read_feeds, rows, session
 
 START = """import numpy as np, onnxruntime as ort
@@ -113,14 +113,15 @@ def test_a_recording_is_bounded_and_repeatable_and_keeps_the_calls_that_matter()
     assert len(os.listdir("feeds/arrays")) == len(kept) + 2  # each value of the flag is stored once
 
 
-@pytest.mark.parametrize("kill", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.parametrize("kill", ["SIGKILL", "SIGTERM"])
+@posix_only
 def test_a_kill_keeps_what_was_recorded(kill):
     body = "import time\nfor n in range(3): s.run(None, {'x': x(n)})\nopen('ran', 'w')\ntime.sleep(60)"
     with subprocess.Popen(
         command("record", "--output_path", "feeds", "--", *script(body)), start_new_session=True
     ) as child:
         wait_for(lambda: os.path.exists("ran"))
-        os.killpg(child.pid, kill)
+        os.killpg(child.pid, signal.Signals[kill])
     assert values() == [0, 1, 2]
 
 
@@ -173,6 +174,7 @@ def test_what_is_wrong_gets_one_message(here):
     assert "Copy the whole recording" in refusal("--onnx_path", "m.onnx", "-d", "feeds")
 
 
+@posix_only
 def test_the_workers_of_a_pool_lose_no_call():
     record("""
         import multiprocessing

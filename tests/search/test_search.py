@@ -48,7 +48,9 @@ def test_a_tolerance_that_nothing_meets_gives_the_original_and_says_so(caplog):
 
 
 def test_an_overflow_that_the_rules_were_told_to_ignore_is_still_caught():
-    model = parse("g (float[1,16] x) => (float[1,16] y) <float small = {0.001}> { [square] s = Mul (x, x)  y = Mul (s, small) }")
+    model = parse(
+        "g (float[1,16] x) => (float[1,16] y) <float small = {0.001}> { [square] s = Mul (x, x)  y = Mul (s, small) }"
+    )
     result = autocast.convert(model, rows(scale=400), data_max=float("inf"))
     assert "overflow" in reasons(result)["square"] and result.report.passed
 

@@ -1,6 +1,7 @@
 """Running the command line, in this process or in its own."""
 
 import io
+import os
 import signal
 import subprocess
 import sys
@@ -8,7 +9,11 @@ import time
 from contextlib import redirect_stderr, redirect_stdout
 from typing import NamedTuple
 
+import pytest
+
 from autocast.cli.main import main
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="it needs links, fork or signals")
 
 
 class Ended(NamedTuple):

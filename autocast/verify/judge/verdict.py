@@ -9,7 +9,7 @@ from enum import StrEnum
 
 
 class View(StrEnum):
-    """Labels for what a finding is about, which ``docs/accuracy.md`` explains. Their texts are public."""
+    """Labels for what a finding is about, which ``docs/verdict.md`` explains. Their texts are public."""
 
     OVERALL = "overall"
     WORST_FEED = "worst feed"
