@@ -11,8 +11,7 @@ WINDOWS := $(CURDIR)/.venv-windows
 WINDOWS_WHEELS := colorama filelock hypothesis 'ml_dtypes!=0.7.0' numpy onnx onnxruntime pillow polygraphy psutil \
 	pytest pytest-xdist safetensors scipy tqdm
 WINDOWS_TESTS ?= tests/batch tests/recorder tests/flows tests/ir/test_save.py
-# Under Wine, ONNX Runtime crashes at times where it chooses its own number of threads.
-WINE := ORT_INTRA_OP_NUM_THREADS=2 WINEPREFIX=$(WINDOWS)/prefix WINEDEBUG=-all WINEDLLOVERRIDES="mscoree,mshtml=;ucrtbase=n,b;winedbg.exe=d" wine
+WINE := WINEPREFIX=$(WINDOWS)/prefix WINEDEBUG=-all WINEDLLOVERRIDES="mscoree,mshtml=;ucrtbase=n,b;winedbg.exe=d" wine
 
 .PHONY: demo test lint test-webgpu test-tensorrt test-cuda test-windows benchmark
 

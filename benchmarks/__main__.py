@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from benchmarks import accumulation, cuda, engines, growth, peers, quantized, tolerances
+from benchmarks import accumulation, cuda, engines, growth, large, peers, quantized, tolerances
 from benchmarks.workspace import Workspace
 
 _PARTS = {
@@ -14,6 +14,7 @@ _PARTS = {
     "cuda": cuda.run,
     "quantized": quantized.run,
     "growth": growth.run,
+    "large": large.run,
     "tolerances": tolerances.run,
     "accumulation": accumulation.run,
 }

@@ -5,6 +5,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+if os.name == "nt":  # under Wine, ONNX Runtime's first warning crashes a process whose stderr pytest has replaced
+    import onnxruntime
+
+    onnxruntime.set_default_logger_severity(4)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import os
 import re
 import secrets
@@ -219,8 +221,19 @@ def remove_scratch_files() -> None:
 
 
 def _remove_scratch_file(path: Path) -> None:
-    if _scratch_files.pop(path, None) == os.getpid():  # a forked child must leave its parent's alone
+    if _scratch_files.get(path) == os.getpid():  # a forked child must leave its parent's alone
         _remove(path)
+        if not path.exists():
+            _scratch_files.pop(path, None)
+
+
+@atexit.register
+def _remove_what_was_in_use() -> None:
+    """Windows removes no file that is mapped, and a mapping may outlive its spool until it is collected."""
+    if os.name == "nt" and _scratch_files:
+        gc.unfreeze()
+        gc.collect()
+        remove_scratch_files()
 
 
 def _remove(path: Path) -> None:
