@@ -17,6 +17,7 @@ from autocast.base.files import AnyPath, check_outputs, default_output, require_
 from autocast.base.log import keeping_warnings
 from autocast.calibration.statistics import Statistics, incomplete_shards
 from autocast.data.readers.objects import data_files
+from autocast.data.readers.preprocessing import settings_files
 from autocast.flows.arguments import (
     file_path,
     folder_path,
@@ -219,6 +220,7 @@ def _convert_folder(
     with keeping_warnings(), reporting_refusals([path for path in reports if path.parent.is_dir()]):
         contents = Contents.read(folder)
         inputs = [*contents.files, *data_files(data), *paths_among(given_plan)]
+        inputs += [] if options.preprocess is None else settings_files(options.preprocess)
         if output_path is not None:
             check_folder(contents, output, documents)
         check_outputs([path for path in documents if not (output_path and same_file(path.parent, output))], inputs)
@@ -354,7 +356,12 @@ def compare(
             folder = Path(converted) if is_folder(converted) else Path("the result")
             results = converted._models if isinstance(converted, FolderResult) else paired_parts(contents, folder)
             check_outputs(
-                reports, [*contents.files, *(folder / name for name in results), *data_files(calibration_data)]
+                reports,
+                [
+                    *contents.files,
+                    *(folder / name for name in (*results, *contents.others)),
+                    *data_files(calibration_data),
+                ],
             )
             result = compare_folders(contents, folder, results, calibration_data, options)
         else:

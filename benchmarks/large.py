@@ -29,8 +29,7 @@ def _cells(space: Workspace, home: Path) -> list[str]:
     """The result and the scratch files share one folder. Both peaks are given over the size of the weights."""
     folder = space.scratch("large")
     folder.mkdir(exist_ok=True)
-    weights = sum(file.stat().st_size for file in home.glob("model.onnx*")) or 1
-    weights += sum(file.stat().st_size for file in home.glob("*.bin"))
+    weights = sum(file.stat().st_size for file in home.glob("model.onnx*"))
     started, disk, memory = time.perf_counter(), 0, 0
     environment = os.environ | {"TMPDIR": str(folder)}
     with psutil.Popen(ours(home, folder / "result.onnx"), env=environment, stdout=subprocess.DEVNULL) as child:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -176,7 +177,8 @@ def _parse_compare(argv: list[str]) -> tuple[str, dict[str, Any]]:
     _refuse_unknown_flags(COMPARE, words)
     parser = parser_of(COMPARE)
     arguments = vars(parser.parse_intermixed_args(words))
-    if arguments["converted"] is None:
+    models_to_come = [arguments["original"], arguments["converted"]].count(None)
+    if models_to_come and (not arguments["calibration_data"] or all(map(os.path.exists, argv[end + 1 :]))):
         return COMPARE, _with_both_models(parser, [*words, *argv[end:]])
     if not argv[end + 1 :]:
         parser.error("give the application after --, as in: -- python app.py")

@@ -7,7 +7,8 @@ import json
 import os
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -52,8 +53,11 @@ class Swaps:
             other = self._models.get(digest or "")
             if other is not None and self._device is not None:
                 self._create_on_the_device(create, session, other, self._device)
+            elif other is not None:
+                with _writing_no_cache(positional[0] if positional else named.get("sess_options")):
+                    create(session, other, *positional, **named)
             else:
-                create(session, other or path_or_bytes, *positional, **named)
+                create(session, path_or_bytes, *positional, **named)
             if digest in self._models:
                 vars(session)["_autocast_swapped"] = digest
 
@@ -73,3 +77,16 @@ class Swaps:
             create(session, path, settings)
         if name not in session.get_providers():
             raise RuntimeError(f"the application's ONNX Runtime does not load {name}, which --verify_on asks for")
+
+
+@contextmanager
+def _writing_no_cache(settings: Any) -> Iterator[None]:
+    """An application that saves its optimised model would go on to use ours."""
+    path = getattr(settings, "optimized_model_filepath", "")
+    if path:
+        settings.optimized_model_filepath = ""
+    try:
+        yield
+    finally:
+        if path:
+            settings.optimized_model_filepath = path

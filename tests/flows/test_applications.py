@@ -79,8 +79,9 @@ def test_an_application_that_fails_only_on_the_result_gives_exit_3(tmp_path):
     assert ended.code == 3 and "coarse" in ended.out
 
 
-def test_data_does_not_go_with_an_application(tmp_path):
-    ended = cli("compare", "a.onnx", "b.onnx", "-d", "c.npz", "--", "python")
+@pytest.mark.parametrize("words", [("a.onnx", "b.onnx", "-d", "c.npz"), ("-d", "c.npz", "a.onnx", "b.onnx")])
+def test_data_does_not_go_with_an_application(words):
+    ended = cli("compare", *words, "--", "python", "app.py")
     assert ended.code == 2 and "--calibration_data" in ended.err
 
 
@@ -90,7 +91,9 @@ def test_data_does_not_go_with_an_application(tmp_path):
         (["cat 0.912"], ["cat 0.915"], []),
         (["cat 0.912"], ["cat 0.95"], [1]),
         (["token 5001"], ["token 5002"], [1]),
-        (["[ 1.5   -0.001  2.25 ]"], ["[1.501 0.001 2.25]"], []),
+        ([f"[ {'1.5  ' * 7}-0.001 ]"], [f"[{'1.501 ' * 7}0.002]"], []),
+        (["cat 0.95 412.0 300.0 640.0 480.0"], ["cat 0.05 412.0 300.0 640.0 480.0"], [1]),
+        (["\x1b[32m0.9812", "置信度0.9812"], ["\x1b[32m0.9815", "置信度0.9815"], []),
         (["0.05"], ["0.06"], []),
         (["a", "b", "c"], ["a", "c"], [2]),
         (["0.5"], ["nan"], [1]),
@@ -99,3 +102,13 @@ def test_data_does_not_go_with_an_application(tmp_path):
 )
 def test_lines_differ_by_their_text_and_by_numbers_beyond_the_tolerance(original, converted, differing):
     assert [each.line for each in differences(original, converted, 0.01)] == differing
+
+
+def test_the_applications_cache_of_its_optimised_model_never_holds_the_emulation(tmp_path):
+    ending = """
+settings = onnxruntime.SessionOptions()
+settings.optimized_model_filepath = path + ".cache.onnx"
+onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
+print(settings.optimized_model_filepath)"""
+    assert cli("compare", *sampler(tmp_path, 1, ending)).code == 0
+    assert "Cast" not in {node.op_type for node in onnx.load(tmp_path / "step.onnx.cache.onnx").graph.node}

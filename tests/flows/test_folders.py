@@ -272,3 +272,17 @@ def test_a_dangling_link_is_named(here):
     export(here)
     (here / "export/vocab.txt").symlink_to("gone.txt")
     assert "vocab.txt: this is a link to gone.txt" in refusal("--onnx_path", "export", "-d", "feeds")
+
+
+@pytest.mark.parametrize("flags", [("--save_plan", "out/encoder.onnx"), ("--report", "out/tokenizer.json")])
+def test_no_document_takes_the_place_of_a_file_of_the_folder(here, flags):
+    export(here)
+    assert "another output" in refusal("--onnx_path", "export", "-d", "feeds", "--output_path", "out", *flags)
+
+
+@posix_only
+def test_a_link_to_a_folder_is_not_lost(here):
+    export(here)
+    autocast.convert("export", "feeds", output_path="out")
+    (here / "out/mine").symlink_to(here / "feeds")
+    assert "would lose 'mine'" in refusal("--onnx_path", "export", "-d", "feeds", "--output_path", "out")

@@ -90,10 +90,18 @@ NAMED = {
 }
 
 
+def settings_files(text: str) -> list[Path]:
+    """The file that ``--preprocess`` reads; none for a named recipe."""
+    path = Path(text)
+    if path.is_dir():
+        path /= CONFIG if (path / CONFIG).exists() else _JOINT_CONFIG
+    return [] if text in NAMED else [path]
+
+
 def preprocessing_named(text: str) -> Preprocessing:
     if text in NAMED:
         return NAMED[text]
-    config = _settings(Path(text))
+    config = _settings(*settings_files(text))
     for key, entry in config.items():
         is_step = key.startswith("do_") or key in ("keep_aspect_ratio", "pad_size", "rescale_offset", "include_top")
         if is_step and entry.value and key not in _KNOWN_STEPS | _HARMLESS_STEPS:
@@ -103,8 +111,6 @@ def preprocessing_named(text: str) -> Preprocessing:
 
 def _settings(path: Path) -> stored.Entry:
     """What the file says, and its class's defaults for the rest."""
-    if path.is_dir():
-        path /= CONFIG if (path / CONFIG).exists() else _JOINT_CONFIG
     config = stored.read_any_json(path)
     if "image_processor" in config.of(dict):
         config = config["image_processor"]

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from autocast.base.errors import UsageError, listing
 from autocast.base.log import keeping_warnings, logger, warn, warnings_so_far
+from autocast.calibration.identity import model_fingerprint
 from autocast.emulation.model import emulate
 from autocast.flows.applications.lines import differences
 from autocast.flows.applications.runs import Run, first_parting, run
@@ -90,7 +91,15 @@ def _pairs(original: Path, converted: Path) -> dict[str, _Pair]:
         pairs = {original: _Pair(original.name, load_original(original), load_graph(converted))}
     for pair in pairs.values():
         check_pair(pair.original, pair.converted, f"the converted {pair.name}")
-    return {model_digest(path): pair for path, pair in pairs.items()}
+    by_digest: dict[str, _Pair] = {}
+    for path, pair in pairs.items():
+        first = by_digest.setdefault(model_digest(path), pair)
+        if first is not pair and model_fingerprint(first.original) != model_fingerprint(pair.original):
+            raise UsageError(
+                f"{first.name} and {pair.name} differ only in their weights' files, so they cannot be told apart. "
+                "Save each with its weights in NAME.onnx.data."
+            )
+    return by_digest
 
 
 def _tolerance(options: Options, pairs: Mapping[str, _Pair]) -> float:

@@ -12,8 +12,12 @@ from decimal import Decimal
 from typing import NamedTuple
 
 # Whole numbers are classes, tokens and counts, so they are text. So is a version, such as 1.2.3.
-_DECIMAL = re.compile(r"\s*(?<![\w.])([-+]?(?:(?:\d+\.\d*|\.\d+)(?:[eE][-+]?\d{1,3})?|\d+[eE][-+]\d{1,3}))(?!\.?\d)\s*")
+_DECIMAL = re.compile(
+    r"\s*(?<![A-Za-z0-9_.])([-+]?(?:(?:\d+\.\d*|\.\d+)(?:[eE][-+]?\d{1,3})?|\d+[eE][-+]\d{1,3}))(?!\.?\d)\s*"
+)
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _FEWEST_LINES_OF_A_TABLE = 4
+_FEWEST_NUMBERS_OF_A_VECTOR = 8  # fewer may be a score beside a box
 
 
 class Difference(NamedTuple):
@@ -39,7 +43,7 @@ def differences(original: Sequence[str], converted: Sequence[str], tolerance: fl
 
 
 def _parse(text: str) -> _Line:
-    parts = _DECIMAL.split(text)
+    parts = _DECIMAL.split(_COLOUR.sub("", text))
     return _Line(text, tuple(parts[::2]), list(map(Decimal, parts[1::2])))
 
 
@@ -74,9 +78,10 @@ def _agree(expected: _Line, actual: _Line, usual: Sequence[float] | None, tolera
     """A number that is near zero by chance is judged by the size of its like. Its last digit may round either way."""
     if expected.form != actual.form:
         return False
-    if usual is None and expected.numbers:
-        usual = [_usual_size(expected.numbers)] * len(expected.numbers)
-    for one, other, size in zip(expected.numbers, actual.numbers, usual or (), strict=True):
+    if usual is None:
+        is_a_vector = len(expected.numbers) >= _FEWEST_NUMBERS_OF_A_VECTOR
+        usual = [_usual_size(expected.numbers) if is_a_vector else 0.0] * len(expected.numbers)
+    for one, other, size in zip(expected.numbers, actual.numbers, usual, strict=True):
         exponent = min(int(number.as_tuple().exponent) for number in (one, other))
         last_digit = Decimal(1).scaleb(exponent) if exponent < -1 else 0
         if float(abs(one - other) - last_digit) > tolerance * max(float(abs(one)), size):

@@ -34,6 +34,12 @@ def check_folder(contents: Contents, output: Path, documents: Collection[Path] =
         raise OutputError(f"{output}: cannot write in {target.parent}. Choose another place.")
     if target.exists() and not target.is_dir():
         raise OutputError(f"{output}: this is a file, but a folder of models needs a folder. Choose another name.")
+    names = {MANIFEST, *contents.models, *contents.others, *contents.data_files.values()}
+    taken = {target / name for name in (*names, *(f"{name}.data" for name in contents.models))}
+    for document in documents:
+        if document.resolve() in taken:
+            raise UsageError(f"{document}: another output has this name too. Give each its own.")
+        taken.add(document.resolve())
     lost = _files_that_would_be_lost(contents, target, documents)
     if lost:
         raise UsageError(
@@ -44,11 +50,11 @@ def check_folder(contents: Contents, output: Path, documents: Collection[Path] =
 def _files_that_would_be_lost(contents: Contents, target: Path, documents: Collection[Path]) -> list[str]:
     """The files that are not as we wrote them, and that the export does not hold either."""
     replaced = {target / MANIFEST, *(path.resolve() for path in documents)}
-    files = [path for path in target.rglob("*") if not path.is_dir() and path not in replaced]
+    files = [path for path in target.rglob("*") if (path.is_symlink() or not path.is_dir()) and path not in replaced]
     names = sorted(path.relative_to(target).as_posix() for path in files)
     if stored.is_ours(target / MANIFEST):
         written = stored.read_json(target / MANIFEST, "folder", _MANIFEST_VERSION)["files"].of(dict)
-        ours = {name for name in names if (target / name).exists() and written.get(name) == _digest(target / name)}
+        ours = {name for name in names if (target / name).is_file() and written.get(name) == _digest(target / name)}
     else:
         ours = _written_by_an_older_release(contents, target, names)
     copies = {name for name in names if name in contents.others and _is_a_copy(target / name, contents.folder / name)}
