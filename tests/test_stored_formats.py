@@ -52,3 +52,13 @@ def test_a_version_1_job_file_runs_and_its_summary_keeps_its_keys(here):
 def test_a_version_1_recording_still_feeds_its_model():
     report = autocast.convert(SAMPLE, STORED / "recording-1").report
     assert report.passed and report.to_dict()["calibration"]["feeds"] == 3
+
+
+def test_a_folders_version_3_plan_replays_and_its_version_1_manifest_is_read(here):
+    (here / "export").mkdir()
+    shutil.copy(SAMPLE, "export")
+    assert autocast.convert("export", SAMPLE_DATA, plan=STORED / "folder-plan-3.json", output_path="out").report.passed
+    shutil.copy(STORED / "manifest-1.json", "out/.autocast.json")
+    (here / "out/digits.onnx").write_text("edited since")
+    with pytest.raises(autocast.UsageError, match="would lose"):
+        autocast.convert("export", SAMPLE_DATA, output_path="out")
