@@ -7,7 +7,7 @@ import statistics
 
 from autocast.verify.judge.verdict import Verdict
 
-_STANDARD_ERRORS = 3  # squared errors have a long tail, so the usual two would cover too little
+_STANDARD_ERRORS = 2
 
 
 def margin(verdict: Verdict) -> float:
