@@ -54,8 +54,9 @@ def _run(graph: Graph, feed: Feed, optimise: bool = True, as_written: bool = Fal
     if any(graph.types.get(value) == BFLOAT16 for value in (*graph.inputs, *graph.outputs)):
         graph = with_fp32_interface(graph)
     model = read_as_written(graph.source, graph.weights) if as_written and graph.source is not None else graph.proto
+    is_large = save.weight_bytes(model, graph.weights) > _MOST_BYTES_TO_READ
     model = _with_large_weights_unread(model, graph.weights)
-    return run_isolated(*save.for_runtime(model, graph.weights), _narrowed(feed, graph), optimise)
+    return run_isolated(*save.for_runtime(model, graph.weights), _narrowed(feed, graph), optimise, is_large)
 
 
 def _with_large_weights_unread(model: ModelProto, weights: Weights) -> ModelProto:
