@@ -8,8 +8,14 @@ import subprocess
 from collections.abc import Mapping, Sequence
 
 from autocast.base.errors import EXIT_SIGNALLED, cannot_run
+from autocast.flows.record import environment_for, recording_into
 
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+
+
+def record(output_path: str, application: list[str]) -> int:
+    with recording_into(output_path) as prefix:
+        return run_application(application, os.environ | environment_for(prefix))
 
 
 def run_application(command: Sequence[str], environment: Mapping[str, str]) -> int:

@@ -12,8 +12,6 @@ from autocast import api
 from autocast.base import stored, syntax
 from autocast.base.errors import EXIT_FAULT, EXIT_TOLERANCE, OutputError, UsageError, brief, counted
 from autocast.base.files import check_outputs, default_output
-from autocast.cli.application import run_application
-from autocast.flows.record import environment_for, recording_into
 from autocast.flows.result import Result
 from autocast.options import Options
 from autocast.plan import FolderPlan, Plan
@@ -67,11 +65,6 @@ def calibrate(onnx_path: str, output_path: str | None, **arguments: Any) -> int:
     return 0
 
 
-def record(output_path: str, application: list[str]) -> int:
-    with recording_into(output_path) as prefix:
-        return run_application(application, os.environ | environment_for(prefix))
-
-
 def emulate(model: str, output_path: str | None, target: str | None) -> int:
     output_path = output_path or str(default_output(model, "emulated"))
     api.emulate(model, output_path, target=target)
@@ -115,5 +108,5 @@ def _say(summary: object) -> None:
 
 
 COMMANDS: dict[str, Callable[..., int]] = {
-    c.__name__: c for c in (convert, compare, compare_application, calibrate, record, emulate, batch)
+    c.__name__: c for c in (convert, compare, compare_application, calibrate, emulate, batch)
 }

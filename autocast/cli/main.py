@@ -8,13 +8,14 @@ import io
 import signal
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from autocast.base.errors import EXIT_SIGNALLED, explain
 from autocast.base.log import configure_logging, logger
 from autocast.base.signals import deferring_interrupts, explain_bus_errors
 from autocast.cli.flags import parse
+from autocast.options import RECORD
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # at Python's 700, collecting takes a third of the time for a large graph
 _SIGPIPE = 13  # Windows has no signal.SIGPIPE
@@ -26,6 +27,17 @@ class _Terminated(KeyboardInterrupt):
 
 def _terminate(*_: object) -> None:
     raise _Terminated
+
+
+def _function_of(command: str) -> Callable[..., int]:
+    """An application that is recorded does not wait for the converter's imports."""
+    if command == RECORD:
+        from autocast.cli.application import record
+
+        return record
+    from autocast.cli.commands import COMMANDS
+
+    return COMMANDS[command]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -40,9 +52,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         command, arguments = parse(sys.argv[1:] if argv is None else list(argv))
         configure_logging(arguments.pop("log_level"))
         with deferring_interrupts():
-            from autocast.cli.commands import COMMANDS
-
-        code = COMMANDS[command](**arguments)
+            run = _function_of(command)
+        code = run(**arguments)
     except KeyboardInterrupt as interrupt:
         return EXIT_SIGNALLED + (signal.SIGTERM if isinstance(interrupt, _Terminated) else signal.SIGINT)
     except BrokenPipeError:  # as under `| head`; the files are already written
