@@ -16,7 +16,7 @@ from autocast.base.errors import UsageError
 from autocast.base.files import AnyPath, check_outputs, default_output, require_room, same_file
 from autocast.base.log import keeping_warnings
 from autocast.calibration.statistics import Statistics, incomplete_shards
-from autocast.data.readers.objects import data_files
+from autocast.data.readers.objects import data_files, named_paths
 from autocast.data.readers.preprocessing import settings_files
 from autocast.flows.arguments import (
     file_path,
@@ -225,8 +225,7 @@ def _convert_folder(
             check_folder(contents, output, documents)
         check_outputs([path for path in documents if not (output_path and same_file(path.parent, output))], inputs)
         # Only files show whether they are still those of an earlier run.
-        sources = data if isinstance(data, list | tuple) else [data]
-        is_from_files = data is None or len(paths_among(*sources)) == len(sources)
+        is_from_files = data is None or named_paths(data)
         can_resume = output_path and is_from_files and not (plan or options.custom_rule or options.metric)
         with progress_towards(output, inputs) if can_resume else nullcontext(Progress()) as progress:
             conversion = convert_folder(contents, data, options, output, plan, progress)

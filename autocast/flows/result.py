@@ -30,7 +30,6 @@ class Result:
     def __init__(self, converted: Graph, plan: Plan, report: Report, inputs: Sequence[Path]) -> None:
         self.plan: Plan | FolderPlan = plan
         self.report = report
-        self._graph = converted
         self._model = converted.proto
         self._weights = converted.weights
         self._inputs = inputs
@@ -74,5 +73,5 @@ def converted_graph(model: ModelSource | Result) -> tuple[Graph, str]:
     if isinstance(model, FolderResult):
         raise UsageError("A folder holds several models. Save it, and give its path.")
     if isinstance(model, Result):
-        return model._graph, "the model"
+        return Graph(model._model, model._weights), "the model"
     return load_graph(model), name_of(model)
