@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
 from collections.abc import Sequence
 from importlib import import_module
@@ -26,6 +27,11 @@ class Network:
     def __init__(self) -> None:
         self._count = 2
         self._costs: dict[tuple[int, int], float] = defaultdict(float)
+
+    def copy(self) -> Network:
+        other = copy.copy(self)
+        other._costs = self._costs.copy()
+        return other
 
     def add_vertex(self) -> int:
         self._count += 1

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Collection, Container, Mapping
 from dataclasses import replace
 
+from autocast.analysis.cost.costs import Costs
 from autocast.analysis.patterns.masks import Mask
 from autocast.base.errors import listing
 from autocast.base.log import warn
@@ -18,7 +19,7 @@ from autocast.plan import Plan
 from autocast.policy import overrides
 from autocast.policy.facts import Facts
 from autocast.policy.groups import merge_groups, same_type_groups
-from autocast.policy.partition import Prices, partition
+from autocast.policy.partition import Partition
 from autocast.policy.rescaling import rescale_where_useful
 from autocast.policy.rules import RULES
 
@@ -57,17 +58,17 @@ class Planner:
         reasons = {node: reason for node, reason in pins.items() if node not in self.forced}
         reasons |= self._tied_to(reasons)
         fp32 = self._unsupported.union(reasons)
-        for node in partition(self.facts, self.groups, self._surely_low(fp32), fp32, Prices(self.facts.costs, {}, ())):
+        for node in Partition(self.facts, self.groups, self._surely_low(fp32), fp32, self.facts.costs, {}).fp32_nodes():
             reasons[node] = _NOT_WORTH_THE_RISK if node in self.facts.risky else _FEWER_BYTES
 
         return self._listing(reasons)
 
-    def cheapest_promotion(self, start: Plan, prices: Prices) -> list[Node]:
-        """The 16-bit nodes of a plan, heavy ones too, that are better in FP32 at these prices."""
+    def promotion(self, start: Plan, costs: Costs, surcharges: Mapping[Node, float]) -> Partition:
+        """The choice for the 16-bit nodes of a plan, heavy ones too."""
         low = set(self.low_nodes(start))
         held = [group for group in self.groups if any(node in self.forced or node not in low for node in group)]
         fp32 = set(self.nodes) - low
-        return partition(self.facts, self.groups, low.intersection(itertools.chain(*held)), fp32, prices)
+        return Partition(self.facts, self.groups, low.intersection(itertools.chain(*held)), fp32, costs, surcharges)
 
     def promoting(self, start: Plan, promoted: Mapping[Node, Reason]) -> Plan:
         """The plan with just these nodes in FP32 too."""

@@ -20,7 +20,7 @@ from autocast.ir.operators import ADDING, EXACT, HEAVY, QUANTIZING, Effect
 from autocast.ir.running.sessions import on_runtime
 from autocast.plan import Plan
 from autocast.policy.groups import merge_groups
-from autocast.policy.partition import Prices
+from autocast.policy.partition import Partition
 from autocast.policy.planner import Planner
 from autocast.search.trials import Rounding, SwitchedRoundings, Trial, cached, converted_trials, plan_with_only
 from autocast.targets.target import Arithmetic
@@ -53,8 +53,8 @@ class Remedy(Protocol):
     def moves(self, treated: Treated) -> list[list[Node]]:
         """The treated nodes, in sets that can be taken back on their own."""
 
-    def halves(self, move: list[Node]) -> list[list[Node]]:
-        """The first and the second half of a move; none if it cannot be split."""
+    def halves(self, nodes: Collection[Node]) -> list[list[Node]]:
+        """The first and the second half of these nodes; none if they cannot be split."""
 
     def plan(self, treated: Mapping[Node, Reason]) -> Plan: ...
 
@@ -97,8 +97,7 @@ class ToFp32:
         return self.costs.of_promoting(treated, self._low) + sum(map(self.costs.of_weight, weights)) + surcharges
 
     def cheapest(self, penalties: Penalties) -> Treated:
-        of_rounding = [(rounding.nodes, penalty) for rounding, penalty in penalties.items()]
-        return frozenset(self.planner.cheapest_promotion(self.start, Prices(self.costs, self._surcharges, of_rounding)))
+        return frozenset(self._partition.fp32_nodes((rounding.nodes, each) for rounding, each in penalties.items()))
 
     def moves(self, treated: Treated) -> list[list[Node]]:
         """Neighbours share their Casts, so they move together."""
@@ -107,8 +106,8 @@ class ToFp32:
         neighbours = [[node, *graph.consumers(value)] for node in in_order for value in graph.floats(node.outputs)]
         return merge_groups(in_order, [*neighbours, *self.planner.groups])
 
-    def halves(self, move: list[Node]) -> list[list[Node]]:
-        groups = merge_groups(sorted(move, key=lambda node: node.index), self.planner.groups)
+    def halves(self, nodes: Collection[Node]) -> list[list[Node]]:
+        groups = merge_groups(sorted(nodes, key=lambda node: node.index), self.planner.groups)
         middle = len(groups) // 2
         return [list(itertools.chain(*half)) for half in (groups[:middle], groups[middle:])] if middle else []
 
@@ -118,6 +117,10 @@ class ToFp32:
     @cached_property
     def _low(self) -> set[Node]:
         return set(self.planner.low_nodes(self.start))
+
+    @cached_property
+    def _partition(self) -> Partition:
+        return self.planner.promotion(self.start, self.costs, self._surcharges)
 
     @cached_property
     def _switched(self) -> SwitchedRoundings:
@@ -136,9 +139,9 @@ class ToFp32:
         effects = {node.effect for node in rounding.nodes}
         if Effect.INTERFACE in effects:
             return "interface"
-        if not effects.isdisjoint(HEAVY):
-            return "weight" if any(graph.is_foldable(edge.value) for edge in rounding.edges) else "product"
-        return "stream" if effects <= ADDING | EXACT and len(rounding.nodes) > 1 else "light"
+        if not effects.isdisjoint(HEAVY) and any(graph.is_foldable(edge.value) for edge in rounding.edges):
+            return "weight"
+        return "stream" if effects <= ADDING | EXACT and len(rounding.nodes) > 1 else "layer"
 
 
 @dataclass(frozen=True)
@@ -180,7 +183,7 @@ class ToFp32Arithmetic:
     def moves(self, treated: Treated) -> list[list[Node]]:
         return [[node] for node in self.products if node in treated]
 
-    def halves(self, move: list[Node]) -> list[list[Node]]:
+    def halves(self, nodes: Collection[Node]) -> list[list[Node]]:
         return []
 
     def plan(self, treated: Mapping[Node, Reason]) -> Plan:

@@ -34,6 +34,14 @@ class Rounding(NamedTuple):
     edges: tuple[Edge, ...] = ()  # where the switched model makes it
 
 
+class Effort(NamedTuple):
+    """How many trials a search may spend."""
+
+    splits: int  # of the roundings, to attribute the error. Each takes one or two trials
+    least_stake: float  # the share of the estimated time that is worth a split
+    checks: int  # of whole plans: to close in on the goal, and as many to take moves back
+
+
 Trial = Callable[[Collection[Rounding]], Verdict]
 
 

@@ -22,7 +22,7 @@ _FEWEST_FOR_A_FIRST_LOOK = 8
 _MOST_STRETCHES = 24
 
 # Work is counted in multiply-adds, and other costs as the multiply-adds that take as long on a CPU.
-_BUDGET, _GREAT_WORK = 2e11, 5e12
+BUDGET, _GREAT_WORK = 2e11, 5e12
 _WORK_OF_A_RUN = 5e7
 _WORK_OF_A_NODE = 5e5
 _WORK_OF_AN_ELEMENT = 100
@@ -31,7 +31,7 @@ _GUESSED_TRIPS = 100  # of a loop
 
 def affordable_feeds(graph: Graph, statistics: Statistics) -> int:
     """How many feeds the fixed budget of work allows, and at least ``FEWEST_FEEDS``."""
-    return max(int(_BUDGET / work_of_a_run(graph, Work(graph, statistics.shapes))), FEWEST_FEEDS)
+    return max(int(BUDGET / work_of_a_run(graph, Work(graph, statistics.shapes))), FEWEST_FEEDS)
 
 
 def feeds_for_a_first_look(graph: Graph, statistics: Statistics) -> int | None:
