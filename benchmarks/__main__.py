@@ -5,11 +5,12 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from benchmarks import accumulation, cuda, engines, growth, large, peers, quantized, tolerances
+from benchmarks import accumulation, cuda, engines, growth, large, peers, quantized, release, tolerances
 from benchmarks.workspace import Workspace
 
 _PARTS = {
     "peers": peers.run,
+    "release": release.run,
     "engines": engines.run,
     "cuda": cuda.run,
     "quantized": quantized.run,

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.converters import ours
-from benchmarks.tables import table
+from benchmarks.tables import gibibytes, table
 from benchmarks.workspace import Workspace
 
 _GIB = 12
@@ -20,9 +20,9 @@ _GIB = 12
 
 def run(space: Workspace, models: Sequence[str]) -> str:
     homes = {f"{_GIB} GiB of MatMuls": space.stress_model("heavy", _GIB)}
-    homes |= {model: space.model(model) for model in models if model == "smollm2"}
+    homes["SmolLM2 1.7B"] = space.model("smollm2_large")
     rows = [[name, *_cells(space, home)] for name, home in homes.items()]
-    return table(["Model", "Seconds", "Peak disk", "Peak private memory"], rows)
+    return table(["Model", "Weights, GiB", "Seconds", "Peak disk", "Peak private memory"], rows)
 
 
 def _cells(space: Workspace, home: Path) -> list[str]:
@@ -43,4 +43,5 @@ def _cells(space: Workspace, home: Path) -> list[str]:
         file.unlink()
     if child.returncode:
         raise RuntimeError(f"Converting {home} failed with exit code {child.returncode}.")
-    return [f"{time.perf_counter() - started:.0f}", f"{disk / weights:.2f}", f"{memory / weights:.2f}"]
+    seconds = time.perf_counter() - started
+    return [gibibytes(weights), f"{seconds:.0f}", f"{disk / weights:.2f}", f"{memory / weights:.2f}"]

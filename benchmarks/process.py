@@ -23,10 +23,10 @@ class Cost:
     failure: str | None
 
 
-def measure(command: Sequence[str | Path], log: Path) -> Cost:
+def measure(command: Sequence[str | Path], log: Path, folder: Path | None = None) -> Cost:
     """The caller must be small: a child's peak starts at its parent's size."""
     started, failure = time.perf_counter(), None
-    with log.open("wb") as output, subprocess.Popen(command, stdout=output, stderr=output) as child:
+    with log.open("wb") as output, subprocess.Popen(command, stdout=output, stderr=output, cwd=folder) as child:
         watched = psutil.Process(child.pid)
         while not (ended := os.wait4(child.pid, os.WNOHANG))[0]:
             with suppress(psutil.NoSuchProcess):
@@ -40,7 +40,7 @@ def measure(command: Sequence[str | Path], log: Path) -> Cost:
     return Cost(time.perf_counter() - started, ended[2].ru_maxrss * _PEAK_UNIT, failure)
 
 
-def succeed(command: Sequence[str | Path], log: Path) -> Cost:
-    if (cost := measure(command, log)).failure:
+def succeed(command: Sequence[str | Path], log: Path, folder: Path | None = None) -> Cost:
+    if (cost := measure(command, log, folder)).failure:
         raise RuntimeError(f"{' '.join(map(str, command))} failed ({cost.failure}). See {log}.")
     return cost

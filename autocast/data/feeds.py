@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -82,16 +83,18 @@ class Feeds:
         # The index of each part's first feed, and then the total.
         self._starts = [0, *itertools.accumulate(part.layout.feeds for part in self._parts)]
         self._open: _Part | None = None  # the one part that may have files open
+        self._lock = threading.Lock()
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> Feed:
         part, feed = self._locate(index)
-        if part is not self._open:
-            self.close()
-            self._open = part
-        return {name: self._read(part, name, feed) for name in part.columns}
+        with self._lock:
+            if part is not self._open:
+                self.close()
+                self._open = part
+            return {name: self._read(part, name, feed) for name in part.columns}
 
     def samples_in(self, index: int) -> int:
         """How many samples a feed holds, not counting padding."""

@@ -34,7 +34,7 @@ def compare_models(request: Request, converted: Graph) -> Report:
             subject, verification.unverified(measured.why_unverified, criteria.tolerance), converted
         )
 
-    verdict = verifier.with_load_check(converted, verifier.verify(converted), as_written=True)
+    verdict = verifier.with_last_checks(converted, verifier.verify(converted), as_written=True)
     for graph in (original, converted):
         graph.weights.check_unchanged()
     conclusion = conclude(verifier, converted, verdict, options)

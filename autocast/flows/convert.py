@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
 
 from autocast.base.errors import ToleranceError
+from autocast.base.threads import thread_pool
 from autocast.calibration.inputs import InputStatistics
 from autocast.calibration.profile import profile
 from autocast.flows import refusals
@@ -44,7 +44,7 @@ def convert_model(request: Request) -> Conversion:
     builder = EngineBuilder.find(plugin_paths(options.trt_plugins)) if options.check_build else None
     widened = without_the_other_format(source, options.precision)
     planning = Planning(request, widened)
-    with ThreadPoolExecutor(1) as meanwhile:  # ONNX Runtime loads a model on one core
+    with thread_pool() as meanwhile:  # ONNX Runtime loads a model on one core
         meanwhile.submit(load_solver)
         measured = measure(request, criteria)
     seen = InputStatistics() if measured.statistics is None else measured.statistics.inputs

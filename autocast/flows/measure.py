@@ -124,8 +124,6 @@ def run_original(request: Request, criteria: Criteria) -> Measurements:
     if why is not None:
         warn(f"Nothing was verified: {why}.")
         return Measurements(statistics, None, why, reference)
-    for warning in verifier.baseline.warnings():
-        warn(warning)
     return Measurements(statistics, verifier, reference=reference)
 
 

@@ -180,6 +180,6 @@ def _replay(
     facts = Facts.gather(graph, plan.options, statistics).after_rescaling(applied.rescaled)
     verdict = None
     if verifier is not None:
-        verdict = verifier.with_load_check(applied.converted, verifier.verify(applied.converted))
+        verdict = verifier.with_last_checks(applied.converted, verifier.verify(applied.converted))
     build = None if build_check is None else build_check.build(applied.converted)
     return CheckedPlan(graph, plan, applied, facts, build, verdict)

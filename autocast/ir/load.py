@@ -16,7 +16,7 @@ from autocast.base.errors import MissingModelError, ModelError, brief
 from autocast.base.files import AnyPath
 from autocast.ir import wire
 from autocast.ir.protos import all_nodes, all_tensors, bodies
-from autocast.ir.weights import SMALLEST_ON_DISK, Extent, Weights, embed, is_on_disk, numpy_type
+from autocast.ir.weights import SMALLEST_ON_DISK, Extent, Weights, is_on_disk, numpy_type
 
 ModelSource = AnyPath | ModelProto
 
@@ -62,7 +62,7 @@ def read_model(source: ModelSource, weights: Weights) -> ModelProto:
         for attribute in node.attribute:
             # Of all attributes, only a Constant's value may be external data.
             if node.op_type != "Constant" and attribute.type == AttributeProto.TENSOR and is_on_disk(attribute.t):
-                embed(attribute.t, b"".join(weights.raw(attribute.t)))
+                weights.load_into(attribute.t)
     return model
 
 
@@ -72,7 +72,7 @@ def read_as_written(source: ModelSource, weights: Weights) -> ModelProto:
     mappable = {tensor.external_data[0].value for tensor in all_tensors(model) if is_on_disk(tensor)}
     for tensor in _tensors_in(model):
         if is_on_disk(tensor) and tensor.external_data[0].value not in mappable:
-            embed(tensor, b"".join(weights.raw(tensor)))
+            weights.load_into(tensor)
     return model
 
 
@@ -146,7 +146,7 @@ def _from_file(path: Path, weights: Weights) -> ModelProto:
             _check_length(tensor, extent.length)
             weights.refer(tensor, extent)
             if extent.length < SMALLEST_ON_DISK:
-                embed(tensor, b"".join(weights.raw(tensor)))
+                weights.load_into(tensor)
     except OSError as error:
         error_type = MissingModelError if isinstance(error, FileNotFoundError) else ModelError
         raise error_type(f"cannot read: {brief(error)}. Check the path.") from error

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,10 +14,11 @@ from onnx import ModelProto, TensorProto
 from autocast.base.files import Bytes, Drafts, is_utf8, write_whole
 from autocast.ir import protos, wire
 from autocast.ir.data_files import free_data_path
-from autocast.ir.weights import CHUNK_BYTES, Weights, embed, is_on_disk, point_at
+from autocast.ir.weights import CHUNK_BYTES, Extent, Weights, is_on_disk, point_at
 
 MAX_SINGLE_FILE = (1 << 31) - (1 << 20)  # protobuf's limit, less room for the tensors' headers
 _ALIGNMENT = 4096
+_MOST_BYTES_TO_EMBED = 256 << 20  # chosen: they are held in memory twice
 _SMALLEST_EXTERNAL = 1024
 _LOCATION_KEY = b"\x0a\x08location"  # the serialised key "location", which every tensor on disk has
 
@@ -41,7 +43,7 @@ def to_proto(model: ModelProto, weights: Weights) -> ModelProto:
     """A copy that holds its weights."""
     whole = protos.copy_of(model)
     for tensor in _tensors_on_disk(whole):
-        embed(tensor, b"".join(weights.raw(tensor)))
+        weights.load_into(tensor)
     return whole
 
 
@@ -75,17 +77,34 @@ def for_runtime(model: ModelProto, weights: Weights) -> RuntimeModel:
     tensors = list(_tensors_on_disk(model))
     if not tensors:
         return RuntimeModel(model.SerializeToString(), None)
+    _embed_those_on_other_drives(tensors, weights)
+    tensors = list(filter(is_on_disk, tensors))
     extents = weights.place(tensors)
-    paths = {extent.path for extent in extents}
-    drives = {path.anchor for path in paths}
-    if len(drives) > 1 or not all(map(is_utf8, paths)):  # Windows drives share no folder, and ONNX takes only UTF-8
-        extents = weights.place(tensors, in_scratch=True)
+    if len(set(map(_drive, extents))) > 1 or not all(is_utf8(extent.path) for extent in extents):
+        extents = weights.place(tensors, in_scratch=True)  # ONNX takes only UTF-8 names
     files = {extent.path for extent in extents}
     folder = Path(os.path.commonpath([file.parent for file in files]))
     locations = {file: file.relative_to(folder).as_posix() for file in files}
     for tensor, extent in zip(tensors, extents, strict=True):
         point_at(tensor, locations[extent.path], (extent.offset, extent.length))
     return RuntimeModel(model.SerializeToString(), folder)
+
+
+def _drive(extent: Extent) -> str:
+    return extent.path.anchor
+
+
+def _embed_those_on_other_drives(tensors: list[TensorProto], weights: Weights) -> None:
+    """External data needs one folder, which Windows drives do not share. A few strays need not move all the rest."""
+    extents = weights.place(tensors)
+    sizes: Counter[str] = Counter()
+    for extent in extents:
+        sizes[_drive(extent)] += extent.length
+    strays = dict(sizes.most_common()[1:])
+    if sum(strays.values()) <= _MOST_BYTES_TO_EMBED:
+        for tensor, extent in zip(tensors, extents, strict=True):
+            if _drive(extent) in strays:
+                weights.load_into(tensor)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ import itertools
 import math
 import os
 import tempfile
-from collections.abc import Container, Iterator, Sequence
+import threading
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -32,7 +33,7 @@ SMALLEST_ON_DISK = 4096  # shape inference and ONNX Runtime need small tensors i
 MAX_ELEMENTS_TO_COPY = 16  # such a constant is stored in each form that is needed, so that fusions still see it
 CHUNK_BYTES = 1 << 20
 _MAX_MAPPED_FILES = 32
-_MOST_SCRATCH_TO_KEEP = 1 << 30  # beyond it, one form of the weights makes way for the next
+_LARGE_MODEL = 1 << 30  # bytes
 _MAX_WATCHED_FILES = 8
 
 Array = NDArray[Any]
@@ -160,6 +161,7 @@ class Weights:
         self._batches: dict[Spool, list[_LazyTensor]] = {}  # the same, by the space that they share
         self._stamps: dict[Path, _FileStamp] = {}
         self._spool = Spool()
+        self._lock = threading.RLock()
 
     def __getstate__(self) -> dict[str, Any]:
         """Scratch space ends with its process, so the weights that lie there travel in the pickle."""
@@ -184,6 +186,11 @@ class Weights:
     def files(self) -> list[Path]:
         """The user's files that the weights are read from."""
         return list(self._stamps)
+
+    @property
+    def is_large(self) -> bool:
+        """Whether one form of the weights in scratch space must make way for the next."""
+        return sum(source.length for source in {lazy.source for lazy in self._tensors}) > _LARGE_MODEL
 
     def refer(self, tensor: TensorProto, source: Extent) -> None:
         """Let ``tensor`` stand for bytes in one of the user's files."""
@@ -240,6 +247,10 @@ class Weights:
         """All the values at once, in the tensor's shape."""
         return np.concatenate(list(self.chunks(tensor))).reshape(tuple(tensor.dims))
 
+    def load_into(self, tensor: TensorProto) -> None:
+        """Make a tensor that is on disk hold its bytes itself."""
+        embed(tensor, b"".join(self.raw(tensor)))
+
     def raw(self, tensor: TensorProto) -> Iterator[Bytes]:
         """The bytes of a tensor that is on disk."""
         lazy = self._lazy(tensor)
@@ -251,26 +262,19 @@ class Weights:
         """Where a runtime can map each tensor's bytes. A changed weight is written to scratch space, once."""
         lazies = [self._lazy(tensor) for tensor in tensors]
         in_need = {lazy: tensor for lazy, tensor in zip(lazies, tensors, strict=True) if lazy.steps or in_scratch}
-        missing = [tensor for lazy, tensor in in_need.items() if lazy not in self._placed]
-        missing.sort(key=self.length, reverse=True)  # so that the threads end together
-        if missing:
-            size = sum(map(self.length, missing))
-            if size + sum(extent.length for extent in self._placed.values()) > _MOST_SCRATCH_TO_KEEP:
-                self.free_scratch(but=in_need)
-            require_room(Path(tempfile.gettempdir()), size, "scratch data", "Point TMPDIR at a larger disk.")
-            spool = Spool()
-            self._batches[spool] = list(map(self._lazy, missing))
-            with thread_pool() as pool:
-                list(pool.map(partial(self._write_to_scratch, spool), missing))
-        return [self._placed[lazy] if lazy in in_need else lazy.source for lazy in lazies]
+        with self._lock:
+            self._place_missing(in_need)
+            return [self._placed[lazy] if lazy in in_need else lazy.source for lazy in lazies]
 
     def free_scratch(self, but: Container[_LazyTensor] = ()) -> None:
-        """Give up the changed weights in scratch space. They are written again if they are needed."""
-        for spool, lazies in list(self._batches.items()):
-            if not any(lazy in but for lazy in lazies):
-                del self._batches[spool]
-                for lazy in lazies:
-                    self._placed.pop(lazy, None)
+        """Give up the changed weights in scratch space, but for the batches that are mostly still needed."""
+        with self._lock:
+            for spool, lazies in list(self._batches.items()):
+                needed = sum(lazy.source.length for lazy in lazies if lazy in but)
+                if 2 * needed < sum(lazy.source.length for lazy in lazies):
+                    del self._batches[spool]
+                    for lazy in lazies:
+                        self._placed.pop(lazy, None)
 
     def mapped(self, tensors: Sequence[TensorProto]) -> list[Array]:
         """The tensors as memory-mapped views of their files."""
@@ -284,13 +288,28 @@ class Weights:
             for tensor, extent in zip(tensors, extents, strict=True)
         ]
 
+    def _place_missing(self, in_need: Mapping[_LazyTensor, TensorProto]) -> None:
+        if all(lazy in self._placed for lazy in in_need):
+            return
+        if self.is_large:
+            self.free_scratch(but=in_need)
+        missing = [tensor for lazy, tensor in in_need.items() if lazy not in self._placed]
+        missing.sort(key=self.length, reverse=True)  # so that the threads end together
+        size = sum(map(self.length, missing))
+        require_room(Path(tempfile.gettempdir()), size, "scratch data", "Point TMPDIR at a larger disk.")
+        spool = Spool()
+        self._batches[spool] = list(map(self._lazy, missing))
+        with thread_pool() as pool:
+            list(pool.map(partial(self._write_to_scratch, spool), missing))
+
     def _write_to_scratch(self, spool: Spool, tensor: TensorProto) -> None:
         path, offset = spool.append(self.raw(tensor))
         self._placed[self._lazy(tensor)] = Extent(path, offset, self.length(tensor))
 
     def _assign(self, tensor: TensorProto, lazy: _LazyTensor) -> None:
-        point_at(tensor, f"#{len(self._tensors)}")
-        self._tensors.append(lazy)
+        with self._lock:
+            point_at(tensor, f"#{len(self._tensors)}")
+            self._tensors.append(lazy)
 
     def _lazy(self, tensor: TensorProto) -> _LazyTensor:
         location = tensor.external_data[0].value

@@ -26,7 +26,7 @@ def verified(conclusion: Conclusion, reachable_tolerance: float | None = None) -
     details = {
         "method": verifier.runner.name,
         "accumulation": verifier.accumulation,
-        "with_fp16_accumulators": conclusion.with_fp16_accumulators,
+        "with_fp16_accumulators": verdict.with_fp16_accumulators,
         "measured_seconds": times,
         "reference": str(verifier.reference.backend),
         "random_inputs": feeds.random,

@@ -22,6 +22,7 @@ _NEWEST_IR = re.compile(r"max supported IR version: (\d+)")
 _CPP_LOCATION = re.compile(r"/onnxruntime_src/\S+:\d+ (?:.*?\)(?: const)? (?:\[with .*?\] )?)?")
 _STATUS_PREFIX = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : ")
 _MAX_THREADS = 32
+_SPINNING = "session.intra_op.allow_spinning"  # of idle threads, which would take the cores from our other work
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
@@ -68,6 +69,7 @@ def _default_settings(folder: Path | None, optimise: bool) -> Any:
 def _settings(folder: Path | None, tuning: Tuning) -> Any:
     """The settings for measuring."""
     settings = _default_settings(folder, tuning.optimise)
+    settings.add_session_config_entry(_SPINNING, "0")
     # In this order a probe runs right after its tensor is made, which can then be freed.
     settings.execution_order = onnxruntime().ExecutionOrder.PRIORITY_BASED
     # Planning memory for each new input shape takes time that is quadratic in the probes. DirectML forbids it.
@@ -141,6 +143,7 @@ def run_with_defaults(
 ) -> dict[str, Any]:
     """Load a model with the default optimisations and memory plan, as an application would, and run one feed."""
     settings = _default_settings(folder, optimise)
+    settings.add_session_config_entry(_SPINNING, "0")
     if is_large:  # the usual order widens every weight before it uses the first
         settings.execution_order = onnxruntime().ExecutionOrder.PRIORITY_BASED
     runner = _Runner(_create(model, settings, Backend()))

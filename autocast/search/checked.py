@@ -70,7 +70,7 @@ def _best(planner: Planner, verifier: Verifier | None, original_seconds: Callabl
         plan = planner.plan()
         return CheckedPlan(planner.graph, plan, apply(planner.graph, plan), planner.facts)
     best = search(planner, verifier, original_seconds)
-    verdict = verifier.with_load_check(best.applied.converted, best.verdict)
+    verdict = verifier.with_last_checks(best.applied.converted, best.verdict)
     return CheckedPlan(
         planner.graph, best.plan, best.applied, planner.facts, None, verdict, best.reachable_tolerance, best.choices
     )

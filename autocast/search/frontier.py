@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from autocast.ir.node import Node
@@ -109,20 +110,17 @@ class Frontier:
 
     def _taking_back(self, point: Point, target: float) -> Point:
         """The point without the moves that it does not need, the most expensive for their use first."""
-        moves = [move for move in self.remedy.moves(point.treated) if self.remedy.cost(set(move)) > 0]
-        error_of: dict[Node, float] = defaultdict(float)
-        for rounding, error in self._errors.items():
-            if point.treated.issuperset(rounding.nodes):
-                error_of[rounding.nodes[0]] += error
-        moves.sort(key=lambda move: sum(error_of[node] for node in move) / self.remedy.cost(set(move)))
+        moves = [move for move in self.remedy.moves(point.treated) if self.remedy.cost(set(move)) > _LEAST_SAVING]
+        removed = removed_errors(point.treated, self._errors)
+        moves.sort(key=lambda move: sum(removed[node] for node in move) / self.remedy.cost(set(move)))
         count = max(len(moves) // 2, 1)  # how many to try at once
         for _ in range(self._checks):
             if not moves:
                 break
             fewer = self._point(point.treated.difference(*moves[:count]))
-            may_do = fewer.treated and fewer.cost < point.cost - _LEAST_SAVING
-            if may_do and self.measure(fewer) <= target:
+            if fewer.treated and fewer.cost < point.cost and self.measure(fewer) <= target:
                 point, moves = fewer, moves[count:]
+                self.points.append(fewer)
             elif count == 1:
                 moves = moves[1:]
             else:
@@ -131,7 +129,7 @@ class Frontier:
 
     def _learn(self) -> None:
         errors = self._sensitivities.errors
-        finite = sum(error for error in errors.values() if error < math.inf) or 1.0
+        finite = max(sum(error for error in errors.values() if error < math.inf), 1.0)
         self._errors = {rounding: min(error, _FAULT * finite) for rounding, error in errors.items()}
 
     def _point(self, treated: Treated) -> Point:
@@ -140,3 +138,12 @@ class Frontier:
 
     def _squared_error(self, point: Point) -> float:
         return sum(map(self._errors.__getitem__, point.left))
+
+
+def removed_errors(treated: Treated, errors: Mapping[Rounding, float]) -> dict[Node, float]:
+    """The squared errors of the roundings that these nodes spare, each under its first node."""
+    removed: dict[Node, float] = defaultdict(float)
+    for rounding, error in errors.items():
+        if treated.issuperset(rounding.nodes):
+            removed[rounding.nodes[0]] += error
+    return removed

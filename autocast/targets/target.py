@@ -25,6 +25,7 @@ class Arithmetic:
 
     terms_per_rounding: int | None = None  # of the running sum of a MatMul or a Conv; None if that is FP32
     narrow_means: frozenset[str] = frozenset()  # the operators that hold their sum and their count in 16 bits
+    may_sum_in_fp16: bool = False  # whether a compiler may choose such kernels, although FP32 sums are assumed
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,8 @@ class Target:
         """The least accurate of its runtimes'."""
         kinds = [runtime.arithmetic for runtime in self.runtimes]
         steps = [kind.terms_per_rounding for kind in kinds if kind.terms_per_rounding]
-        return Arithmetic(min(steps, default=None), frozenset().union(*(kind.narrow_means for kind in kinds)))
+        narrow_means = frozenset().union(*(kind.narrow_means for kind in kinds))
+        return Arithmetic(min(steps, default=None), narrow_means, self.includes_tensorrt and not steps)
 
     @property
     def objective(self) -> tuple[tuple[Runtime, float], ...]:

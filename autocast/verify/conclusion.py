@@ -12,7 +12,6 @@ from autocast.base.errors import ModelError, RunError
 from autocast.base.log import warn
 from autocast.ir.graph import Graph
 from autocast.options import Options
-from autocast.targets.target import target_named
 from autocast.verify.divergence import Divergence
 from autocast.verify.judge.verdict import Verdict
 from autocast.verify.verifier import Verifier
@@ -26,26 +25,19 @@ class Conclusion:
     verifier: Verifier
     states: Sequence[StatePair]
     times: Mapping[str, float] | None  # seconds for one feed, with the copies to and from the device
-    with_fp16_accumulators: float | None  # the tolerance that such kernels would need
     divergence: Divergence | None = None
 
 
 def conclude(verifier: Verifier, converted: Graph, verdict: Verdict, options: Options) -> Conclusion:
+    for warning in verifier.baseline.warnings():
+        warn(warning)
     metric = verifier.criteria.metric
     if metric is not None and verdict.feed_errors and statistics.fmean(verdict.feed_errors) < -verdict.tolerance:
         warn(
             f"The metric {metric.name} is negative, which passes. It must be larger for worse outputs: check its sign."
         )
-    may_be_narrow = target_named(options.target).includes_tensorrt  # CUDA's own kernels sum in FP32
-    return Conclusion(
-        verdict,
-        verifier,
-        states=state_pairs(verifier.reference.graph, options.state),
-        times=None if verdict.run_failure else _measure_times(verifier, converted),
-        with_fp16_accumulators=verifier.error_with_fp16_accumulators(converted)
-        if verdict.passed and may_be_narrow
-        else None,
-    )
+    times = None if verdict.run_failure else _measure_times(verifier, converted)
+    return Conclusion(verdict, verifier, state_pairs(verifier.reference.graph, options.state), times)
 
 
 def _measure_times(verifier: Verifier, converted: Graph) -> dict[str, float] | None:

@@ -97,9 +97,10 @@ class Reference:
 
     def replaying(self, graph: Graph) -> Replaying:
         """The graph on the original's random draws and decisions. The latest is kept, since several checks use it."""
-        if self._latest is None or self._latest[0] is not graph:
-            self._latest = graph, add_replays(with_fixed_draws(graph, self.seed), self.decisions)
-        return self._latest[1]
+        latest = self._latest
+        if latest is None or latest[0] is not graph:
+            latest = self._latest = graph, add_replays(with_fixed_draws(graph, self.seed), self.decisions)
+        return latest[1]
 
     def expose(self, editor: Editor) -> None:
         """Add outputs for the decisions, and for unpacking. Their names depend only on the graph."""

@@ -7,11 +7,14 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 
 from autocast.base.arrays import Feed
 from autocast.base.errors import ModelError, RunError
 from autocast.base.log import progress, warn
+from autocast.base.memory import release_freed_memory
 from autocast.base.precision import FLOAT16
+from autocast.base.threads import thread_pool
 from autocast.emulation.decisions import Replay, Replaying
 from autocast.emulation.randomness import with_fixed_draws
 from autocast.ir.graph import Graph
@@ -92,12 +95,23 @@ class Verifier:
         self.baseline = Baseline(self.reference, self.indices)
         return self.verify_once(converted)
 
-    def with_load_check(self, converted: Graph, verdict: Verdict, as_written: bool = False) -> Verdict:
-        """The verdict, once the real model has also been loaded with default options and has run a feed."""
+    def with_last_checks(self, converted: Graph, verdict: Verdict, as_written: bool = False) -> Verdict:
+        """The verdict with the load check of the real model, and with the estimate for FP16 accumulators."""
         if verdict.run_failure:
             return verdict
-        check = self._load_check(converted, as_written)
-        return replace(verdict, run_failure=check.failure, why_not_loaded=check.why_skipped)
+        release_freed_memory()
+        estimate = partial(self._error_with_fp16_accumulators, converted, verdict)
+        # Only one form of large weights has room, and a user's function may need the main thread.
+        if converted.weights.is_large or self.criteria.metric is not None:
+            narrow = estimate()
+            check = self._load_check(converted, as_written)
+        else:
+            with thread_pool() as meanwhile:
+                estimating = meanwhile.submit(estimate)
+                check = self._load_check(converted, as_written)
+                narrow = estimating.result()
+        verdict = replace(verdict, run_failure=check.failure, why_not_loaded=check.why_skipped)
+        return replace(verdict, with_fp16_accumulators=narrow)
 
     def run_failure(self, converted: Graph, failed: Verdict) -> str | None:
         """The runtime's own words, if the model fails to load or to run as the model of that verdict did."""
@@ -107,18 +121,18 @@ class Verifier:
                 return verdict.run_failure
         return self._load_check(converted).failure
 
-    def error_with_fp16_accumulators(self, converted: Graph) -> float | None:
-        """The tolerance that a few feeds would need on such kernels, if the emulation assumes FP32 ones."""
+    def _error_with_fp16_accumulators(self, converted: Graph, verdict: Verdict) -> float | None:
+        """The tolerance that a few feeds would need on such kernels, if the target may have them."""
         arithmetic = self.runner.arithmetic
-        if arithmetic is None or arithmetic.terms_per_rounding:
+        if arithmetic is None or not arithmetic.may_sum_in_fp16 or not verdict.passed:
             return None
         if not any(node.effect is Effect.LINEAR and converted.float_type(node) == FLOAT16 for node in converted.nodes):
             return None
         narrow = self.on_some(_FEEDS_FOR_AN_ESTIMATE)
         narrow.runner = Emulator(replace(arithmetic, terms_per_rounding=1), self.reference.seed)
         narrow._is_brief = True
-        verdict = narrow.verify_once(converted)
-        return None if verdict.run_failure else verdict.needed_tolerance
+        estimate = narrow.verify_once(converted)
+        return None if estimate.run_failure else estimate.needed_tolerance
 
     def replaying(self, graph: Graph) -> Replaying:
         """The graph on the reference's random draws and decisions. A user's metric sees the model's own decisions."""

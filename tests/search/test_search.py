@@ -7,7 +7,7 @@ import pytest
 import autocast
 from autocast import ToleranceError
 from autocast.verify.judge.margin import margin
-from tests.cases.kit import Draw
+from tests.cases.kit import Draw, build
 from tests.support.commands import cli
 from tests.support.graphs import chain, inputs
 from tests.support.models import dense, low_nodes, measure, parse, reasons, rows, split, write_dense
@@ -107,3 +107,10 @@ def test_the_margin_grows_with_the_scatter_and_shrinks_with_the_number_of_feeds(
 
     assert aim([1.0] * 8) == 1 > aim([1.0, 2.0] * 32) > aim([1.0, 2.0] * 4) > aim([0.0] * 7 + [1.0])
     assert aim([1.0]) == pytest.approx(aim([0.0] * 7 + [1.0]))
+
+
+def test_a_plan_without_margin_stands_where_every_rounding_touches_a_forced_node():
+    model = build("g (float[1,16] x) => (float[1,16] y) { y = MatMul (x, w) }", {"w": Draw(0).matrix()})
+    data = {"x": Draw(1).normal(8, 16)}
+    error = autocast.convert(model, data, op_types_to_include="MatMul").report.error
+    assert autocast.convert(model, data, op_types_to_include="MatMul", tolerance=error * 1.05).report.passed

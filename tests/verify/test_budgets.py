@@ -1,12 +1,19 @@
 """What verification spends: runs of the original, feeds and scratch space."""
 
 import tempfile
+import threading
 
+import numpy as np
+import onnx
 import pytest
 
 import autocast
-from autocast.ir import weights
+from autocast.ir import save, weights
+from autocast.ir.editor import Editor
+from autocast.ir.running.sessions import on_runtime
+from autocast.runtime.providers import Backend
 from autocast.runtime.session import Session
+from autocast.transforms.prepare.normalize import load_graph
 from autocast.verify import feed_choice
 from tests.support.models import dense, rows
 
@@ -29,7 +36,7 @@ def test_a_costly_model_is_verified_on_few_feeds_only_if_it_is_far_below_its_lim
 
 
 def test_one_form_of_large_weights_makes_way_for_the_next(here, monkeypatch):
-    monkeypatch.setattr(weights, "_MOST_SCRATCH_TO_KEEP", 0)
+    monkeypatch.setattr(weights, "_LARGE_MODEL", 0)
     monkeypatch.setattr(tempfile, "tempdir", str(here))
     sizes, place = [], weights.Weights.place
 
@@ -42,3 +49,33 @@ def test_one_form_of_large_weights_makes_way_for_the_next(here, monkeypatch):
     (here / "m.onnx").write_bytes(dense(512).SerializeToString())
     assert autocast.convert("m.onnx", rows(4, 512)).report.passed
     assert 0.9 < max(sizes) / (here / "m.onnx").stat().st_size < 1.1
+
+
+def test_a_model_on_another_drive_than_the_scratch_space_is_not_copied(here, monkeypatch):
+    monkeypatch.setattr(save, "_drive", lambda extent: extent.path.name == "m.onnx")
+    (here / "m.onnx").write_bytes(dense(512).SerializeToString())
+    graph = load_graph("m.onnx")
+    editor = Editor(graph)
+    editor.add_tensor("folded", graph.weights.tensor_of(np.arange(2048, dtype=np.float32)))
+    editor.add_output(editor.add("Identity", ["folded"], "copy"), onnx.TensorProto.FLOAT)
+    model = editor.finish()
+    assert save.for_runtime(model, graph.weights).folder == here.resolve()
+    with on_runtime(model, graph.weights, Backend()) as loaded:
+        assert loaded.run(rows(1, 512))["copy"].tolist() == list(range(2048))
+
+
+def test_a_metric_is_called_only_on_the_callers_thread():
+    threads = set()
+    autocast.convert(dense(), rows(4), metric=lambda *_: threads.add(threading.get_ident()) or 0.0)
+    assert threads == {threading.get_ident()}
+
+
+def test_one_weight_that_two_forms_share_does_not_keep_the_older_form(here, monkeypatch):
+    monkeypatch.setattr(weights, "_LARGE_MODEL", 0)
+    store = weights.Weights()
+    shared, old, new = (store.tensor_of(np.ones(size, np.float32)) for size in (2048, 1 << 16, 1 << 16))
+    for tensor in (shared, old, new):
+        store.change(tensor, weights.Scale(1))
+    _, first = store.place([shared, old])
+    store.place([shared, new])
+    assert not first.path.exists()

@@ -68,12 +68,15 @@ def may_hold_masks(graph: Graph, value: str, computed: Container[str]) -> bool:
 
 def _is_a_mask_value(graph: Graph, value: str) -> bool:
     """Whether a constant holds huge numbers and otherwise zeros. One that is added everywhere is only an offset."""
-    numbers = graph.constant_values(value)
-    if numbers is None:
-        return False
-    is_huge = np.abs(numbers) >= -MASK_LEVEL
-    is_offset = is_huge.all() and all(node.effect in ADDING for node in graph.real_consumers(value))
-    return bool(is_huge.any() and not numbers[~is_huge].any() and not is_offset)
+    stored = graph.constants.get(graph.skip_copies(value))
+    chunks = [graph.small_constant(value)] if stored is None else graph.weights.chunks(stored)
+    is_huge: set[bool] = set()
+    for numbers in chunks:
+        if numbers is None or numbers[~(np.abs(numbers) >= -MASK_LEVEL)].any():
+            return False
+        is_huge.update(np.unique(numbers != 0).tolist())
+    is_offset = False not in is_huge and all(node.effect in ADDING for node in graph.real_consumers(value))
+    return True in is_huge and not is_offset
 
 
 class _Tracer:

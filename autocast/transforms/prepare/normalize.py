@@ -21,7 +21,7 @@ from autocast.base.errors import ModelError, brief
 from autocast.ir.graph import Graph
 from autocast.ir.load import ModelSource, name_of, read_model
 from autocast.ir.protos import Names, all_nodes, attribute, bodies, opsets, scopes, set_attribute
-from autocast.ir.weights import Array, Weights, embed, is_on_disk
+from autocast.ir.weights import Array, Weights, is_on_disk
 from autocast.transforms.prepare.infer_types import annotate
 
 MAX_DENSE_ELEMENTS = 1 << 28
@@ -75,7 +75,7 @@ def _inline_functions(model: ModelProto) -> ModelProto:
 def _to_array(tensor: TensorProto, weights: Weights) -> Array:
     """The tensor's values. If it is on disk, it is first read into the proto."""
     if is_on_disk(tensor):
-        embed(tensor, b"".join(weights.raw(tensor)))
+        weights.load_into(tensor)
     return numpy_helper.to_array(tensor)
 
 

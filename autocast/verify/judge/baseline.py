@@ -5,10 +5,14 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
+from autocast.analysis.pieces import Piece
 from autocast.base.errors import listing
+from autocast.base.threads import in_background
 from autocast.data.feeds import Feeds
 from autocast.emulation.decisions import Decision
 from autocast.ir.weights import Array
@@ -19,28 +23,42 @@ from autocast.verify.reference import PieceKey, Reference, Subject
 _FEEDS_TO_COMPARE = 8  # enough to tell samples from one sample with noise
 
 
+class _SeenPiece(NamedTuple):
+    feed: int
+    key: PieceKey
+    piece: Piece
+    values: Array
+    real: Array | None
+
+
 class Baseline:
     def __init__(self, reference: Reference, indices: Sequence[int]) -> None:
         reference.run_missing(indices)
         self._reference = reference
         self._indices = indices
         self._diversity = _diversity(reference.feeds, indices)
-        self._has_floats: set[Subject] = set()
-        self._has_integers = False
-        self.signals: dict[Subject, dict[PieceKey, Signal]] = {}
-        self.rare_shares: dict[Subject, float] = {}  # of the choices that are not the commonest outcome
-        for subject in reference.subjects:
-            self.signals[subject] = self._measure(subject)
-            self.rare_shares[subject] = rarer_share(self._choices(subject))
+        # Planning and loading a model take one core, so the other measures meanwhile.
+        self._signals = in_background(lambda: {subject: self._measure(subject) for subject in reference.subjects})
+
+    @property
+    def signals(self) -> dict[Subject, dict[PieceKey, Signal]]:
+        return self._signals.result()
+
+    @cached_property
+    def rare_shares(self) -> dict[Subject, float]:
+        """The share of each subject's choices that are not the commonest outcome."""
+        return {subject: rarer_share(self._choices(subject)) for subject in self._reference.subjects}
 
     def why_nothing_to_compare(self) -> str | None:
         """Why any model would pass, if that is so."""
         outputs = self._reference.graph.outputs
-        if any(self.signals[name] for name in outputs):
+        if any(next(self._pieces(name), None) for name in outputs):
             return None
-        if self._has_floats.intersection(outputs):
+        tensors = (each for index in self._indices for name in outputs for each in self._reference.tensors(index, name))
+        kinds = {tensor.dtype.kind for tensor in tensors if tensor.size}
+        if "f" in kinds:
             return "the original gives no finite value on this data, so there is nothing to compare with"
-        if self._has_integers or any(self.signals.values()):
+        if kinds or any(self.signals.values()):
             return None
         return "the original's outputs are all empty on this data, so there is nothing to compare with"
 
@@ -57,24 +75,29 @@ class Baseline:
 
     def _measure(self, subject: Subject) -> dict[PieceKey, Signal]:
         signals: dict[PieceKey, Signal] = {}
+        for index, key, piece, values, real in self._pieces(subject):
+            if key not in signals:
+                signals[key] = Signal(piece, self._diversity)
+            signals[key].add(index, values, real)
+        for signal in signals.values():
+            signal.finish()
+        return signals
+
+    def _pieces(self, subject: Subject) -> Iterator[_SeenPiece]:
+        """Those that hold real elements, on each feed in turn."""
         for index in self._indices:
             tensors = self._reference.tensors(index, subject)
-            self._has_integers |= any(tensor.size and tensor.dtype.kind != "f" for tensor in tensors)
             for key, unpacked in self._reference.unpack(index, subject, tensors).items():
-                self._has_floats.add(subject)
                 real = real_elements(unpacked)
                 if unpacked.piece is not None and (real is None or real.any()):
-                    if key not in signals:
-                        signals[key] = Signal(unpacked.piece, self._diversity)
-                    signals[key].add(index, unpacked.values, real)
-        return signals
+                    yield _SeenPiece(index, key, unpacked.piece, unpacked.values, real)
 
     def _choices(self, subject: Subject) -> Iterator[Array]:
         for index in self._indices:
             if isinstance(subject, Decision) and not picks_a_set(subject.node):
                 yield from subject.choices(self._reference.choice(index, subject))
-            elif isinstance(subject, str) and subject not in self._has_floats:
-                yield from self._reference.tensors(index, subject)
+            elif isinstance(subject, str) and not self.signals[subject]:
+                yield from (each for each in self._reference.tensors(index, subject) if each.dtype.kind != "f")
 
 
 def _diversity(feeds: Feeds, indices: Sequence[int]) -> float:

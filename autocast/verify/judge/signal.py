@@ -67,6 +67,7 @@ class Signal:
     def __init__(self, piece: Piece, diversity: float) -> None:
         self.piece = piece
         self.count = self.squares = 0.0
+        self.spreads: dict[int | None, float] = {}  # variances: along each axis, and under None from feed to feed
         self._diversity = diversity or 1.0
         self._shape: Shape = ()  # on the first feed
         self._feeds: dict[int, tuple[float, float]] = {}  # each one's count and mean square
@@ -102,9 +103,8 @@ class Signal:
             floor = max(floor, min(BOUNDED_FLOOR**2, 1 / count))  # all scores together count as one hit at most
         return max(own, floor)
 
-    @cached_property
-    def spreads(self) -> dict[int | None, float]:
-        """The variance along each axis within a feed, and under ``None`` that of each element from feed to feed."""
+    def finish(self) -> None:
+        """Set ``spreads`` after the last feed, and drop the sums for each element."""
         variances: dict[int | None, float] = {
             axis: squares / freedom for axis, (squares, freedom) in self._rows.items()
         }
@@ -118,7 +118,7 @@ class Signal:
         varying = {axis: variance for axis, variance in variances.items() if variance > least}
         if None in varying:
             varying[None] /= self._diversity
-        return {axis: max(variance, self._bounded_floor) for axis, variance in varying.items()}
+        self.spreads = {axis: max(variance, self._bounded_floor) for axis, variance in varying.items()}
 
     @cached_property
     def slices(self) -> dict[int | None, SliceSignal]:

@@ -68,6 +68,7 @@ class Verdict:
     doubts: Sequence[Finding] = ()  # the worst of each output that has any. They fail nothing
     run_failure: str | None = None  # the runtime's own words, if the model does not load or run
     why_not_loaded: str | None = None  # why the real model could not be tried
+    with_fp16_accumulators: float | None = None  # the tolerance that such kernels would need
 
     @property
     def worst(self) -> Finding:

@@ -165,7 +165,7 @@ def test_three_odd_samples_in_a_thousand_are_verified():
 
 
 def test_the_budget_of_work_allows_at_least_64_feeds(monkeypatch):
-    monkeypatch.setattr("autocast.verify.feed_choice._BUDGET", 1)
+    monkeypatch.setattr("autocast.verify.feed_choice.BUDGET", 1)
     assert "on 64 of 100 feeds" in str(autocast.convert(dense(), rows(100)).report)
 
 
