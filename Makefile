@@ -65,8 +65,6 @@ $(VENV)/installed-tensorrt: $(VENV)/installed-dev
 $(SOFTWARE_DRIVER):
 	micromamba create --yes --quiet --prefix $(MESA) --channel conda-forge "mesa-lavapipe>=26"
 
-
-
 $(WINDOWS)/installed: | $(VENV)/installed
 	micromamba create --yes --quiet --prefix $(WINDOWS)/python --platform win-64 --channel conda-forge python=3.11
 	$(BIN)/python -m pip install --quiet --target $(WINDOWS)/python/Lib/site-packages \

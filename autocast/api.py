@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,36 +11,21 @@ from onnx import ModelProto
 
 from autocast.base import syntax
 from autocast.base.errors import UsageError
-from autocast.base.files import AnyPath, check_outputs, default_output, require_room, same_file
+from autocast.base.files import AnyPath, check_outputs
 from autocast.base.log import keeping_warnings
 from autocast.calibration.statistics import Statistics, incomplete_shards
-from autocast.data.readers.objects import data_files, named_paths
-from autocast.data.readers.preprocessing import settings_files
+from autocast.flows import files
 from autocast.flows.arguments import (
     file_path,
     folder_path,
     input_files,
     is_folder,
-    merged_statistics,
-    paths_among,
     report_paths,
     several,
 )
 from autocast.flows.calibrate import calibrate_here, calibrate_on_workers
-from autocast.flows.compare import compare_models
-from autocast.flows.convert import convert_model
-from autocast.flows.emulate import emulated_model
-from autocast.flows.folders.compare import compare_folders, paired_parts
-from autocast.flows.folders.contents import Contents
-from autocast.flows.folders.convert import convert_folder
-from autocast.flows.folders.progress import Progress, progress_towards
-from autocast.flows.folders.writing import check_folder, write_folder
-from autocast.flows.measure import Request
-from autocast.flows.refusals import reporting_refusals
-from autocast.flows.result import FolderResult, Result, converted_graph
-from autocast.ir import save
-from autocast.ir.data_files import data_path
-from autocast.ir.load import ModelSource, name_of
+from autocast.flows.result import FolderResult, Result
+from autocast.ir.load import ModelSource
 from autocast.options import MetricFunction, NodeRule, Options
 from autocast.plan import FolderPlan, Plan
 from autocast.report.report import Report
@@ -165,78 +148,12 @@ def convert(
         AutocastError: The model, the data or an argument is wrong. The subclass says which.
     """
     options = Options.among(locals())
-    statistics_parts = several(statistics)
-    stored_files = paths_among(plan, *statistics_parts)
-    reports = report_paths(report)
-    if is_folder(model):
-        if statistics_parts:
-            raise UsageError("--statistics belongs to one model, so a folder does not take it.")
-        return _convert_folder(Path(model), calibration_data, options, output_path, reports, plan, save_plan)
-    if plan is not None:
-        plan = plan if isinstance(plan, Plan) else Plan.load(file_path(plan, "plan"))
-        options = plan.applied_to(options)
-
-    with keeping_warnings(), reporting_refusals(reports):
-        source = load_original(model)
-        inputs = [*input_files(model, source, calibration_data), *stored_files]
-        outputs = [file_path(path, "an output") for path in (output_path, save_plan) if path is not None]
-        if output_path is not None and (options.external_data or save.is_too_large(source.proto, source.weights)):
-            outputs.append(data_path(outputs[0]))
-        check_outputs([*outputs, *reports], inputs)
-        if output_path is not None:
-            size = save.weight_bytes(source.proto, source.weights) / 2
-            require_room(outputs[0].absolute().parent, size, "the result", "Choose another --output_path.")
-
-        source_path = model if isinstance(model, str | os.PathLike) else "model"
-        output_name = os.fspath(output_path or default_output(source_path, options.precision.name))
-        merged = merged_statistics(statistics_parts)
-        request = Request(source, options, name_of(model), output_name, calibration_data, merged, plan)
-        result = Result(*convert_model(request), inputs)
-
-    if output_path is not None:
-        result.save(output_path)
-    if save_plan is not None:
-        result.plan.save(save_plan)
-    for path in reports:
-        result.report.save(path)
-    return result
-
-
-def _convert_folder(
-    folder: Path,
-    data: Any,
-    options: Options,
-    output_path: AnyPath | None,
-    reports: Sequence[Path],
-    given_plan: object,
-    save_plan: AnyPath | None,
-) -> Result:
-    plan = given_plan
-    if plan is not None and not isinstance(plan, FolderPlan):
-        plan = FolderPlan.load(file_path(plan, "a folder's plan"))
-    precision = (plan.options if plan else options).precision
-    output = default_output(folder, precision.name) if output_path is None else folder_path(output_path)
-    documents = [*reports, *(file_path(path, "an output") for path in [save_plan] if path is not None)]
-    with keeping_warnings(), reporting_refusals([path for path in reports if path.parent.is_dir()]):
-        contents = Contents.read(folder)
-        inputs = [*contents.files, *data_files(data), *paths_among(given_plan)]
-        inputs += [] if options.preprocess is None else settings_files(options.preprocess)
-        if output_path is not None:
-            check_folder(contents, output, documents)
-        check_outputs([path for path in documents if not (output_path and same_file(path.parent, output))], inputs)
-        # Only files show whether they are still those of an earlier run.
-        is_from_files = data is None or named_paths(data)
-        can_resume = output_path and is_from_files and not (plan or options.custom_rule or options.metric)
-        with progress_towards(output, inputs) if can_resume else nullcontext(Progress()) as progress:
-            conversion = convert_folder(contents, data, options, output, plan, progress)
-            if output_path is not None:
-                check_folder(contents, output, documents)
-                write_folder(contents, conversion.models, output, options.external_data)
-    if save_plan is not None:
-        conversion.plan.save(save_plan)
-    for path in reports:
-        conversion.report.save(path)
-    return FolderResult(contents, conversion, options.external_data)
+    outputs = files.Destinations(output_path, save_plan, report_paths(report))
+    if not is_folder(model):
+        return files.convert_one(model, calibration_data, options, outputs, plan, several(statistics))
+    if several(statistics):
+        raise UsageError("--statistics belongs to one model, so a folder does not take it.")
+    return files.convert_all(Path(model), calibration_data, options, outputs, plan)
 
 
 def calibrate(
@@ -351,24 +268,9 @@ def compare(
 
     with keeping_warnings():
         if is_folder(original):
-            contents = Contents.read(Path(original))
-            folder = Path(converted) if is_folder(converted) else Path("the result")
-            results = converted._models if isinstance(converted, FolderResult) else paired_parts(contents, folder)
-            check_outputs(
-                reports,
-                [
-                    *contents.files,
-                    *(folder / name for name in (*results, *contents.others)),
-                    *data_files(calibration_data),
-                ],
-            )
-            result = compare_folders(contents, folder, results, calibration_data, options)
+            result = files.compare_all(Path(original), converted, calibration_data, options, reports)
         else:
-            source = load_original(original)
-            candidate, name = converted_graph(converted)
-            inputs = [*input_files(original, source, calibration_data), *input_files(converted, candidate)]
-            check_outputs(reports, inputs)
-            result = compare_models(Request(source, options, name_of(original), name, calibration_data), candidate)
+            result = files.compare_one(original, converted, calibration_data, options, reports)
     for path in reports:
         result.save(path)
     return result
@@ -389,18 +291,6 @@ def emulate(
     """
     options = Options.among(locals())
     if is_folder(model):
-        contents, folder = Contents.read(Path(model)), folder_path(output_path)
-        check_folder(contents, folder)
-        models = {name: emulated_model(graph, name, options) for name, graph in contents.models.items()}
-        write_folder(contents, models, folder, external_data=False)
+        files.emulate_all(Path(model), folder_path(output_path), options)
         return None
-
-    converted, name = converted_graph(model)
-    emulated = emulated_model(converted, name, options)
-    if output_path is None:
-        return save.to_proto(emulated.proto, emulated.weights)
-    path = file_path(output_path, "output_path")
-    outputs = [path, data_path(path)] if save.is_too_large(emulated.proto, emulated.weights) else [path]
-    check_outputs(outputs, input_files(model, converted))
-    save.save(emulated.proto, emulated.weights, path, external_data=False)
-    return None
+    return files.emulate_one(model, output_path, options)

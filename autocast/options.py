@@ -7,10 +7,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
-from enum import Enum, StrEnum, auto
 from typing import Any, Protocol
 
 from autocast.base import checks, syntax
+from autocast.base.declarations import (
+    CALIBRATE,
+    COMPARE,
+    CONVERT,
+    EMULATE,
+    Declaration,
+    Flag,
+    HelpSection,
+    InPlan,
+    option,
+)
 from autocast.base.errors import UsageError, suggestion
 from autocast.base.precision import FORMATS, Format
 from autocast.base.syntax import Provider
@@ -24,65 +34,7 @@ class NodeRule(Protocol):
 MetricFunction = Callable[[dict[str, Any], dict[str, Any], dict[str, Any]], float]
 
 
-class HelpSection(StrEnum):
-    """The sections of ``--help``."""
-
-    FILES = "files"
-    RESULT = "the result"
-    ACCURACY = "accuracy"
-    NODES = "choosing nodes"
-    DEVICES = "devices"
-    DATA = "images and state"
-    RANDOM = "random inputs, without calibration data"
-    WORKERS = "sharing the work"
-    OTHER = "other"
-
-
-class InPlan(Enum):
-    """What a plan does with an option."""
-
-    IGNORED = auto()
-    BINDING = auto()  # the rewrite reads it, so the plan stores it, and a flag may not contradict it
-    DEFAULT = auto()  # the plan stores it, and a flag overrides it
-    SETTLED = auto()  # its whole effect is the plan's list of FP32 nodes, so a flag beside a plan is refused
-
-
 FUSERS = ("onnxscript", "onnxruntime")  # the libraries behind --fuse
-CONVERT, COMPARE, CALIBRATE, BATCH = "convert", "compare", "calibrate", "batch"
-RECORD, EMULATE = "record", "emulate"
-
-
-@dataclass(frozen=True)
-class Flag:
-    """How an argument is written on the command line."""
-
-    group: HelpSection
-    help: str
-    metavar: str | None = None  # None for a switch
-    short: str | None = None
-    type: Callable[[str], Any] = str
-    nargs: str | None = None  # as in argparse. A flag with several values may also be repeated
-    repeats: bool = False  # whether a flag with one value may be repeated
-    commands: tuple[str, ...] = (CONVERT,)
-
-
-@dataclass(frozen=True)
-class Declaration:
-    check: Callable[[Any, str], Any]
-    flag: Flag | None  # None for an option that only Python can give
-    in_plan: InPlan
-    holds_paths: bool  # a job file resolves them against its own folder
-
-
-def _option(
-    default: Any,
-    check: Callable[[Any, str], Any],
-    flag: Flag | None,
-    in_plan: InPlan = InPlan.IGNORED,
-    holds_paths: bool = False,
-) -> Any:
-    declaration = Declaration(check, flag, in_plan, holds_paths)
-    return field(default_factory=lambda: default, metadata={"declaration": declaration})
 
 
 _JUDGING = (CONVERT, COMPARE)
@@ -93,16 +45,16 @@ _RUNNING = (CONVERT, COMPARE, CALIBRATE)
 class Options:
     """Fields are named as the flags are. Build one with ``Options.of``, which checks its values."""
 
-    low_precision_type: str = _option(
+    low_precision_type: str = option(
         "fp16", checks.format_name, Flag(HelpSection.RESULT, "fp16 (the default) or bf16", "TYPE", "-t"), InPlan.BINDING
     )
-    keep_io_types: bool = _option(
+    keep_io_types: bool = option(
         False, checks.switch, Flag(HelpSection.RESULT, "leave the model's inputs and outputs in FP32"), InPlan.BINDING
     )
-    force_io_types: bool = _option(
+    force_io_types: bool = option(
         False, checks.switch, Flag(HelpSection.RESULT, "make the float inputs and outputs 16-bit, or exit with code 3")
     )
-    target: str = _option(
+    target: str = option(
         "any",
         checks.text,
         Flag(
@@ -113,7 +65,7 @@ class Options:
         ),
         InPlan.BINDING,
     )
-    fuse: bool = _option(
+    fuse: bool = option(
         False,
         checks.switch,
         Flag(
@@ -122,7 +74,7 @@ class Options:
         ),
         InPlan.BINDING,
     )
-    min_speedup: float | None = _option(
+    min_speedup: float | None = option(
         None,
         checks.positive,
         Flag(
@@ -132,57 +84,57 @@ class Options:
             type=float,
         ),
     )
-    opset: int | None = _option(
+    opset: int | None = option(
         None, checks.opset, Flag(HelpSection.RESULT, "raise the opset to at least this", "N", type=int), InPlan.BINDING
     )
-    external_data: bool = _option(
+    external_data: bool = option(
         False,
         checks.switch,
         Flag(HelpSection.RESULT, "write the weights to OUTPUT.data, as is always done above 2 GB"),
         InPlan.DEFAULT,
     )
-    init_conversion_max_bytes: int | None = _option(
+    init_conversion_max_bytes: int | None = option(
         None,
         checks.limit,
         Flag(HelpSection.RESULT, "store larger weights in FP32, and cast them at run time", "N", type=float),
         InPlan.BINDING,
     )
-    trt_plugins_precision: tuple[str, ...] = _option(
+    trt_plugins_precision: tuple[str, ...] = option(
         (),
         checks.plugin_types,
         Flag(HelpSection.DEVICES, "a plugin's types: Op:fp16 or Op:[fp16,fp32]:[fp16]", "TYPES", nargs="*"),
         InPlan.BINDING,
     )
-    tensor_block_dict: Mapping[str, Mapping[str, tuple[int, ...]]] = _option(
+    tensor_block_dict: Mapping[str, Mapping[str, tuple[int, ...]]] = option(
         {}, checks.blocked_tensors, None, InPlan.BINDING
     )
 
-    nodes_to_exclude: tuple[str, ...] = _option(
+    nodes_to_exclude: tuple[str, ...] = option(
         (),
         checks.patterns,
         Flag(HelpSection.NODES, "keep in FP32 the nodes whose names start with a match", "REGEX", "-ne", nargs="*"),
         InPlan.SETTLED,
     )
-    nodes_to_include: tuple[str, ...] = _option(
+    nodes_to_include: tuple[str, ...] = option(
         (),
         checks.patterns,
         Flag(HelpSection.NODES, "force these nodes to 16 bits; include beats exclude", "REGEX", "-ni", nargs="*"),
         InPlan.SETTLED,
     )
-    op_types_to_exclude: tuple[str, ...] = _option(
+    op_types_to_exclude: tuple[str, ...] = option(
         (),
         checks.texts,
         Flag(HelpSection.NODES, "keep these operator types in FP32", "OP", "-ope", nargs="*"),
         InPlan.SETTLED,
     )
-    op_types_to_include: tuple[str, ...] = _option(
+    op_types_to_include: tuple[str, ...] = option(
         (),
         checks.texts,
         Flag(HelpSection.NODES, "force these operator types to 16 bits", "OP", "-opi", nargs="*"),
         InPlan.SETTLED,
     )
-    custom_rule: NodeRule | None = _option(None, checks.node_rule, None, InPlan.SETTLED)
-    data_max: float | None = _option(
+    custom_rule: NodeRule | None = option(None, checks.node_rule, None, InPlan.SETTLED)
+    data_max: float | None = option(
         None,
         checks.positive,
         Flag(
@@ -193,26 +145,26 @@ class Options:
         ),
         InPlan.SETTLED,
     )
-    init_max: float | None = _option(
+    init_max: float | None = option(
         None,
         checks.positive,
         Flag(HelpSection.NODES, "the same for weights (default: the format's largest value)", "X", type=float),
         InPlan.SETTLED,
     )
-    max_depth_of_reduction: int | None = _option(
+    max_depth_of_reduction: int | None = option(
         None,
         checks.limit,
         Flag(HelpSection.NODES, "keep a node in FP32 if it sums more terms", "N", type=float),
         InPlan.SETTLED,
     )
-    no_rescale: bool = _option(
+    no_rescale: bool = option(
         False,
         checks.switch,
         Flag(HelpSection.ACCURACY, "never scale or fold weights, as for refitting"),
         InPlan.SETTLED,
     )
 
-    tolerance: checks.Limits | None = _option(
+    tolerance: checks.Limits | None = option(
         None,
         checks.tolerances,
         Flag(
@@ -224,7 +176,7 @@ class Options:
         ),
         InPlan.DEFAULT,
     )
-    atol: checks.Limits | None = _option(
+    atol: checks.Limits | None = option(
         None,
         checks.element_limits,
         Flag(
@@ -236,13 +188,13 @@ class Options:
         ),
         InPlan.DEFAULT,
     )
-    rtol: checks.Limits | None = _option(
+    rtol: checks.Limits | None = option(
         None,
         checks.element_limits,
         Flag(HelpSection.ACCURACY, "the relative limit of that check: [NAME:]X", "X", repeats=True, commands=_JUDGING),
         InPlan.DEFAULT,
     )
-    metric: MetricFunction | str | None = _option(
+    metric: MetricFunction | str | None = option(
         None,
         checks.metric,
         Flag(
@@ -253,7 +205,7 @@ class Options:
         ),
         holds_paths=True,
     )
-    verify_samples: int | None = _option(
+    verify_samples: int | None = option(
         None,
         checks.count,
         Flag(
@@ -264,17 +216,17 @@ class Options:
             commands=_JUDGING,
         ),
     )
-    verify_on: str | None = _option(
+    verify_on: str | None = option(
         None,
         checks.provider,
         Flag(
             HelpSection.ACCURACY,
-            "verify on a real device, not by emulation: cuda[:N], trt, dml[:N] or webgpu",
+            "verify on a real device, not by emulation: cuda[:N], trt[:N], dml[:N] or webgpu",
             "PROVIDER",
             commands=_JUDGING,
         ),
     )
-    providers: tuple[str, ...] = _option(
+    providers: tuple[str, ...] = option(
         ("cpu",),
         checks.providers,
         Flag(
@@ -285,23 +237,23 @@ class Options:
             commands=_RUNNING,
         ),
     )
-    trt_plugins: tuple[str, ...] = _option(
+    trt_plugins: tuple[str, ...] = option(
         (),
         checks.texts,
         Flag(HelpSection.DEVICES, "TensorRT plugin libraries", "LIBRARY", nargs="*", commands=_RUNNING),
         holds_paths=True,
     )
 
-    check_build: bool = _option(
+    check_build: bool = option(
         False, checks.switch, Flag(HelpSection.DEVICES, "build the result with TensorRT; this needs no GPU")
     )
-    profile_shapes: tuple[str, ...] = _option(
+    profile_shapes: tuple[str, ...] = option(
         (),
         checks.shapes,
         Flag(HelpSection.DEVICES, "shapes that the TensorRT profile must also cover: name:[1,512]", "SHAPE", nargs="+"),
     )
 
-    preprocess: str | None = _option(
+    preprocess: str | None = option(
         None,
         checks.preprocess,
         Flag(
@@ -309,14 +261,14 @@ class Options:
         ),
         holds_paths=True,
     )
-    steps: int | None = _option(
+    steps: int | None = option(
         None,
         checks.count,
         Flag(
             HelpSection.DATA, "continue each prompt for this many tokens (default: 8)", "N", type=int, commands=_RUNNING
         ),
     )
-    state: tuple[str, ...] = _option(
+    state: tuple[str, ...] = option(
         (),
         checks.states,
         Flag(
@@ -328,7 +280,7 @@ class Options:
         ),
     )
 
-    input_shapes: tuple[str, ...] = _option(
+    input_shapes: tuple[str, ...] = option(
         (),
         checks.shapes,
         Flag(
@@ -339,7 +291,7 @@ class Options:
             commands=_RUNNING,
         ),
     )
-    val_range: tuple[str, ...] = _option(
+    val_range: tuple[str, ...] = option(
         (),
         checks.ranges,
         Flag(
@@ -350,7 +302,7 @@ class Options:
             commands=_RUNNING,
         ),
     )
-    seed: int = _option(
+    seed: int = option(
         0,
         checks.count,
         Flag(
@@ -447,7 +399,7 @@ class Options:
 
 
 DECLARATIONS: dict[str, Declaration] = {
-    option.name: option.metadata["declaration"] for option in fields(Options) if option.metadata
+    each.name: each.metadata["declaration"] for each in fields(Options) if each.metadata
 }
 
 

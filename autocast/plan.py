@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from autocast.base import stored
+from autocast.base.declarations import InPlan
 from autocast.base.errors import UsageError
 from autocast.base.files import AnyPath
 from autocast.base.precision import FORMATS
 from autocast.base.reasons import Reason
-from autocast.options import FUSERS, InPlan, Options, option_names
+from autocast.options import FUSERS, Options, option_names
 
 VERSION = 3
 _MAX_STORED_EXPONENT = 60
@@ -99,6 +101,17 @@ class Plan:
         if options.metric is not None or self.options.metric is not None:
             inherited.pop("tolerance", None)
         return replace(options, **inherited)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A plan that a user could have had, and the tolerance that gives it."""
+
+    plan: Plan
+    tolerance: float
+    error: float
+    is_verified: bool  # if not, both numbers are scaled from a trial on a few feeds
+    cost: float = math.inf  # beyond that of the rules' plan, as the search prices it
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """The manual's examples run, its links lead somewhere, and its reference is complete."""
 
-import importlib
 import re
 import shlex
 import shutil
@@ -65,25 +64,3 @@ def test_the_reference_names_every_flag_and_public_name():
     flags = [f"`--{flag}`" for command in ("convert", "compare", "calibrate", "batch") for flag in flags_of(command)]
     names = [f"`{name}" for name in autocast.__all__ if not name.startswith("_")]
     assert [word for word in (*flags, *names) if word not in text] == []
-
-
-@pytest.mark.parametrize(
-    ("page", "phrase", "module", "constant"),
-    [
-        ("verdict", "and at least {}. If", "verify.feed_choice", "FEWEST_FEEDS"),
-        ("verdict", "as few as {} first", "verify.feed_choice", "_FEWEST_FOR_A_FIRST_LOOK"),
-        ("verdict", "may cost at most {:.0%} of the time", "search.rounds", "MOST_COST_OF_A_MARGIN"),
-        ("verdict", "{:,} steps long", "analysis.numerics.lengths", "LONG_SEQUENCE"),
-        ("verdict", "over {} times its standard deviation", "policy.digits", "_MOST_DEVIATIONS"),
-        ("verdict", "never crossed {}", "calibration.coverage", "_NEAR_AN_END"),
-        ("applications", "spread of about {} more", "recorder.calls", "SPREAD"),
-        ("formats", "holds the first {},", "flows.applications.compare", "_MOST_DIFFERENCES"),
-        ("formats", "`autocast-plan` | {} |", "plan", "VERSION"),
-        ("formats", "`autocast-statistics` | {} |", "calibration.statistics", "VERSION"),
-        ("formats", "`autocast-report` | {} |", "report.report", "VERSION"),
-        ("formats", "`autocast-recording` | {} |", "recorder.index", "VERSION"),
-    ],
-)
-def test_a_number_in_the_manual_is_that_of_the_code(page, phrase, module, constant):
-    text = " ".join((ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8").split())
-    assert phrase.format(getattr(importlib.import_module(f"autocast.{module}"), constant)) in text

@@ -1,6 +1,7 @@
 """What is released stays. A name may be added to these lists, but none may leave or move."""
 
 import inspect
+import pickle
 
 import pytest
 
@@ -125,3 +126,11 @@ def test_every_parameter_is_documented(function):
 def test_each_option_with_a_flag_is_a_keyword_of_its_function(command):
     declared = {name for name, option in DECLARATIONS.items() if option.flag and command in option.flag.commands}
     assert declared and declared <= set(inspect.signature(getattr(autocast, command)).parameters)
+
+
+def test_a_result_survives_pickling_with_the_weights_that_lie_in_scratch_space():
+    result = autocast.convert(dense(64), rows(4, 64))
+    copy = pickle.loads(pickle.dumps(result))
+    expected = result.to_proto()
+    del result
+    assert copy.to_proto() == expected and copy.report.passed

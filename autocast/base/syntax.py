@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from autocast.base.errors import UsageError, suggestion
+from autocast.base.errors import UsageError, listing, suggestion
 
 PROVIDERS = ("cpu", "cuda", "trt", "dml", "webgpu")
 PLUGIN_TYPES = ("fp32", "fp16", "bf16", "int64", "int32", "int8", "uint8", "bool")
@@ -102,6 +102,15 @@ def parse_shapes(entries: Iterable[str], flag: str = "--input_shapes") -> dict[s
 def names_matching(pattern: str, names: Collection[str]) -> list[str]:
     """The name itself, or else all that match it as a wildcard."""
     return [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
+
+
+def inputs_matching(pattern: str, inputs: Collection[str], flag: str) -> list[str]:
+    """The same for a flag's entry, which must match some input."""
+    names = names_matching(pattern, inputs)
+    if not names:
+        hint = suggestion(pattern, inputs)
+        raise UsageError(f"{flag}: '{pattern}' matches no input. The model takes {listing(inputs, 20)}.{hint}")
+    return names
 
 
 def shape_for(name: str, shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, ...] | None:

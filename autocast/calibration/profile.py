@@ -10,9 +10,10 @@ import numpy as np
 
 from autocast.base import syntax
 from autocast.base.arrays import Feed, Shape
-from autocast.base.errors import UsageError, listing, suggestion
+from autocast.base.errors import UsageError
 from autocast.calibration.inputs import InputStatistics, TypicalFeed
 from autocast.data.inputs import show
+from autocast.data.layout import fits
 from autocast.ir.graph import Graph
 from autocast.runtime.tensorrt import ShapeRange
 
@@ -83,13 +84,7 @@ def wanted_shapes(graph: Graph, entries: Iterable[str]) -> list[tuple[str, Shape
     found = []
     for entry in entries:
         for pattern, shape in syntax.parse_shapes([entry], "--profile_shapes").items():
-            names = syntax.names_matching(pattern, graph.inputs)
-            if not names:
-                raise UsageError(
-                    f"--profile_shapes: '{pattern}' matches no input. The model takes {listing(graph.inputs, 20)}."
-                    + suggestion(pattern, graph.inputs)
-                )
-            for name in names:
+            for name in syntax.inputs_matching(pattern, graph.inputs, "--profile_shapes"):
                 _require_fit(graph, name, shape)
                 found.append((name, shape))
     return found
@@ -98,10 +93,7 @@ def wanted_shapes(graph: Graph, entries: Iterable[str]) -> list[tuple[str, Shape
 def _require_fit(graph: Graph, name: str, shape: Shape) -> None:
     declared = graph.shape(name)
     are_values = declared == (len(shape),) and not graph.is_float(name)  # those of a shape tensor
-    if declared is None or are_values:
-        return
-    pairs = zip(declared, shape, strict=False)
-    if len(declared) != len(shape) or any(isinstance(fixed, int) and fixed != size for fixed, size in pairs):
+    if declared is not None and not are_values and not fits(shape, declared):
         raise UsageError(
             f"--profile_shapes gives '{name}' the shape {show(shape)}, but the model takes {show(declared)}."
         )

@@ -8,10 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+from autocast.base.declarations import BATCH, CALIBRATE, COMPARE, CONVERT, EMULATE, RECORD, Flag, HelpSection
 from autocast.base.errors import UsageError, suggestion
 from autocast.base.log import LEVELS
 from autocast.base.version import VERSION
-from autocast.options import BATCH, CALIBRATE, COMPARE, CONVERT, DECLARATIONS, EMULATE, RECORD, Flag, HelpSection
+from autocast.options import DECLARATIONS
 
 # The arguments that are not options: the files, and where the work runs.
 _ARGUMENTS = {
@@ -104,7 +105,10 @@ _COMMANDS = {
     ),
     CALIBRATE: _Command(
         "Measure the range of every tensor, for --statistics.",
-        settings={"output_path": {"help": "where to write (default: NAME.statistics.json beside the model)"}},
+        settings={
+            "onnx_path": {"help": "the FP32 model"},
+            "output_path": {"help": "where to write (default: NAME.statistics.json beside the model)"},
+        },
     ),
     RECORD: _Command(
         "Run an application, and save the feeds that it gives its ONNX Runtime sessions, as calibration data.",

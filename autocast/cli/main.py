@@ -11,11 +11,11 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from autocast.base.declarations import RECORD
 from autocast.base.errors import EXIT_SIGNALLED, explain
 from autocast.base.log import configure_logging, logger
 from autocast.base.signals import deferring_interrupts, explain_bus_errors
 from autocast.cli.flags import parse
-from autocast.options import RECORD
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # at Python's 700, collecting takes a third of the time for a large graph
 _SIGPIPE = 13  # Windows has no signal.SIGPIPE

@@ -14,7 +14,7 @@ from polygraphy.comparator import DataLoader
 from autocast.analysis.dependence import InputHints
 from autocast.base import syntax
 from autocast.base.arrays import Shape
-from autocast.base.errors import UsageError, listing, suggestion
+from autocast.base.errors import UsageError
 from autocast.base.files import Spool
 from autocast.base.log import warn
 from autocast.data.columns import Column, Source, spooled
@@ -43,15 +43,7 @@ def _by_input(given: Mapping[str, T], inputs: Sequence[Input], flag: str) -> dic
     names = [spec.name for spec in inputs]
     found = {name: given[name] for name in names if name in given}
     for pattern, setting in given.items():
-        if pattern in names:
-            continue
-        matches = syntax.names_matching(pattern, names)
-        if not matches:
-            raise UsageError(
-                f"{flag}: '{pattern}' matches no input. The model takes {listing(names, 20)}."
-                + suggestion(pattern, names)
-            )
-        found = dict.fromkeys(matches, setting) | found
+        found = dict.fromkeys(syntax.inputs_matching(pattern, names, flag), setting) | found
     return found
 
 

@@ -10,7 +10,7 @@ from autocast.base.errors import UsageError
 from autocast.base.log import warn
 from autocast.data.feeds import MAX_FEED_BYTES
 from autocast.data.inputs import Input, show
-from autocast.data.layout import Splitter
+from autocast.data.layout import Splitter, fits
 from autocast.ir.protos import Dimension
 
 DEFAULT_LENGTH = 32
@@ -47,11 +47,11 @@ class _Sizes:
 
     def learn_from(self, spec: Input, shape: Shape) -> None:
         declared = shape if spec.shape is None else spec.shape
-        pairs = list(zip(declared, shape, strict=False))
-        if len(shape) != len(declared) or any(isinstance(wanted, int) and wanted != size for wanted, size in pairs):
+        if not fits(shape, declared):
             raise UsageError(
                 f"--input_shapes gives '{spec.name}' the shape {show(shape)}, but the model takes {show(declared)}."
             )
+        pairs = zip(declared, shape, strict=True)
         self._by_symbol |= {symbol: size for symbol, size in pairs if isinstance(symbol, str)}
 
     def guess_shape(self, spec: Input) -> Shape:

@@ -17,6 +17,7 @@ from autocast.report.report import Report
 from autocast.verify.conclusion import conclude
 from autocast.verify.divergence import first_divergence
 from autocast.verify.judge.criteria import Criteria
+from autocast.verify.last_checks import with_last_checks
 
 
 def compare_models(request: Request, converted: Graph) -> Report:
@@ -34,7 +35,7 @@ def compare_models(request: Request, converted: Graph) -> Report:
             subject, verification.unverified(measured.why_unverified, criteria.tolerance), converted
         )
 
-    verdict = verifier.with_last_checks(converted, verifier.verify(converted), as_written=True)
+    verdict = with_last_checks(verifier, converted, verifier.verify(converted), as_written=True)
     for graph in (original, converted):
         graph.weights.check_unchanged()
     conclusion = conclude(verifier, converted, verdict, options)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-from dataclasses import replace
 from typing import NamedTuple
 
 from autocast.base.errors import ToleranceError
@@ -18,13 +16,11 @@ from autocast.ir.graph import Graph
 from autocast.plan import Plan
 from autocast.policy.min_cut import load_solver
 from autocast.report import assemble, engine, verification
-from autocast.report.choices import Alternative, Alternatives
 from autocast.report.record import Section
 from autocast.report.report import Report
 from autocast.runtime.builder import EngineBuilder
 from autocast.runtime.providers import plugin_paths
 from autocast.search.checked import CheckedPlan
-from autocast.transforms.apply import apply
 from autocast.transforms.interface import with_interface_of
 from autocast.transforms.prepare.widen import without_the_other_format
 from autocast.verify.conclusion import conclude
@@ -68,7 +64,7 @@ def convert_model(request: Request) -> Conversion:
     if verdict["passed"] is not False and refusal is None:
         sections |= engine.command_section(request.output_name, converted, outcome.plan, shapes, outcome.build)
     report = assemble.conversion(
-        subject, sections, outcome.plan, outcome.applied, outcome.facts, _alternatives(outcome)
+        subject, sections, outcome.plan, outcome.applied, outcome.facts, outcome.choices, outcome.model_of
     )
     if refusal is None and options.min_speedup is not None:
         refusal = refusals.too_slow(report, options.min_speedup)
@@ -90,17 +86,3 @@ def _refusal(request: Request, outcome: CheckedPlan, converted: Graph, verdict: 
     except ToleranceError as refusal:
         return refusal
     return None
-
-
-def _alternatives(outcome: CheckedPlan) -> Alternatives:
-    """The models that the report holds the result against. Each is made when it is asked for."""
-    plan, graph = outcome.plan, outcome.graph
-
-    def model_of(other: Plan) -> Graph:
-        return outcome.applied.converted if other == plan else apply(graph, other).converted
-
-    choices = (
-        (each.tolerance, each.error, each.is_verified, each.plan, model_of(each.plan)) for each in outcome.choices
-    )
-    all_low = model_of(replace(plan, fp32={}, fp32_arithmetic={}))
-    return Alternatives(all_low, itertools.starmap(Alternative, choices))

@@ -28,6 +28,7 @@ from autocast.transforms.prepare import opset
 from autocast.transforms.prepare.fusion import fused_by
 from autocast.transforms.prepare.steps import Prepared, prepare, prepare_as_planned
 from autocast.verify.gates.build import BuildCheck
+from autocast.verify.last_checks import with_last_checks
 from autocast.verify.verifier import Verifier
 
 _FEEDS_TO_SCREEN = 2
@@ -180,6 +181,6 @@ def _replay(
     facts = Facts.gather(graph, plan.options, statistics).after_rescaling(applied.rescaled)
     verdict = None
     if verifier is not None:
-        verdict = verifier.with_last_checks(applied.converted, verifier.verify(applied.converted))
+        verdict = with_last_checks(verifier, applied.converted, verifier.verify(applied.converted))
     build = None if build_check is None else build_check.build(applied.converted)
-    return CheckedPlan(graph, plan, applied, facts, build, verdict)
+    return CheckedPlan(plan, applied, facts, build, verdict)

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 from onnx import ModelProto
 
+from autocast.base.declarations import CONVERT
 from autocast.base.log import configure_logging
 from autocast.cli import commands, flags
 from autocast.cli import main as command_line
-from autocast.options import CONVERT
 
 
 def get_parser() -> argparse.ArgumentParser:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,10 +13,10 @@ from autocast.base.log import warn, warnings_so_far
 from autocast.calibration.statistics import Statistics
 from autocast.ir.graph import Graph
 from autocast.options import Options
-from autocast.plan import Plan
+from autocast.plan import Choice, Plan
 from autocast.policy.facts import Facts
 from autocast.report import record, speed
-from autocast.report.choices import Alternatives, choices_section
+from autocast.report.choices import choices_section
 from autocast.report.nodes import found_nodes, fp32_reasons, planned_nodes
 from autocast.report.record import Section
 from autocast.report.report import Report
@@ -41,8 +42,15 @@ class Subject:
 
 
 def conversion(
-    subject: Subject, verdict: Section, plan: Plan, applied: Applied, facts: Facts, others: Alternatives
+    subject: Subject,
+    verdict: Section,
+    plan: Plan,
+    applied: Applied,
+    facts: Facts,
+    others: Sequence[Choice],
+    model_of: Callable[[Plan], Graph],
 ) -> Report:
+    """``model_of`` makes the model of another plan, to hold the result against."""
     converted = applied.converted
     work = work_of_converted(converted, facts.graph, facts.shapes)
     nodes = planned_nodes(applied, plan, _after_clamping(facts, plan), Work(applied.clamped, facts.shapes))
@@ -51,10 +59,11 @@ def conversion(
     original = (subject.original, subject.work)
     estimates = speed.speed_section(original, (converted, work), facts.target, plan.fp32_arithmetic)
     at_best = estimates
-    if others.all_low is not converted:
-        all_low_work = work_of_converted(others.all_low, facts.graph, facts.shapes)
-        at_best = speed.speed_section(original, (others.all_low, all_low_work), facts.target)
-    choices = choices_section(original, others.choices, plan, facts)
+    all_low = model_of(replace(plan, fp32={}, fp32_arithmetic={}))
+    if all_low is not converted:
+        all_low_work = work_of_converted(all_low, facts.graph, facts.shapes)
+        at_best = speed.speed_section(original, (all_low, all_low_work), facts.target)
+    choices = choices_section(original, others, plan, model_of, facts)
     headings = {node: why.heading for node, why in fp32_reasons(facts.constraints, plan).items()}
     reasons = speed.reason_costs(facts, headings, speed.time_lost(estimates, at_best), choices)
     _warn_of_the_interface_and_data(subject, nodes)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 from autocast.analysis.cost.work import Work, work_of_converted
 from autocast.ir.graph import Graph
-from autocast.plan import Plan
+from autocast.plan import Choice, Plan
 from autocast.policy.facts import Facts
 from autocast.report import record
 from autocast.report.failure import rounded_up
@@ -17,26 +16,14 @@ from autocast.report.speed import speed_section
 _FP32_ERROR = 1e-6  # about what another order of sums gives
 
 
-class Alternative(NamedTuple):
-    tolerance: float
-    error: float
-    is_verified: bool
-    plan: Plan
-    converted: Graph
-
-
-class Alternatives(NamedTuple):
-    all_low: Graph  # the result with every node in 16 bits that can be
-    choices: Iterable[Alternative]
-
-
 def choices_section(
-    original: tuple[Graph, Work], choices: Iterable[Alternative], plan: Plan, facts: Facts
+    original: tuple[Graph, Work], choices: Sequence[Choice], plan: Plan, model_of: Callable[[Plan], Graph], facts: Facts
 ) -> list[Section]:
     entries = []
     for choice in choices:
-        work = work_of_converted(choice.converted, facts.graph, facts.shapes)
-        totals = record.totals(original[0], choice.converted, work, plan.options.precision)
+        converted = model_of(choice.plan)
+        work = work_of_converted(converted, facts.graph, facts.shapes)
+        totals = record.totals(original[0], converted, work, plan.options.precision)
         is_chosen = choice.plan == plan
         entries.append(
             {
@@ -46,7 +33,7 @@ def choices_section(
                 "is_chosen": is_chosen,
                 "low_share": totals["low_share"],
                 "weight_bytes": totals["weight_bytes"]["after"],
-                "speed": speed_section(original, (choice.converted, work), facts.target, choice.plan.fp32_arithmetic),
+                "speed": speed_section(original, (converted, work), facts.target, choice.plan.fp32_arithmetic),
             }
         )
     return entries

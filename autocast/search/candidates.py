@@ -2,30 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from autocast.analysis.cost.speed import estimate
 from autocast.analysis.cost.work import work_of_converted
 from autocast.ir.graph import Graph
-from autocast.plan import Plan
+from autocast.plan import Choice, Plan
 from autocast.policy.facts import Facts
 from autocast.policy.planner import Planner
 from autocast.transforms.apply import Applied, apply
 from autocast.verify.judge.verdict import Verdict
 from autocast.verify.verifier import Verifier
-
-
-@dataclass(frozen=True)
-class Choice:
-    """A plan that a user could have had, and the tolerance that gives it."""
-
-    plan: Plan
-    tolerance: float
-    error: float
-    is_verified: bool  # if not, both numbers are scaled from a trial on a few feeds
-    cost: float = math.inf  # beyond that of the rules' plan, as the search prices it
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,16 @@ from typing import NamedTuple
 from autocast.base.reasons import Reason
 from autocast.ir.graph import Graph
 from autocast.ir.node import Node
-from autocast.plan import Plan
+from autocast.plan import Choice, Plan
 from autocast.policy.facts import Facts
 from autocast.policy.planner import Planner
 from autocast.runtime.builder import Build
-from autocast.search.candidates import Choice
 from autocast.search.repair import Gate, Refusal, repair
 from autocast.search.search import search
 from autocast.transforms.apply import Applied, apply
 from autocast.verify.gates.build import BuildCheck
 from autocast.verify.judge.verdict import Verdict
+from autocast.verify.last_checks import run_failure, with_last_checks
 from autocast.verify.verifier import Verifier
 
 _MOST_SEARCHES = 4
@@ -27,7 +27,6 @@ _MOST_SEARCHES = 4
 class CheckedPlan(NamedTuple):
     """A plan, its model, and all that was found out about that."""
 
-    graph: Graph  # as it was prepared for the plan
     plan: Plan
     applied: Applied
     facts: Facts
@@ -36,6 +35,9 @@ class CheckedPlan(NamedTuple):
     reachable_tolerance: float | None = None
     choices: Sequence[Choice] = ()
     overridden: Mapping[Node, Reason] = {}  # the forced nodes that a rule would keep in FP32
+
+    def model_of(self, plan: Plan) -> Graph:
+        return self.applied.converted if plan == self.plan else apply(self.applied.source, plan).converted
 
 
 def checked_search(
@@ -68,16 +70,14 @@ def checked_search(
 def _best(planner: Planner, verifier: Verifier | None, original_seconds: Callable[[], Sequence[float]]) -> CheckedPlan:
     if verifier is None:
         plan = planner.plan()
-        return CheckedPlan(planner.graph, plan, apply(planner.graph, plan), planner.facts)
+        return CheckedPlan(plan, apply(planner.graph, plan), planner.facts)
     best = search(planner, verifier, original_seconds)
-    verdict = verifier.with_last_checks(best.applied.converted, best.verdict)
-    return CheckedPlan(
-        planner.graph, best.plan, best.applied, planner.facts, None, verdict, best.reachable_tolerance, best.choices
-    )
+    verdict = with_last_checks(verifier, best.applied.converted, best.verdict)
+    return CheckedPlan(best.plan, best.applied, planner.facts, None, verdict, best.reachable_tolerance, best.choices)
 
 
 def _run_refusal(verifier: Verifier, failed: Verdict, converted: Graph) -> Refusal | None:
-    words = verifier.run_failure(converted, failed)
+    words = run_failure(verifier, converted, failed)
     return None if words is None else Refusal(words)
 
 

@@ -29,17 +29,18 @@ from autocast.transforms.workarounds.unfuse import block_broken_fusions
 class Applied:
     """The converted graph, and the steps on the way to it."""
 
+    source: Graph  # as it was prepared for the plan
     rescaled: Rescaled
     clamped: Graph  # still FP32, and with every node that the plan speaks of
     constraints: NodeConstraints  # of that graph
     converted: Graph
 
 
-def apply(graph: Graph, plan: Plan) -> Applied:
+def apply(source: Graph, plan: Plan) -> Applied:
     """Convert a graph that was prepared for the plan."""
     options = plan.options
-    _require_names(plan, "rescaled", plan.exponents, set(graph.floats(graph.producers)), "FP32 activation")
-    rescaled = rescale(graph, plan.exponents)
+    _require_names(plan, "rescaled", plan.exponents, set(source.floats(source.producers)), "FP32 activation")
+    rescaled = rescale(source, plan.exponents)
 
     graph = rescaled.graph
     _require_names(
@@ -61,7 +62,7 @@ def apply(graph: Graph, plan: Plan) -> Applied:
         converted = separate_casts_from_recurrences(converted)
     if options.precision is BF16:
         converted = with_an_ir_for_bf16(converted)
-    return Applied(rescaled, clamped, constraints, block_broken_fusions(spell_out(converted)))
+    return Applied(source, rescaled, clamped, constraints, block_broken_fusions(spell_out(converted)))
 
 
 def _require_names(plan: Plan, key: str, names: Iterable[str], known: Collection[str], noun: str) -> None:

@@ -48,11 +48,13 @@ class Emulator:
 
     arithmetic: Arithmetic
     seed: int
+    is_brief: bool = False  # for so few runs that optimising the graph takes longer than they do
     name: str = "emulation"
 
     def load(self, graph: Graph, workload: Workload) -> AbstractContextManager[LoadedModel]:
         emulated = emulated_proto(graph, self.arithmetic, self.seed)
-        return on_runtime(emulated, graph.weights, workload.reference_backend, workload.count)
+        backend = replace(workload.reference_backend, unoptimised=True) if self.is_brief else workload.reference_backend
+        return on_runtime(emulated, graph.weights, backend, workload.count)
 
 
 @dataclass(frozen=True)

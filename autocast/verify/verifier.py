@@ -6,23 +6,15 @@ import copy
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
-from functools import partial
 
 from autocast.base.arrays import Feed
 from autocast.base.errors import ModelError, RunError
 from autocast.base.log import progress, warn
-from autocast.base.memory import release_freed_memory
-from autocast.base.precision import FLOAT16
-from autocast.base.threads import thread_pool
 from autocast.emulation.decisions import Replay, Replaying
 from autocast.emulation.randomness import with_fixed_draws
 from autocast.ir.graph import Graph
-from autocast.ir.operators import Effect
 from autocast.ir.running.sessions import LoadedModel
 from autocast.verify.feed_choice import without_repeats
-from autocast.verify.gates.load import LoadCheck, load_check
-from autocast.verify.gates.optimiser import OptimiserCheck
 from autocast.verify.judge.baseline import Baseline
 from autocast.verify.judge.criteria import Criteria
 from autocast.verify.judge.judge import Judge
@@ -30,9 +22,9 @@ from autocast.verify.judge.margin import margin
 from autocast.verify.judge.verdict import Verdict, failed_run
 from autocast.verify.own_state import FeedOutcome, on_its_own_state
 from autocast.verify.reference import Reference
-from autocast.verify.runners import Emulator, Runner, Workload
+from autocast.verify.runners import Runner, Workload
 
-_FEEDS_FOR_AN_ESTIMATE = 2
+_HARMLESS_DRIFT = 1 / 4  # of the tolerance
 _FAR_BELOW = 0.5  # of the limit, for the confidence bound of the error
 
 
@@ -56,7 +48,6 @@ class Verifier:
         self._take(indices)
         self._reserve = reserve
         self._has_measured_drift = False
-        self._is_brief = False  # for so few runs that optimising the graph takes longer than they do
 
     @property
     def is_on_a_device(self) -> bool:
@@ -85,7 +76,7 @@ class Verifier:
         # Quantized models and vocoders amplify even FP32's last digit, which must not be blamed on 16 bits.
         self._has_measured_drift = True
         drift = self.reference.optimiser_drift(verdict.worst_feeds(1)[0])
-        if drift <= min(self.criteria.tolerances.values()) / 4:
+        if drift <= _HARMLESS_DRIFT * min(self.criteria.tolerances.values()):
             return verdict
         warn(
             f"The model amplifies the smallest rounding, as quantized ones do: in FP32, ONNX Runtime's optimisations "
@@ -95,45 +86,6 @@ class Verifier:
         self.baseline = Baseline(self.reference, self.indices)
         return self.verify_once(converted)
 
-    def with_last_checks(self, converted: Graph, verdict: Verdict, as_written: bool = False) -> Verdict:
-        """The verdict with the load check of the real model, and with the estimate for FP16 accumulators."""
-        if verdict.run_failure:
-            return verdict
-        release_freed_memory()
-        estimate = partial(self._error_with_fp16_accumulators, converted, verdict)
-        # Only one form of large weights has room, and a user's function may need the main thread.
-        if converted.weights.is_large or self.criteria.metric is not None:
-            narrow = estimate()
-            check = self._load_check(converted, as_written)
-        else:
-            with thread_pool() as meanwhile:
-                estimating = meanwhile.submit(estimate)
-                check = self._load_check(converted, as_written)
-                narrow = estimating.result()
-        verdict = replace(verdict, run_failure=check.failure, why_not_loaded=check.why_skipped)
-        return replace(verdict, with_fp16_accumulators=narrow)
-
-    def run_failure(self, converted: Graph, failed: Verdict) -> str | None:
-        """The runtime's own words, if the model fails to load or to run as the model of that verdict did."""
-        if not failed.outputs:  # it did not get through the feeds
-            verdict = self._on(failed.worst_feeds(1)).verify_once(converted)
-            if verdict.run_failure:
-                return verdict.run_failure
-        return self._load_check(converted).failure
-
-    def _error_with_fp16_accumulators(self, converted: Graph, verdict: Verdict) -> float | None:
-        """The tolerance that a few feeds would need on such kernels, if the target may have them."""
-        arithmetic = self.runner.arithmetic
-        if arithmetic is None or not arithmetic.may_sum_in_fp16 or not verdict.passed:
-            return None
-        if not any(node.effect is Effect.LINEAR and converted.float_type(node) == FLOAT16 for node in converted.nodes):
-            return None
-        narrow = self.on_some(_FEEDS_FOR_AN_ESTIMATE)
-        narrow.runner = Emulator(replace(arithmetic, terms_per_rounding=1), self.reference.seed)
-        narrow._is_brief = True
-        estimate = narrow.verify_once(converted)
-        return None if estimate.run_failure else estimate.needed_tolerance
-
     def replaying(self, graph: Graph) -> Replaying:
         """The graph on the reference's random draws and decisions. A user's metric sees the model's own decisions."""
         if self.criteria.metric is None:
@@ -142,8 +94,7 @@ class Verifier:
 
     def load(self, graph: Graph, replays: Sequence[Replay]) -> AbstractContextManager[LoadedModel]:
         feeds = (self.reference.feed(index, replays) for index in self.indices)
-        backend = replace(self.reference.backend, unoptimised=True) if self._is_brief else self.reference.backend
-        return self.runner.load(graph, Workload(feeds, len(self.indices), backend))
+        return self.runner.load(graph, Workload(feeds, len(self.indices), self.reference.backend))
 
     def measure(
         self,
@@ -175,25 +126,17 @@ class Verifier:
 
     def on_some(self, count: int) -> Verifier:
         """A verifier for so many of the feeds, evenly spread."""
-        return self._on(self.indices[:: math.ceil(len(self.indices) / count)])
+        return self.on(self.indices[:: math.ceil(len(self.indices) / count)])
 
     def _take(self, indices: Sequence[int]) -> None:
         self.indices = without_repeats(self.reference.feeds, indices)
         self.repeats = len(indices) - len(self.indices)
         self.baseline = Baseline(self.reference, self.indices)
 
-    def _on(self, indices: Sequence[int]) -> Verifier:
+    def on(self, indices: Sequence[int]) -> Verifier:
         other = copy.copy(self)
         other.indices = indices
         return other
-
-    def _load_check(self, converted: Graph, as_written: bool = False) -> LoadCheck:
-        index = self.indices[0]
-        check = load_check(converted, self.reference.graph, self.reference.feeds[index], as_written)
-        if check.outputs is None:
-            return check
-        optimiser = OptimiserCheck(self.reference, self.baseline, self.criteria, index)
-        return replace(check, failure=optimiser.failure(converted, check.outputs))
 
     def verify_once(self, converted: Graph) -> Verdict:
         """The verdict, with no second look at whether the original is to blame for a failure."""

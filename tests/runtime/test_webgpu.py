@@ -8,6 +8,7 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 import autocast
 from tests.cases import flow, numeric
 from tests.cases.kit import Draw
+from tests.flows.test_applications import sampler
 from tests.support.commands import process
 from tests.support.graphs import IDS, block, chain, inputs
 from tests.support.models import SAMPLE, SAMPLE_DATA, dense, halved, parse, reasons, rows, run, split
@@ -80,3 +81,9 @@ def test_both_models_are_timed_on_the_device():
     report = autocast.convert(dense(), rows(), verify_on="webgpu").report
     times = report.to_dict()["verification"]["measured_seconds"]
     assert 0 < times["before"] < 1 and 0 < times["after"] < 1 and "Measured" in str(report)
+
+
+def test_an_application_runs_its_converted_model_on_the_device(tmp_path):
+    original, converted, *command = sampler(tmp_path, gain=1.05)
+    ended = process("compare", original, converted, "--verify_on", "webgpu", "--tolerance", "0.05", *command)
+    assert ended.code == 0 and "by webgpu" in ended.out, ended

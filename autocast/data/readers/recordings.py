@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -111,7 +112,9 @@ def read_recording(folder: Path, graph: Graph) -> Iterator[Source]:
     return recording.sources(digest)
 
 
+@lru_cache(maxsize=1 << 14)
 def _holds_nan(path: Path) -> bool:
+    """A file is named by its content, so the answer holds."""
     with suppress(OSError, ValueError, EOFError):  # a damaged file gets its message when it is read as data
         values = np.load(path, mmap_mode="r")
         return values.dtype.kind == "f" and bool(np.isnan(values).any())

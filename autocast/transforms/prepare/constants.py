@@ -14,7 +14,6 @@ import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from autocast.analysis.cost.speed import FP32_BYTES
-from autocast.analysis.dependence import reads_values
 from autocast.base.errors import ModelError, RunError
 from autocast.base.precision import FLOAT, LOW_TYPES
 from autocast.ir.dataflow import Direction, outputs_of, solve, unlabelled, upstream
@@ -68,7 +67,7 @@ def _formulas(graph: Graph) -> dict[str, list[Node]]:
         readers = [node for node in graph.consumers(value) if not any(name in known for name in node.outputs)]
         if value in graph.constants or not readers or any(node.is_boundary or node.bodies for node in readers):
             continue
-        nodes = list(upstream(graph, unlabelled([value]), reads_values).nodes)
+        nodes = list(upstream(graph, unlabelled([value]), lambda node: not is_known_shape(node)).nodes)
         if any(_rounds(graph, node) for node in nodes):
             formulas[value] = nodes
     return formulas

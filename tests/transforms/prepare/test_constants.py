@@ -36,6 +36,17 @@ def test_a_table_that_is_resized_to_a_fixed_input_is_folded():
     assert result.report.passed and [op for op in ops(result) if op != "Cast"] == ["Add", "Conv"]
 
 
+def test_the_shape_of_a_constant_is_folded_although_inference_does_not_know_it():
+    text = """g (float[1,16] x) => (float[1,16] y) {
+        sizes = Abs (negated)  ones = Expand (one, sizes)  again = Shape (ones)
+        halves = Expand (half, again)  bias = Add (halves, ones)  h = MatMul (x, w)  y = Add (h, bias) }"""
+    model = parse(
+        text, {"negated": np.int64([-1, -16]), "one": np.float32([1]), "half": np.float32([0.5]), "w": D.matrix()}
+    )
+    result = autocast.convert(model, rows())
+    assert result.report.passed and weight(result.to_proto(), "bias").tolist() == [[1.5] * 16]
+
+
 def test_nothing_is_folded_that_would_make_the_file_larger():
     text = "g (float[1,64] x) => (float[1,64] y) { w = Mul (column, row)  t = Mul (tied, two)  h = MatMul (x, w)  i = MatMul (h, t)  y = MatMul (i, tied) }"
     model = parse(
