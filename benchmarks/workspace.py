@@ -14,7 +14,7 @@ HERE = Path(__file__).parent
 _ENVIRONMENTS = {
     "models": [
         "torch==2.14.1 torchvision==0.29.1",
-        "transformers timm onnxruntime onnxscript scikit-image matplotlib",
+        "transformers timm onnxruntime onnxscript scikit-image",
     ],
     "modelopt": [
         "torch==2.13.0",
