@@ -111,7 +111,7 @@ def _speed(record: Record) -> Iterator[_Row]:
         yield _Row("Fused", f"by {record['fuser']}, so the result runs on ONNX Runtime alone")
     elif gain >= _MUCH and record["kind"] == "conversion" and not record["options"].get("fuse"):
         flags = "--fuse" if record["options"]["target"] in ("cuda", "webgpu") else "--target cuda --fuse"
-        yield _Row("Fusing", f"on ONNX Runtime, {flags} may gain another {gain:.1f}x by fusing attention")
+        yield _Row("Fusing", f"on ONNX Runtime, {flags} gains up to {gain:.1f}x more, if a fuser knows this attention")
     checked = record["verification"] or {}
     times = checked.get("measured_seconds")
     if times:
@@ -138,7 +138,7 @@ def _verdict(record: Record) -> Iterator[_Row]:
     narrow = checked.get("with_fp16_accumulators")
     if narrow is not None and float(narrow) > float(record["tolerance"]):
         estimate = f"kernels that accumulate in FP16 would need a tolerance of about {float(narrow):.2g}"
-        remedies = "TensorRT's may: check that with --verify_on trt. WebGPU's do: give --target webgpu"
+        remedies = "TensorRT's may: --verify_on trt finds and mends that. WebGPU's do: give --target webgpu"
         yield _Row("Caution", f"{estimate}. {remedies}")
     if checked.get("not_loaded"):
         yield _Row("Loading", f"not checked: {checked['not_loaded']}")
