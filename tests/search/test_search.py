@@ -6,7 +6,7 @@ import pytest
 
 import autocast
 from autocast import ToleranceError
-from autocast.verify.judge.margin import margin
+from autocast.verify.judge.margin import least_margin, margin
 from tests.cases.kit import Draw, build
 from tests.support.commands import cli
 from tests.support.graphs import chain, inputs
@@ -107,6 +107,17 @@ def test_the_margin_grows_with_the_scatter_and_shrinks_with_the_number_of_feeds(
 
     assert aim([1.0] * 8) == 1 > aim([1.0, 2.0] * 32) > aim([1.0, 2.0] * 4) > aim([0.0] * 7 + [1.0])
     assert aim([1.0]) == pytest.approx(aim([0.0] * 7 + [1.0]))
+
+
+def test_a_lucky_plan_is_held_to_the_scatter_of_the_plans_near_it():
+    def verdict(severity, errors):
+        return SimpleNamespace(worst=SimpleNamespace(severity=severity), feed_errors=errors)
+
+    faulty, scattered, lucky = verdict(50, [1, 1, 1, 99]), verdict(1.1, [1, 1, 2, 3]), verdict(0.8, [1, 1, 1, 1])
+    assert margin(faulty) < margin(scattered) < margin(lucky)
+    assert least_margin([faulty, scattered, lucky]) == margin(scattered)
+    assert least_margin([faulty, lucky]) == margin(lucky)
+    assert least_margin([faulty]) == margin(faulty)
 
 
 def test_a_plan_without_margin_stands_where_every_rounding_touches_a_forced_node():
