@@ -8,8 +8,9 @@ VK_DRIVER_FILES ?= $(SOFTWARE_DRIVER)
 STAND_INS := $(CURDIR)/$(VENV)/stand-ins
 WINDOWS := $(CURDIR)/.venv-windows
 # pip reads environment markers for the host, so the dependencies on Windows are named here.
-WINDOWS_WHEELS := colorama filelock hypothesis 'ml_dtypes!=0.7.0' numpy onnx onnxruntime pillow polygraphy psutil \
-	pytest pytest-xdist safetensors scipy tqdm
+# Later wheels of safetensors need a library that Wine 8 lacks.
+WINDOWS_WHEELS := colorama distributed filelock hypothesis 'ml_dtypes!=0.7.0' numpy onnx onnxruntime onnxscript pillow \
+	polygraphy psutil pytest pytest-xdist safetensors==0.4.3 scipy sympy tqdm
 WINDOWS_TESTS ?= tests/batch tests/recorder tests/flows tests/ir/test_save.py
 WINE := WINEPREFIX=$(WINDOWS)/prefix WINEDEBUG=-all WINEDLLOVERRIDES="mscoree,mshtml=;ucrtbase=n,b;winedbg.exe=d" wine
 

@@ -201,6 +201,7 @@ def run(path: Path, feeds: list[Feed]) -> tuple[list[list[np.ndarray]], dict]:
     with tempfile.TemporaryDirectory() as folder:
         runner = session(model, folder)
         results = [runner.run(None, {k: rounded(k, v) for k, v in feed.items()}) for feed in feeds]
+        del runner  # Windows removes no file that is mapped
     shape = dict(zip(measured, results[0][len(names) :], strict=True))
     cost["traffic"] = sum(float(shape[n].prod()) * (2 if types[n] in LOW else 4) for n in written)
     cost["macs"] = cost["low_macs"] = 0.0

@@ -107,6 +107,7 @@ def test_lines_differ_by_their_text_and_by_numbers_beyond_the_tolerance(original
 def test_the_applications_cache_of_its_optimised_model_never_holds_the_emulation(tmp_path):
     ending = """
 settings = onnxruntime.SessionOptions()
+settings.log_severity_level = 3  # under Wine a warning crashes it
 settings.optimized_model_filepath = path + ".cache.onnx"
 onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
 print(settings.optimized_model_filepath)"""

@@ -8,7 +8,7 @@ from onnx import helper
 import autocast
 from autocast import ModelError
 from autocast.transforms.prepare.normalize import load_graph
-from tests.support.commands import refusal
+from tests.support.commands import posix_only, refusal
 from tests.support.models import dense, parse, rows, write_dense
 
 EXTERNAL = {"save_as_external_data": True, "location": "weights.bin"}
@@ -75,6 +75,7 @@ def test_a_proto_whose_external_data_was_not_loaded_is_refused(tmp_path):
         autocast.convert(onnx.load(model, load_external_data=False), data)
 
 
+@posix_only
 def test_a_model_in_the_hugging_face_cache_works(tmp_path):
     (blobs := tmp_path / "blobs").mkdir()
     (snapshot := tmp_path / "snapshots" / "abc").mkdir(parents=True)
@@ -91,7 +92,10 @@ def test_hard_linked_external_data_works(tmp_path):
     assert converted_bytes(model) == converted_bytes(dense(64))
 
 
-@pytest.mark.parametrize("location", ["../weights.bin", "sub/../../weights.bin", "{folder}/weights.bin", "link.bin"])
+@pytest.mark.parametrize(
+    "location",
+    ["../weights.bin", "sub/../../weights.bin", "{folder}/weights.bin", pytest.param("link.bin", marks=posix_only)],
+)
 def test_a_data_path_that_leaves_the_folder_is_refused(tmp_path, location):
     model = onnx.load(write_dense(tmp_path, 64, **EXTERNAL)[0], load_external_data=False)
     (inner := tmp_path / "inner").mkdir()

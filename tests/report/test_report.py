@@ -1,4 +1,5 @@
 import json
+import os
 import shlex
 
 import numpy as np
@@ -36,7 +37,11 @@ def test_the_trtexec_command_holds_the_shapes_and_the_shape_values_that_were_see
         h = MatMul ("x:0", w)  y = Reshape (h, size)  z = Neg (fixed) }"""
     feeds = [{"x:0": np.ones((1, n, 16)), "size": [2 * n, 8], "fixed": np.ones(2)} for n in (3, 9, 5, 5, 4)]
     report = autocast.convert(parse(text, {"w": Draw().matrix()}), feeds, output_path=tmp_path / "a b.onnx").report
-    words = shlex.split(report.to_dict()["trtexec"])
+    line = shlex.shlex(report.to_dict()["trtexec"], posix=True)
+    line.whitespace_split = True
+    if os.name == "nt":  # whose command lines know only double quotes
+        line.quotes = '"'
+    words = list(line)
     assert words[:2] == ["trtexec", f"--onnx={tmp_path / 'a b.onnx'}"]
     assert words[3:] == [
         "--stronglyTyped",

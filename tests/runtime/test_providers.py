@@ -9,7 +9,7 @@ from autocast.ir.running.sessions import with_plugin_domain
 from autocast.ir.weights import Retype
 from autocast.runtime import library
 from autocast.runtime.gpus import visible_gpus
-from autocast.runtime.providers import provider_options
+from autocast.runtime.providers import INSTALL_CUDA, provider_options
 from tests.cases import flow, numeric
 from tests.support.commands import process, refusal
 from tests.support.graphs import IDS, block
@@ -27,7 +27,7 @@ def test_a_gpu_that_is_not_there_is_one_error_with_the_mend(tmp_path):
     model, data = write_dense(tmp_path)
     ended = process("--onnx_path", model, "-d", data, "--providers", "cuda:0")
     assert (ended.code, ended.out, len(ended.err.splitlines())) == (2, "", 1)
-    assert "'cuda:0'" in ended.err and "extra 'cuda'" in ended.err
+    assert "'cuda:0'" in ended.err and INSTALL_CUDA in ended.err
 
 
 @without_gpu

@@ -227,7 +227,9 @@ def test_the_tolerance_that_is_suggested_is_that_of_the_best_plan():
 def loads_with_the_defaults(result, path):
     """In a process of its own, which a crash may end."""
     result.save(path)
-    load = "import onnxruntime, sys; onnxruntime.InferenceSession(sys.argv[1], providers=['CPUExecutionProvider'])"
+    load = """import onnxruntime, sys
+onnxruntime.set_default_logger_severity(3)  # under Wine a warning crashes it
+onnxruntime.InferenceSession(sys.argv[1], providers=['CPUExecutionProvider'])"""
     return subprocess.run([sys.executable, "-c", load, path]).returncode == 0
 
 
