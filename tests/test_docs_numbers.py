@@ -49,7 +49,7 @@ calibration-data | ; {} MiB | batch.jobs:MAX_BYTES MiB
 design | unless it is under {} kB | ir.weights:SMALLEST_ON_DISK KiB
 formats | holds the first {}, | flows.applications.compare:_MOST_DIFFERENCES
 formats | The worst {} | report.verification:_MOST_FINDINGS
-formats | up to {} plans | search.search:_MOST_CHOICES word
+formats | up to {} plans | search.choices:_MOST_CHOICES word
 formats | `autocast-plan` | {} | | plan:VERSION
 formats | `autocast-statistics` | {} | | calibration.statistics:VERSION
 formats | `autocast-report` | {} | | report.report:VERSION
@@ -90,7 +90,7 @@ verdict | {} feeds are also run | verify.last_checks:_FEEDS_FOR_AN_ESTIMATE word
 verdict | priced at {0[0]} and at {0[1]} | analysis.cost.work:_BATCHES
 verdict | the gain is under {:.0%} | report.speed:_NEXT_TO_NONE gain
 verdict | gains {:.0%} or more | search.search:_WORTH_CONVERTING gain
-verdict | up to {} plans | search.search:_MOST_CHOICES word
+verdict | up to {} plans | search.choices:_MOST_CHOICES word
 verdict | by {} standard errors. That | verify.judge.margin:_STANDARD_ERRORS word
 verdict | may cost at most {:.0%} of the time | search.rounds:MOST_COST_OF_A_MARGIN
 verdict | less than {} the work | report.assemble:_LITTLE word

@@ -1,6 +1,7 @@
 """What can go wrong. A message names the thing, what was found, what was expected and the fix."""
 
 import difflib
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -103,6 +104,14 @@ def counted(count: int, noun: str) -> str:
     """A count with its noun: "1 node", "1,200 nodes"."""
     plural = "" if count == 1 else "s"
     return f"{count:,} {noun}{plural}"
+
+
+def rounded_up(number: float) -> float:
+    """The number to two digits, and never less."""
+    if math.isinf(number):
+        return number
+    step = 10.0 ** (math.floor(math.log10(number)) - 1)
+    return float(f"{math.ceil(number / step + 1e-9) * step:.2g}")
 
 
 def brief(error: BaseException) -> str:

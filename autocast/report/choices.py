@@ -9,11 +9,8 @@ from autocast.ir.graph import Graph
 from autocast.plan import Choice, Plan
 from autocast.policy.facts import Facts
 from autocast.report import record
-from autocast.report.failure import rounded_up
 from autocast.report.record import Section
 from autocast.report.speed import speed_section
-
-_FP32_ERROR = 1e-6  # about what another order of sums gives
 
 
 def choices_section(
@@ -24,13 +21,12 @@ def choices_section(
         converted = model_of(choice.plan)
         work = work_of_converted(converted, facts.graph, facts.shapes)
         totals = record.totals(original[0], converted, work, plan.options.precision)
-        is_chosen = choice.plan == plan
         entries.append(
             {
-                "tolerance": choice.tolerance if is_chosen else rounded_up(max(choice.tolerance, _FP32_ERROR)),
+                "tolerance": choice.tolerance,
                 "error": choice.error,
                 "is_verified": choice.is_verified,
-                "is_chosen": is_chosen,
+                "is_chosen": choice.plan == plan,
                 "low_share": totals["low_share"],
                 "weight_bytes": totals["weight_bytes"]["after"],
                 "speed": speed_section(original, (converted, work), facts.target, choice.plan.fp32_arithmetic),

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from autocast.base.errors import rounded_up
 from autocast.verify.judge.wording import describe
 
 Record = Mapping[str, Any]
@@ -33,11 +34,3 @@ def failure(record: Record) -> str:
     ):
         return f"{describe(worst)}; limits that are all {rounded_up(factor):g} times as large {would_pass}"
     return f"{describe(worst)}; --tolerance {rounded_up(reachable):g} {would_pass}"
-
-
-def rounded_up(number: float) -> float:
-    """The number to two digits, and never less."""
-    if math.isinf(number):
-        return number
-    step = 10.0 ** (math.floor(math.log10(number)) - 1)
-    return float(f"{math.ceil(number / step + 1e-9) * step:.2g}")

@@ -1,9 +1,12 @@
 import json
 import logging
+from dataclasses import replace
 
 import pytest
 
 import autocast
+from autocast.plan import Choice
+from autocast.search.choices import choices_to_list
 from tests.support.commands import cli
 from tests.support.graphs import chain, inputs
 from tests.support.models import dense, rows, write_dense
@@ -28,6 +31,26 @@ def test_the_tolerance_that_is_said_to_lift_the_search_does():
     tolerance = report.to_dict()["choices"][0]["tolerance"]
     assert f"--tolerance {tolerance:g} lifts it" in str(report)
     assert searched(tolerance).to_dict()["totals"]["low_share"] == 1
+
+
+@pytest.mark.parametrize("tolerance", [1e-3, 8e-4, 6e-4, 4e-4])
+def test_each_choice_has_a_tolerance_of_its_own(tolerance):
+    tolerances = [choice["tolerance"] for choice in searched(tolerance).to_dict()["choices"]]
+    assert len(set(tolerances)) == len(tolerances) >= 3
+
+
+def test_a_plan_that_buys_nothing_is_not_listed():
+    plan = autocast.convert(dense(), rows()).plan
+
+    def choice(name, tolerance, error, cost):
+        return Choice(replace(plan, fp32={name: None}), tolerance, error, is_verified=False, cost=cost)
+
+    rules, ours = choice("rules", 0.0189, 0.012, 0), choice("ours", 0.01, 0.0062, 0.3)
+    like_the_rules = choice("like the rules", 0.0185, 0.012, 0.1)
+    no_more_accurate = choice("no more accurate", 0.0097, 0.007, 0.4)
+    more_accurate = choice("more accurate", 0.0049, 0.003, 0.5)
+    listed = choices_to_list([rules, like_the_rules, no_more_accurate, more_accurate], ours)
+    assert [each.tolerance for each in listed] == [0.019, 0.01, 0.005]
 
 
 def test_without_a_search_there_are_no_choices():
