@@ -83,7 +83,7 @@ verdict | or {} GiB of outputs | verify.feed_choice:MOST_STORED_BYTES GiB
 verdict | as few as {} first | verify.feed_choice:_FEWEST_FOR_A_FIRST_LOOK
 verdict | is below {} the limit | verify.verifier:_FAR_BELOW word
 verdict | by {} of the tolerance, autocast warns | verify.verifier:_HARMLESS_DRIFT word
-verdict | Beyond {} MiB | verify.gates.load:_MOST_BYTES_TO_READ MiB
+verdict | Beyond {} MiB | verify.gates.large_weights:_MOST_BYTES_TO_READ MiB
 verdict | the tolerance and {}. | verify.gates.optimiser:_LEAST_ERROR
 verdict | never crossed {} | calibration.coverage:_NEAR_AN_END
 verdict | {} feeds are also run | verify.last_checks:_FEEDS_FOR_AN_ESTIMATE word

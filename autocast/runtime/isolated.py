@@ -73,12 +73,12 @@ def start() -> _Child:
         return _children[0]
 
 
-def run_isolated(model: bytes, folder: Path | None, feed: Feed, optimise: bool, is_large: bool = False) -> Outputs:
+def run_isolated(model: bytes, folder: Path | None, feed: Feed, optimise: bool) -> Outputs:
     """Load a model as an application would, and run one feed. A crash is a ``ModelError``."""
     with _lock:
         child = start()
         try:
-            answer = child.ask((model, folder and folder.absolute(), feed, optimise, is_large))
+            answer = child.ask((model, folder and folder.absolute(), feed, optimise))
         except (EOFError, OSError, pickle.UnpicklingError):
             raise ModelError(f"ONNX Runtime crashes on the model, with exit code {child.stop()}.") from None
         except BaseException:

@@ -138,14 +138,10 @@ def _load(model: bytes, folder: Path | None, backend: Backend, tuning: Tuning) -
     return _create(model, _settings(folder, replace(tuning, optimise=False)), backend)
 
 
-def run_with_defaults(
-    model: bytes, folder: Path | None, feed: dict[str, Any], optimise: bool = True, is_large: bool = False
-) -> dict[str, Any]:
+def run_with_defaults(model: bytes, folder: Path | None, feed: dict[str, Any], optimise: bool = True) -> dict[str, Any]:
     """Load a model with the default optimisations and memory plan, as an application would, and run one feed."""
     settings = _default_settings(folder, optimise)
     settings.add_session_config_entry(_SPINNING, "0")
-    if is_large:  # the usual order widens every weight before it uses the first
-        settings.execution_order = onnxruntime().ExecutionOrder.PRIORITY_BASED
     runner = _Runner(_create(model, settings, Backend()))
     with runner:
         return _infer(runner, feed)

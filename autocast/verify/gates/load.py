@@ -8,7 +8,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import ModelProto, helper
 
 from autocast.base.arrays import Feed, Outputs
 from autocast.base.errors import ModelError, NoKernelError, RunError
@@ -16,11 +15,9 @@ from autocast.base.precision import BFLOAT16, FLOAT16
 from autocast.ir import protos, save
 from autocast.ir.graph import Graph
 from autocast.ir.load import read_as_written
-from autocast.ir.weights import Weights
 from autocast.runtime.isolated import run_isolated
 from autocast.transforms.interface import with_fp32_interface
-
-_MOST_BYTES_TO_READ = 32 << 20
+from autocast.verify.gates.large_weights import with_large_weights_unread
 
 
 @dataclass(frozen=True)
@@ -54,24 +51,8 @@ def _run(graph: Graph, feed: Feed, optimise: bool = True, as_written: bool = Fal
     if any(graph.types.get(value) == BFLOAT16 for value in (*graph.inputs, *graph.outputs)):
         graph = with_fp32_interface(graph)
     model = read_as_written(graph.source, graph.weights) if as_written and graph.source is not None else graph.proto
-    is_large = save.weight_bytes(model, graph.weights) > _MOST_BYTES_TO_READ
-    model = _with_large_weights_unread(model, graph.weights)
-    return run_isolated(*save.for_runtime(model, graph.weights), _narrowed(feed, graph), optimise, is_large)
-
-
-def _with_large_weights_unread(model: ModelProto, weights: Weights) -> ModelProto:
-    """A copy whose largest weights are the defaults of inputs, so that the runtime leaves them in their files.
-
-    With its default options it would copy each weight into memory, widened and packed.
-    """
-    model = protos.copy_of(model)
-    listed = {value.name for value in model.graph.input}
-    total = 0
-    for tensor in sorted(model.graph.initializer, key=weights.length):
-        total += weights.length(tensor)
-        if total > _MOST_BYTES_TO_READ and tensor.name not in listed:
-            model.graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
-    return model
+    model = with_large_weights_unread(model, graph.weights)
+    return run_isolated(*save.for_runtime(model, graph.weights), _narrowed(feed, graph), optimise)
 
 
 def _narrowed(feed: Feed, graph: Graph) -> Feed:

@@ -246,7 +246,7 @@ def batch_first_lstm(width=8):
 @pytest.mark.parametrize("has_unread_weights", [False, True])
 def test_a_result_does_not_crash_the_runtime(has_unread_weights, tmp_path, monkeypatch):
     if has_unread_weights:
-        monkeypatch.setattr("autocast.verify.gates.load._MOST_BYTES_TO_READ", 1000)
+        monkeypatch.setattr("autocast.verify.gates.large_weights._MOST_BYTES_TO_READ", 1000)
     result = autocast.convert(*batch_first_lstm(width=600))
     assert result.report.passed and "dense" in low_nodes(result)
     assert loads_with_the_defaults(result, tmp_path / "m.onnx")
