@@ -30,7 +30,7 @@ def speedup(result):
 
 def test_a_fused_result_is_quicker_and_true_to_the_unfused_original():
     plain, fused = autocast.convert(encoder(), BLOCK_TOKENS), fuse()
-    assert "--target cuda --fuse may gain" in str(plain.report) and "Fused " in str(fused.report)
+    assert "--target cuda --fuse gains up to" in str(plain.report) and "Fused " in str(fused.report)
     assert any("Attention" in op for op in ops(fused)) and speedup(fused) > 1.5 * speedup(plain)
     assert fused.report.passed and measure(encoder(), fused, FEEDS).worst < 0.01
 
