@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
@@ -97,6 +98,30 @@ def test_the_estimate_is_that_of_the_providers_own_graph(model, options, tmp_pat
     (said,) = result.report.to_dict()["speed"]
     speedup = placed(model, tmp_path).microseconds / placed(result, tmp_path).microseconds
     assert said["estimated_speedup"] == pytest.approx(speedup, rel=0.07)
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        "n = BatchNormalization (c, vector, vector, vector, vector)",
+        "m = Mul (c, channels) \n n = Add (m, channels)",
+        "m = Mul (c, with_batch) \n n = BatchNormalization (m, vector, vector, vector, vector)",
+        "n = Mul (c, scalar)",
+        "n = Add (c, scalar)",
+        "n = Mul (c, one_entry)",
+        "n = Mul (channels, c)",
+        "n = Mul (c, vector)",
+        "m = Mul (c, channels) \n n = Add (m, c)",
+    ],
+)
+def test_the_originals_estimate_leaves_out_what_the_provider_folds_into_a_conv(after, tmp_path):
+    shapes = {"vector": [4], "channels": [4, 1, 1], "with_batch": [1, 4, 1, 1], "scalar": [], "one_entry": [1]}
+    constants = {name: np.full(shape, 1.5, np.float32) for name, shape in shapes.items() if name in after}
+    text = f"g (float[1,4,4,4] x) => (float[1,4,4,4] y) {{ c = Conv (x, k) \n {after} \n r = Relu (n) \n y = Conv (r, l) }}"
+    model = parse(text, constants | {"k": Draw().kernel(4, 4, 1, 1), "l": Draw().kernel(4, 4, 1, 1) / 2})
+    feed = {"x": np.random.default_rng(0).normal(size=(1, 4, 4, 4)).astype(np.float32)}
+    (said,) = autocast.convert(model, feed, target="cuda").report.to_dict()["speed"]
+    assert said["kernels"]["before"] == cuda_graph.estimate(saved(model, tmp_path / "m.onnx"), feed).kernels
 
 
 def test_the_table_of_kernels_is_the_providers():

@@ -10,7 +10,7 @@ from autocast.base.precision import BFLOAT16
 from autocast.ir.dataflow import once_per_graph
 from autocast.ir.graph import Graph
 from autocast.ir.node import Node
-from autocast.ir.operators import SCALING
+from autocast.ir.operators import SCALING, WEIGHT
 
 
 @once_per_graph
@@ -19,6 +19,8 @@ def optimiser_fusions(graph: Graph) -> Iterator[list[Node]]:
     for node in graph.nodes:
         if node.op == "MatMul":
             yield [node, *_scalings(graph, node), *_bias_of_a_gemm(graph, node)]
+        elif node.op == "Conv" and all(map(graph.is_foldable, filter(None, node.inputs[1:]))):
+            yield _with_channel_arithmetic(graph, node)
         elif node.op == "Softmax" and graph.float_type(node) != BFLOAT16 and _has_known_rank(graph, node.inputs[0]):
             yield [node, *_only_before(graph, node.inputs[0], [node], "Add")]
         elif node.op == "Slice" and _has_fixed_shape(graph, node.inputs[0]):  # the parts of one tensor become a Split
@@ -76,6 +78,24 @@ def _skip_before(graph: Graph, value: str, norm: Collection[Node]) -> list[Node]
         if have_one_shape and not any(map(graph.is_foldable, add.inputs)):
             return [add]
     return []
+
+
+def _with_channel_arithmetic(graph: Graph, convolution: Node) -> list[Node]:
+    """A Conv and the batch norms, factors and shifts after it, which go into its weights."""
+    channels, *others = graph.static_shape(convolution.inputs[WEIGHT]) or (0,)
+    per_channel = (channels, *[1 for _ in others[1:]])
+    chain = [convolution]
+    while len(after := graph.real_consumers(chain[-1].outputs[0])) == 1 and _folds(graph, after[0], per_channel):
+        chain += after
+    return chain
+
+
+def _folds(graph: Graph, node: Node, per_channel: tuple[int, ...]) -> bool:
+    if node.op not in ("BatchNormalization", "Mul", "Add") or not all(map(graph.is_foldable, node.inputs[1:])):
+        return False
+    shape = graph.static_shape(node.inputs[1])
+    is_scalar_factor = node.op == "Mul" and shape == ()
+    return node.op == "BatchNormalization" or is_scalar_factor or shape in (per_channel, (1, *per_channel))
 
 
 def _scalings(graph: Graph, product: Node) -> list[Node]:
