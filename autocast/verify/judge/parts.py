@@ -20,6 +20,7 @@ from autocast.verify.judge.verdict import View
 _MANY_PARTS, _SHARE_OF_PARTS = 32, 0.95  # measured: among more parts, the least spread is small by chance
 _TOP_SCORES = 100  # chosen: about as many as a user looks at
 _FP32_SQUARES = 1e12  # derived: between this mean square and its inverse, FP32 holds the squares of errors
+_FP32_NOISE = 2 * float(np.finfo(np.float32).eps)  # chosen: two FP32 kernels differ by this much in a score near 1
 _ROUNDING = 2.0 ** (1 - BF16.significant_bits)  # the largest relative change that rounding to either format makes
 
 
@@ -125,7 +126,9 @@ class Errors:
 
     def ties(self) -> Flips:
         """How many of the highest distinct scores are no longer distinct."""
-        before, after = (len(np.unique(scores)) for scores in self.top_scores)
+        expected, actual = self.top_scores
+        has_moved = np.abs(actual - expected) > _FP32_NOISE
+        before, after = len(expected), len(np.unique(np.where(has_moved, actual, expected)))
         return Flips(before - after, before)
 
 

@@ -95,6 +95,13 @@ def test_the_riskiest_rows_stay_the_riskiest(body, bias, rows):
     assert len(riskiest(model) & riskiest(result)) >= 19 and {"trunk", "last"} <= low_nodes(result)
 
 
+def test_ties_from_the_last_digit_of_fp32_are_no_doubt():
+    model = head("y = Sigmoid (z)", gain=3, bias=13, rows=50)
+    respelled = head("s = Sigmoid (z)  t = Add (s, k)  y = Sub (t, k)", gain=3, bias=13, rows=50, k=F(2))
+    assert "ties" not in str(autocast.compare(model, respelled, samples(500)))
+    assert "ties" in str(autocast.compare(model, halved(model), samples(500)))
+
+
 def test_a_doubt_that_the_cheap_remedy_cannot_lift_is_a_remark_and_costs_nothing():
     text = "g (float[1,32] x) => (float[1,8] y) { [dense] z = Gemm (x, w, b)  [end] y = Abs (z) }"
     model = parse(text, {"w": Draw().matrix(32, 8), "b": np.full(8, 200, F)})
