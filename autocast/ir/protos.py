@@ -52,6 +52,24 @@ def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
     return (node for scope in scopes(model.graph) for node in scope.node)
 
 
+def inputs_and_initializers(scope: GraphProto) -> list[str]:
+    """Their names, each once: an initializer may be listed as an input too."""
+    inputs = [value.name for value in scope.input]
+    initializers = [tensor.name for tensor in scope.initializer]
+    return list(dict.fromkeys(inputs + initializers))
+
+
+def defined_names(scope: GraphProto) -> list[str]:
+    """The values that this scope itself defines. A name that two nodes write is listed twice."""
+    outputs = [name for node in scope.node for name in node.output if name]
+    return inputs_and_initializers(scope) + outputs
+
+
+def all_value_names(graph: GraphProto) -> Iterator[str]:
+    """The values that a graph defines, those in subgraphs too."""
+    return (name for scope in scopes(graph) for name in defined_names(scope))
+
+
 def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
     """Every initializer and tensor attribute, those in subgraphs too."""
     for scope in scopes(model.graph):

@@ -20,7 +20,18 @@ from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorPro
 from autocast.base.errors import ModelError, brief
 from autocast.ir.graph import Graph
 from autocast.ir.load import ModelSource, name_of, read_model
-from autocast.ir.protos import Names, all_nodes, attribute, bodies, opsets, scopes, set_attribute
+from autocast.ir.protos import (
+    Names,
+    all_nodes,
+    all_value_names,
+    attribute,
+    bodies,
+    defined_names,
+    inputs_and_initializers,
+    opsets,
+    scopes,
+    set_attribute,
+)
 from autocast.ir.weights import Array, Weights, is_on_disk
 from autocast.transforms.prepare.infer_types import annotate
 
@@ -117,18 +128,11 @@ def _make_constants_dense(scope: GraphProto, weights: Weights) -> None:
         set_attribute(node, "value", tensor)
 
 
-def _inputs_and_initializers(scope: GraphProto) -> list[str]:
-    """Their names, each once: an initializer may be listed as an input too."""
-    inputs = [value.name for value in scope.input]
-    initializers = [tensor.name for tensor in scope.initializer]
-    return list(dict.fromkeys(inputs + initializers))
-
-
 def _consumed_names(node: NodeProto) -> Iterator[str]:
     """A node's inputs, and the values that its subgraphs take from outer scopes."""
     yield from node.input
     for body in bodies(node):
-        local = set(_inputs_and_initializers(body))
+        local = set(inputs_and_initializers(body))
         consumed = [value.name for value in body.output]
         for inner in body.node:
             local.update(inner.output)
@@ -196,20 +200,14 @@ def _name_nodes(model: ModelProto) -> None:
         seen.add(node.name)
 
 
-def _defined_names(scope: GraphProto) -> list[str]:
-    """The values that this scope itself defines. A name that two nodes write is listed twice."""
-    outputs = [name for node in scope.node for name in node.output if name]
-    return _inputs_and_initializers(scope) + outputs
-
-
 def _name_values(main: GraphProto) -> None:
     """Rename the values in subgraphs that repeat a name, and check that every value has one source."""
-    names = Names(name for scope in scopes(main) for name in _defined_names(scope))
+    names = Names(all_value_names(main))
     seen: set[str] = set()
 
     def rename_scope(scope: GraphProto, outer: ChainMap[str, str]) -> None:
         local: dict[str, str] = {}  # from old name to new, as in ``outer``
-        for name in _defined_names(scope):
+        for name in defined_names(scope):
             if name in local or not isinstance(name, str):
                 raise ModelError(f"the tensor '{name}' is written twice or misnamed. Export the model again.")
             local[name] = names.fresh(name) if name in seen else name

@@ -39,9 +39,7 @@ def _widen_just_in_time(model: ModelProto, narrow: set[str]) -> None:
     So each weight is widened by nodes at the very start, and these run right before its reader.
     """
     graph = model.graph
-    taken = {value for node in protos.all_nodes(model) for value in (*node.input, *node.output)}
-    taken |= {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
-    names = protos.Names(taken)
+    names = protos.Names(protos.all_value_names(graph))
     detours: list[NodeProto] = []
     for node in graph.node:
         for position, weight in enumerate(node.input):
