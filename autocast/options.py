@@ -372,7 +372,8 @@ class Options:
 
     @property
     def has_own_criteria(self) -> bool:
-        return any(given is not None for given in (self.tolerance, self.atol, self.rtol, self.metric))
+        """Whether this call asks for an accuracy. A tolerance that is only inherited from a plan does not count."""
+        return not self.given.isdisjoint({"tolerance", "atol", "rtol", "metric"})
 
     def to_dict(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in DECLARATIONS}

@@ -63,8 +63,18 @@ class Explanation(NamedTuple):
     message: str
 
 
+def printable(text: str) -> str:
+    """Escape line breaks, terminal escapes and the like. Names come from a model, and could forge a line of output."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
 def explain(error: Exception) -> Explanation:
-    """The exit code and the message for an error."""
+    """Return the exit code and the one-line message for an error."""
+    exit_code, message = _explanation(error)
+    return Explanation(exit_code, printable(message))
+
+
+def _explanation(error: Exception) -> Explanation:
     if isinstance(error, ToleranceError):
         return Explanation(EXIT_TOLERANCE, str(error))
     if isinstance(error, SpeedupError):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from autocast.base.errors import OutputError, UsageError, brief
+from autocast.base.errors import OutputError, UsageError, brief, printable
 
 LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
 SECONDS_BETWEEN_LINES = 20.0
@@ -20,10 +20,20 @@ _warnings: ContextVar[list[str] | None] = ContextVar("warnings", default=None)
 _handlers: list[logging.Handler] = []
 
 
+def _escape_message(record: logging.LogRecord) -> bool:
+    """Escape control characters on the logger itself, so that an application's own handlers are safe too."""
+    record.msg, record.args = printable(record.getMessage()), None
+    return True
+
+
+logger.addFilter(_escape_message)
+
+
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         prefix = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
-        return prefix + super().format(record)
+        lines = super().format(record).split("\n")  # only a traceback has several
+        return prefix + "\n".join(map(printable, lines))
 
 
 def configure_logging(level: int | str | None = logging.INFO, log_file: str | os.PathLike[str] | None = None) -> None:

@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from autocast.analysis.dependence import inputs_that_steer
-from autocast.analysis.numerics.ranges import Range, Response
+from autocast.analysis.numerics.ranges import FeedId, Range, Response
 from autocast.base.arrays import Feed, Outputs, Shape
 from autocast.base.errors import ModelError, RunError
-from autocast.calibration.identity import DataFingerprint
+from autocast.calibration.filters import filters_after, with_results_as_inputs, with_results_as_outputs
 from autocast.calibration.original import Original, ProbeError
 from autocast.calibration.probes import SHAPE_END, Probes, add_probes
 from autocast.calibration.profile import InputTally
-from autocast.calibration.statistics import Statistics, larger
-from autocast.data.derived import derived_feeds
+from autocast.calibration.statistics import NO_FEED, FeedSize, Statistics, larger
+from autocast.data.derived import derived_feeds, signals_in
 from autocast.ir.editor import Editor
-from autocast.ir.running.sessions import on_runtime
+from autocast.ir.running.sessions import LoadedModel, on_runtime
 from autocast.ir.weights import Array
+
+_TINY_PEAK = float(np.finfo(np.float32).tiny)
 
 
 class Observer(Protocol):
@@ -34,30 +36,25 @@ class Observer(Protocol):
         """Take one feed's outputs."""
 
 
-def calibrate(
-    original: Original,
-    indices: Sequence[int],
-    observer: Observer | None = None,
-    fingerprint: DataFingerprint | None = None,
-) -> Statistics:
-    """The statistics of these feeds, without fingerprints. Each feed is also added to ``fingerprint``."""
+def calibrate(original: Original, indices: Sequence[int], observer: Observer | None = None) -> Statistics:
+    """Return the statistics of these feeds, without the fingerprints of the model and the data."""
     graph, feeds = original.graph, original.feeds
     inputs = InputTally(original.shape_inputs)
+    variable = set(graph.inputs) - inputs_that_steer(graph)
+    can_be_varied = []
 
     def inspect(feed: Feed) -> None:
         inputs.add(feed)
-        if fingerprint is not None:
-            fingerprint.add(feed)
+        can_be_varied.append(bool(signals_in(feed, variable)))
 
     feeds.check(indices, inspect)
     for shapes in feeds.batch_shapes():
         inputs.add_batches(shapes)
-
     try:
         try:
-            ranges, largest_shapes = _probe(original, indices, observer, trusts_shapes=True)
+            measured = _probe(original, indices, can_be_varied, observer, trusts_shapes=True)
         except ProbeError:
-            ranges, largest_shapes = _probe(original, indices, observer, trusts_shapes=False)
+            measured = _probe(original, indices, can_be_varied, observer, trusts_shapes=False)
     except ModelError:
         # If the model fails to load without its probes too, that error names the user's own nodes.
         with on_runtime(graph.proto, graph.weights, original.backend):
@@ -67,49 +64,87 @@ def calibrate(
         feeds=len(indices),
         samples=sum(map(feeds.samples_in, indices)),
         random=feeds.random,
-        ranges=ranges,
-        shapes=largest_shapes,
+        ranges=measured.ranges,
+        shapes=measured.shapes,
         inputs=inputs.result(),
+        derived_from=measured.derived_from,
     )
 
 
+class _Measured(NamedTuple):
+    ranges: dict[str, Range]
+    shapes: dict[str, Shape]
+    derived_from: FeedSize
+
+
 def _probe(
-    original: Original, indices: Sequence[int], observer: Observer | None, trusts_shapes: bool
-) -> tuple[dict[str, Range], dict[str, Shape]]:
+    original: Original,
+    indices: Sequence[int],
+    can_be_varied: Sequence[bool],
+    observer: Observer | None,
+    trusts_shapes: bool,
+) -> _Measured:
+    """Run the feeds through the probed model, and then the feeds that are derived from the largest of them."""
     editor = Editor(original.graph)
     probes = add_probes(editor, trusts_shapes)
     if observer is not None:
         observer.expose(editor)
-    extremes, of_the_first = _Extremes(probes), _Extremes(probes)
+    extremes = _Extremes(probes)
+    largest, index_of_largest = NO_FEED, None
     with original.load(editor.finish()) as loaded:
-        for index, outputs in original.run_on(loaded, indices, "Calibrating"):
-            extremes.add(outputs, index)
-            if index == 0:  # so that only one shard derives feeds, and from the same as a whole run
-                of_the_first.add(outputs, index)
+        runs = original.run_on(loaded, indices, "Calibrating")
+        for (index, outputs), is_variable in zip(runs, can_be_varied, strict=True):
+            fingerprint = original.feeds.fingerprint(index)
+            extremes.add(outputs, FeedId(fingerprint, index))
+            size = FeedSize(extremes.latest_mean_log_peak, fingerprint)
+            if is_variable and size > largest:
+                largest, index_of_largest = size, index
             if observer is not None:
                 observer.store(index, outputs)
-        ranges = extremes.ranges()
-        derived = derived_feeds(original.feeds[0], inputs_that_steer(original.graph)) if 0 in indices else None
-        if derived is not None:
-            answers = [_ranges_of(probes, outputs) for outputs in loaded.run_each(derived)]
-            for name, usual in of_the_first.ranges().items():
-                ranges[name] = replace(ranges[name], response=_response(usual, *(each.get(name) for each in answers)))
-    return ranges, extremes.shapes
+        responses = {}
+        if index_of_largest is not None:
+            responses = _responses(original, original.feeds[index_of_largest], loaded, probes)
+    ranges = {name: replace(seen, response=responses.get(name)) for name, seen in extremes.ranges().items()}
+    return _Measured(ranges, extremes.shapes, largest)
 
 
-def _ranges_of(probes: Probes, outputs: Outputs | RunError) -> dict[str, Range]:
-    """The model need not accept a derived feed."""
+def _responses(original: Original, feed: Feed, loaded: LoadedModel, probes: Probes) -> dict[str, Response]:
+    """Measure how each tensor changes on the feeds that are derived from ``feed``."""
+    graph = original.graph
+    signals = signals_in(feed, set(graph.inputs) - inputs_that_steer(graph))
+    feeds = [feed, *derived_feeds(feed, signals)]
+    filters = filters_after(graph, signals)
+    if not filters:
+        return _ratios(probes, loaded.run_each(feeds))
+    # Larger inputs can let many more elements through a threshold, and the work after it would have no bound.
+    # So the filters give the results that they had on the user's own feed.
+    with on_runtime(with_results_as_outputs(graph, filters), graph.weights, original.backend) as exposed:
+        outputs = exposed.run(feed)
+    results = {value: outputs[value] for node in filters for value in node.output if value}
+    editor = Editor(with_results_as_inputs(graph, filters))
+    probes = add_probes(editor, trusts_shapes=False)
+    with original.load(editor.finish()) as fixed:
+        return _ratios(probes, fixed.run_each(each | results for each in feeds))
+
+
+def _ratios(probes: Probes, runs: Iterable[Outputs | RunError]) -> dict[str, Response]:
+    """Return each tensor's response, from the runs of the user's feed and of the four derived feeds."""
+    usual_ranges, *derived_ranges = (_finite_ranges(probes, outputs) for outputs in runs)
+    responses = {}
+    for name, usual in usual_ranges.items():
+        if usual.mean:
+            larger, smaller, alike, flat = (ranges.get(name, usual) for ranges in derived_ranges)
+            to_alike = min(alike.mean, flat.mean) / usual.mean
+            responses[name] = Response(larger.peak / usual.peak, smaller.mean / usual.mean, to_alike)
+    return responses
+
+
+def _finite_ranges(probes: Probes, outputs: Outputs | RunError) -> dict[str, Range]:
+    """Return the ranges of one run. A model need not accept a derived feed, so a failed run has none."""
     extremes = _Extremes(probes)
     if not isinstance(outputs, RunError):
-        extremes.add(outputs, 0)
-    return {name: seen for name, seen in extremes.ranges().items() if not seen.nan and math.isfinite(seen.peak)}
-
-
-def _response(usual: Range, larger: Range | None, *others: Range | None) -> Response | None:
-    if not usual.mean or not math.isfinite(usual.peak):
-        return None
-    smaller, alike, flat = ((seen or usual).mean / usual.mean for seen in others)
-    return Response((larger or usual).peak / usual.peak, smaller, min(alike, flat))
+        extremes.add(outputs, FeedId())
+    return {name: seen for name, seen in extremes.ranges().items() if not seen.nan and 0 <= seen.peak < math.inf}
 
 
 class _Extremes:
@@ -125,24 +160,28 @@ class _Extremes:
         self._peak = np.full(count, -1.0)
         self._mean = np.full(count, np.inf)
         self._nan = np.zeros(count, bool)
-        self._peak_feed = np.zeros(count, int)
-        self._smallest_feed = np.zeros(count, int)
+        self._peak_feed = np.zeros((count, 2), np.uint64)  # a FeedId in each row
+        self._smallest_feed = np.zeros((count, 2), np.uint64)
+        self.latest_mean_log_peak = 0.0
 
-    def add(self, outputs: Outputs, index: int) -> None:
+    def add(self, outputs: Outputs, feed: FeedId) -> None:
         if self._probes.readings.tensors:
             vectors = [outputs[name].astype(np.float64) for name in self._probes.readings.vectors]
-            self._add_readings(index, *vectors)
+            self._add_readings(feed, *vectors)
         if self._probes.shapes is not None:
             self._add_shapes(outputs[self._probes.shapes])
 
     def ranges(self) -> dict[str, Range]:
         means = np.where(np.isfinite(self._mean), self._mean, 0.0)
         vectors = (self._min, self._max, means, self._nan, self._peak_feed, self._smallest_feed)
-        rows = zip(*(vector.tolist() for vector in vectors), strict=True)
-        ranges = {name: Range(*row) for name, row in zip(self._probes.readings.tensors, rows, strict=True)}
-        return {name: seen for name, seen in ranges.items() if seen.min <= seen.max}
+        rows = zip(self._probes.readings.tensors, *(vector.tolist() for vector in vectors), strict=True)
+        return {
+            name: Range(least, most, mean, nan, FeedId(*peak_feed), FeedId(*smallest_feed))
+            for name, least, most, mean, nan, peak_feed, smallest_feed in rows
+            if least <= most
+        }
 
-    def _add_readings(self, index: int, least: Array, most: Array, magnitude_sum: Array, count: Array) -> None:
+    def _add_readings(self, feed: FeedId, least: Array, most: Array, magnitude_sum: Array, count: Array) -> None:
         has_values = count > 0
         is_ordered = least <= most  # with a NaN among its terms, a reduction may give anything
         self._nan |= has_values & (np.isnan(magnitude_sum) | ~is_ordered)
@@ -150,16 +189,22 @@ class _Extremes:
         most = np.where(is_ordered, most, 0.0)
         np.minimum(self._min, least, out=self._min, where=has_values)
         np.maximum(self._max, most, out=self._max, where=has_values)
+        row = np.array(feed, np.uint64)
 
         peak = np.maximum(np.abs(least), np.abs(most))
-        is_larger = has_values & (peak > self._peak)
+        wins_tie = (peak == self._peak) & (row[0] < self._peak_feed[:, 0])
+        is_larger = has_values & ((peak > self._peak) | wins_tie)
         self._peak[is_larger] = peak[is_larger]
-        self._peak_feed[is_larger] = index
+        self._peak_feed[is_larger] = row
+        # A tensor that is all zeros or infinite counts as tiny, so that a blank or broken feed is never the largest.
+        usable_peak = np.where(np.isfinite(peak), peak, 0.0).clip(_TINY_PEAK)
+        self.latest_mean_log_peak = float(np.log2(usable_peak).mean())
 
         mean = magnitude_sum / np.maximum(count, 1)
-        is_smaller = has_values & (mean > 0) & (mean < self._mean)
+        wins_tie = (mean == self._mean) & (row[0] < self._smallest_feed[:, 0])
+        is_smaller = has_values & (mean > 0) & ((mean < self._mean) | wins_tie)
         self._mean[is_smaller] = mean[is_smaller]
-        self._smallest_feed[is_smaller] = index
+        self._smallest_feed[is_smaller] = row
 
     def _add_shapes(self, listed: Array) -> None:
         if listed.tobytes() == self._last_shapes:

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import hashlib
-from typing import Any
+from collections.abc import Iterable
 
 from onnx import AttributeProto
 
-from autocast.base.arrays import Feed
+from autocast.data.feeds import Feeds
 from autocast.ir import protos
 from autocast.ir.graph import Graph
-from autocast.ir.weights import Array, as_bytes, is_on_disk
+from autocast.ir.weights import as_bytes, is_on_disk
 
 _DIGITS = 16
 _DATA_MODULUS = 16**_DIGITS
-NO_DATA = "0" * _DIGITS
 
 
 def model_fingerprint(graph: Graph) -> str:
@@ -26,7 +25,7 @@ def model_fingerprint(graph: Graph) -> str:
                 digest.update(raw)
         else:
             for values in graph.weights.chunks(tensor):
-                _add_values(digest, values)
+                digest.update(as_bytes(values))
     return digest.hexdigest()[:_DIGITS]
 
 
@@ -42,28 +41,14 @@ def attributes_fingerprint(graph: Graph) -> str:
     return digest.hexdigest()[:_DIGITS]
 
 
-class DataFingerprint:
-    """Identifies a set of feeds. It is the sum of theirs, so it ignores their order, and those of shards add up."""
-
-    def __init__(self) -> None:
-        self.text = NO_DATA
-
-    def add(self, feed: Feed) -> None:
-        self.text = add_data_fingerprints(self.text, feed_fingerprint(feed))
-
-
-def feed_fingerprint(feed: Feed) -> str:
-    digest = hashlib.sha256()
-    for name, value in sorted(feed.items()):
-        for array in value if isinstance(value, list) else [value]:
-            digest.update(repr((name, array.shape)).encode())
-            _add_values(digest, array)
-    return digest.hexdigest()[:_DIGITS]
+def data_fingerprint(feeds: Feeds, indices: Iterable[int]) -> str:
+    """Identify a set of feeds by the sum of their hashes, which ignores their order and adds up over shards."""
+    return _as_text(sum(map(feeds.fingerprint, indices)))
 
 
 def add_data_fingerprints(first: str, second: str) -> str:
-    return f"{(int(first, 16) + int(second, 16)) % _DATA_MODULUS:0{_DIGITS}x}"
+    return _as_text(int(first, 16) + int(second, 16))
 
 
-def _add_values(digest: Any, values: Array) -> None:
-    digest.update(repr(values.tolist()).encode() if values.dtype.hasobject else as_bytes(values))
+def _as_text(total: int) -> str:
+    return f"{total % _DATA_MODULUS:0{_DIGITS}x}"

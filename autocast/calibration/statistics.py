@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
-from autocast.analysis.numerics.ranges import Range, Response
+from autocast.analysis.numerics.ranges import FeedId, Range, Response
 from autocast.base import stored
 from autocast.base.arrays import Shape
 from autocast.base.errors import UsageError
@@ -27,6 +28,17 @@ def larger(first: Shape, second: Shape) -> Shape:
     return max(first, second, key=lambda shape: (math.prod(shape), shape))
 
 
+class FeedSize(NamedTuple):
+    """How large one feed's activations are. The largest feed is the one that other feeds are derived from."""
+
+    mean_log_peak: float  # the mean over all probed tensors of log2 of their peaks
+    fingerprint: int = 0
+
+
+NO_FEED = FeedSize(-math.inf)
+_UNKNOWN_FEED = FeedSize(-sys.float_info.max)  # older files hold responses, but do not say from which feed
+
+
 @dataclass(frozen=True)
 class Statistics:
     """Ranges of a model's tensors. Only ``save``, ``load``, ``merge`` and ``to_dict`` are public."""
@@ -41,6 +53,7 @@ class Statistics:
     attributes: str | None = None  # a fingerprint of the nodes' attributes; format version 1 has none
     data: str | None = None  # and one of the feeds
     shards: tuple[tuple[int, int], ...] = ()  # I and N of the shards that do not yet add up to a whole run
+    derived_from: FeedSize = NO_FEED  # the feed on which the ranges' responses were measured
     origin: str = field(default="the statistics", compare=False)
 
     def merge(self, *others: Statistics | Iterable[Statistics]) -> Statistics:
@@ -67,6 +80,7 @@ class Statistics:
                 "samples": self.samples,
                 "random": self.random,
                 "shards": [f"{first}/{step}" for first, step in self.shards],
+                "derived_from": self.derived_from._asdict(),
                 "ranges": {name: _stored_range(seen) for name, seen in sorted(self.ranges.items())},
                 "shapes": dict(sorted(self.shapes.items())),
                 **self.inputs.to_dict(),
@@ -91,6 +105,7 @@ class Statistics:
             shapes=read_shapes(root["shapes"]),
             inputs=InputStatistics.from_stored(root),
             shards=tuple(map(_read_shard, root["shards"].elements())),
+            derived_from=_read_derived_from(root),
             origin=str(path),
         )
         if root["version"].value == 1:
@@ -116,20 +131,32 @@ def _stored_range(seen: Range) -> dict[str, Any]:
         "max": seen.max,
         "mean": seen.mean,
         "nan": seen.nan,
-        "loudest_feed": seen.peak_feed,
-        "quietest_feed": seen.smallest_feed,
+        "loudest_feed": seen.peak_feed.number,
+        "quietest_feed": seen.smallest_feed.number,
+        "fingerprints": [seen.peak_feed.fingerprint, seen.smallest_feed.fingerprint],
         **({"response": seen.response._asdict()} if seen.response else {}),
     }
 
 
+def _read_derived_from(root: stored.Entry) -> FeedSize:
+    if "derived_from" in root.value:
+        entry = root["derived_from"]
+        return FeedSize(entry["mean_log_peak"].number(), entry["fingerprint"].of(int))
+    has_responses = any("response" in entry.of(dict) for _, entry in root["ranges"].items())
+    return _UNKNOWN_FEED if has_responses else NO_FEED
+
+
 def _read_range(entry: stored.Entry) -> Range:
+    fingerprints = entry["fingerprints"].integers() if "fingerprints" in entry.of(dict) else (0, 0)
+    if len(fingerprints) != 2:
+        entry["fingerprints"].refuse("must hold two numbers.")
     seen = Range(
         min=entry["min"].number(),
         max=entry["max"].number(),
         mean=entry["mean"].number(),
         nan=entry["nan"].of(bool),
-        peak_feed=entry["loudest_feed"].of(int),
-        smallest_feed=entry["quietest_feed"].of(int),
+        peak_feed=FeedId(fingerprints[0], entry["loudest_feed"].of(int)),
+        smallest_feed=FeedId(fingerprints[1], entry["quietest_feed"].of(int)),
     )
     if "response" in entry.of(dict):
         seen = replace(seen, response=Response(*(entry["response"][name].number() for name in Response._fields)))
@@ -161,16 +188,20 @@ def incomplete_shards(shards: Iterable[tuple[int, int]]) -> tuple[tuple[int, int
 def _merge_two(first: Statistics, second: Statistics) -> Statistics:
     if not first.is_of(second.model, second.attributes):
         raise UsageError(f"{first.origin} and {second.origin} are of different models, so they cannot be merged.")
+    # A single run would have derived its feeds from the larger of the two, so only those responses are kept.
+    smaller_part, larger_part = sorted((first, second), key=lambda part: part.derived_from)
+    without_responses = {name: replace(seen, response=None) for name, seen in smaller_part.ranges.items()}
     return Statistics(
         model=first.model,
         feeds=first.feeds + second.feeds,
         samples=first.samples + second.samples,
         random=first.random or second.random,
-        ranges=merge_tables(first.ranges, second.ranges, Range.union),
+        ranges=merge_tables(larger_part.ranges, without_responses, Range.union),
         shapes=merge_tables(first.shapes, second.shapes, larger),
         inputs=first.inputs.merged(second.inputs),
         attributes=first.attributes or second.attributes,
         data=add_data_fingerprints(first.data, second.data) if first.data and second.data else None,
         shards=incomplete_shards(first.shards + second.shards),
+        derived_from=larger_part.derived_from,
         origin=first.origin,
     )

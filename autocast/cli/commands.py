@@ -10,7 +10,7 @@ from typing import Any
 
 from autocast import api
 from autocast.base import stored, syntax
-from autocast.base.errors import EXIT_FAULT, EXIT_TOLERANCE, OutputError, UsageError, brief, counted
+from autocast.base.errors import EXIT_FAULT, EXIT_TOLERANCE, OutputError, UsageError, brief, counted, printable
 from autocast.base.files import check_outputs, default_output
 from autocast.flows.result import Result
 from autocast.options import Options
@@ -37,7 +37,16 @@ def convert_and_summarise(onnx_path: str, output_path: str | None, **arguments: 
 def compare(**arguments: Any) -> int:
     report = api.compare(**arguments)
     _say(report)
+    if arguments["calibration_data"] is None and not Options.among(arguments).has_own_criteria:
+        return 0 if _holds_on_random_inputs(report.to_dict()) else EXIT_TOLERANCE
     return 0 if report.passed else EXIT_TOLERANCE
+
+
+def _holds_on_random_inputs(record: dict[str, Any]) -> bool:
+    """Whether every model ran and none failed. Without data that is all that a comparison can show."""
+    if record["kind"] == "folder":
+        return all(_holds_on_random_inputs(part["report"]) for part in record["parts"])
+    return record["passed"] is not False and record["verification"] is not None
 
 
 def compare_application(
@@ -99,7 +108,7 @@ def _json_reports(given: list[str] | None, subject: str, hint: str = "") -> list
 
 def _say(summary: object) -> None:
     try:
-        print(summary, flush=True)  # it does nothing if stdout is closed
+        print("\n".join(map(printable, str(summary).split("\n"))), flush=True)  # this does nothing if stdout is closed
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would try again as it exits
         if isinstance(error, BrokenPipeError):

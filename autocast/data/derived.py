@@ -22,11 +22,13 @@ class DerivedFeeds(NamedTuple):
     flat: Feed  # each value is near the first of its row
 
 
-def derived_feeds(feed: Feed, fixed: Container[str]) -> DerivedFeeds | None:
-    """``None`` if the feed has no signal to vary. Masks of zeros and ones stay as they are."""
-    signals = {name: array for name, array in feed.items() if name not in fixed and _is_a_signal(array)}
-    if not signals:
-        return None
+def signals_in(feed: Feed, inputs: Container[str]) -> dict[str, Array]:
+    """Return those of these inputs that hold a float signal. Masks of zeros and ones are not signals."""
+    return {name: array for name, array in feed.items() if name in inputs and _is_a_signal(array)}
+
+
+def derived_feeds(feed: Feed, signals: dict[str, Array]) -> DerivedFeeds:
+    """Return four copies of the feed, each with its ``signals`` varied in one way."""
     first_rows = {array.shape: array[(0,) * (array.ndim - 1)] for array in reversed(signals.values())}
     with np.errstate(all="ignore"):
         return DerivedFeeds(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import hashlib
 import itertools
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -19,7 +20,7 @@ from autocast.data.inputs import Input, Misfit, coerce, inputs_of, show
 from autocast.data.layout import Layout, Mode, Reading, Splitter
 from autocast.data.runs import Runs
 from autocast.ir.graph import Graph
-from autocast.ir.weights import Array
+from autocast.ir.weights import Array, as_bytes
 
 # More rows than this are a data set, and no batch. A lone source is usually one.
 _LARGEST_BATCH, _LARGEST_LONE_BATCH = 1024, 32
@@ -84,6 +85,7 @@ class Feeds:
         self._starts = [0, *itertools.accumulate(part.layout.feeds for part in self._parts)]
         self._open: _Part | None = None  # the one part that may have files open
         self._lock = threading.Lock()
+        self._fingerprints = np.zeros(len(self), np.uint64)  # 0 until the feed has been hashed
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -95,6 +97,16 @@ class Feeds:
                 self.close()
                 self._open = part
             return {name: self._read(part, name, feed) for name in part.columns}
+
+    def fingerprint(self, index: int) -> int:
+        """Return a 64-bit hash of one feed's content.
+
+        Any choice among feeds breaks its ties by this hash and never by position. The order in which the user
+        saved the samples therefore cannot change a plan.
+        """
+        if not self._fingerprints[index]:
+            self._fingerprints[index] = _hash_of(self[index])
+        return int(self._fingerprints[index])
 
     def samples_in(self, index: int) -> int:
         """How many samples a feed holds, not counting padding."""
@@ -135,7 +147,9 @@ class Feeds:
         """Read every feed once, so that a bad sample is refused before anything slow starts."""
         with progress("Checking the data", len(indices), "feed") as step:
             for index in indices:
-                visit(self[index])
+                feed = self[index]
+                self._fingerprints[index] = _hash_of(feed)
+                visit(feed)
                 step()
         self.close()
 
@@ -180,6 +194,16 @@ class Feeds:
         except READ_ERRORS as error:
             message = f"{part.label}: '{name}' is truncated or damaged ({brief(error)}). Save or copy it again."
             raise CalibrationDataError(message) from error
+
+
+def _hash_of(feed: Feed) -> int:
+    """Hash a feed. Stored statistics hold the sum of these hashes, so the recipe must not change."""
+    digest = hashlib.sha256()
+    for name, value in sorted(feed.items()):
+        for array in value if isinstance(value, list) else [value]:
+            digest.update(repr((name, array.shape)).encode())
+            digest.update(as_bytes(array))
+    return int.from_bytes(digest.digest()[:8], "big")
 
 
 def no_samples_error(label: str) -> CalibrationDataError:

@@ -26,6 +26,10 @@ from autocast.ir.weights import Array
 from autocast.options import Options
 
 FEEDS = 8
+_PIXEL_FEEDS = 4  # these come on top, because many vision models take raw pixels and normalize them themselves
+_PIXELS = (0, 255)
+_IMAGE_CHANNELS = (1, 3, 4)
+_LEAST_IMAGE_SIDE = 8
 _LARGEST_DRAW = 1 << 62
 
 Bounds = tuple[float, float]
@@ -56,8 +60,8 @@ class _Generator:
         self._default_bounds = ranges.pop("", None)
         self._bounds = _by_input(ranges, inputs, "--val_range")
         warn(
-            "There is no calibration data, so the ranges and the verdict rest on random inputs, and real ones "
-            "may overflow. Give --calibration_data."
+            "There is no calibration data, so the ranges were measured on random inputs, and real inputs may overflow. "
+            "Give --calibration_data."
         )
         # As in Polygraphy, the "shape" that is given for a shape tensor is its values.
         self._fixed_values: dict[str, Shape] = {}
@@ -68,7 +72,8 @@ class _Generator:
 
     def sources(self, seed: int) -> Iterator[Source]:
         spool = Spool()
-        for number in range(FEEDS):
+        has_images = any(map(self._may_hold_pixels, self._inputs))
+        for number in range(FEEDS + _PIXEL_FEEDS if has_images else FEEDS):
             columns: dict[str | int, Column | list[Column]] = {}
             for position, spec in enumerate(self._inputs):
                 # DataLoader counts up from its seed, so neighbouring seeds would share their data.
@@ -81,6 +86,17 @@ class _Generator:
                 else:
                     columns[spec.name] = spooled(values[None], spool)  # the extra axis marks one whole feed
             yield Source(f"random feed {number}", columns)
+
+    def _may_hold_pixels(self, spec: Input) -> bool:
+        """Whether a float input has no given range and the shape of images, with its channels first or last."""
+        shape = self._shapes[spec.name]
+        has_range = spec.name in self._bounds or self._default_bounds is not None
+        if has_range or spec.dtype.kind != "f" or len(shape) < 3:
+            return False
+        layouts = [(shape[-3], shape[-2:]), (shape[-1], shape[-3:-1])]
+        if len(shape) == 5:  # a video, with its channels before its frames
+            layouts.append((shape[1], shape[-2:]))
+        return any(channels in _IMAGE_CHANNELS and min(sides) >= _LEAST_IMAGE_SIDE for channels, sides in layouts)
 
     def _is_shape_tensor(self, spec: Input, given: Shape) -> bool:
         fits_as_values = spec.dtype.kind in "iu" and spec.shape == (len(given),)
@@ -104,6 +120,8 @@ class _Generator:
             return _draw(spec, shape, (0, 1), seed)
         if spec.dtype.kind in "iu":
             return self._integers(spec, shape, seed)
+        if feed_number >= FEEDS and self._may_hold_pixels(spec):
+            return _draw(spec, shape, _PIXELS, seed)
         is_setting = math.prod(shape) == 1  # such as a speed or a temperature
         usual = (0.5, 1.5) if is_setting else (-1, 1)
         return _draw(spec, shape, self._default_bounds or usual, seed)

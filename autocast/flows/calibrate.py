@@ -8,7 +8,7 @@ from typing import Any
 
 from autocast.base.errors import UsageError
 from autocast.calibration.calibrate import calibrate
-from autocast.calibration.identity import DataFingerprint, attributes_fingerprint, model_fingerprint
+from autocast.calibration.identity import attributes_fingerprint, data_fingerprint, model_fingerprint
 from autocast.calibration.statistics import Statistics
 from autocast.data.readers.objects import named_paths
 from autocast.flows.feeding import open_feeds
@@ -26,10 +26,12 @@ def calibrate_here(graph: Graph, data: Any, options: Options, first: int, step: 
     backend = select(options.reference_providers, options.trt_plugins)
     feeds = open_feeds(graph, data, options, backend)
     original = measurable(graph, feeds, backend, options.seed)
-    fingerprint = DataFingerprint()
-    statistics = calibrate(original, range(first, len(feeds), step), fingerprint=fingerprint)
+    indices = range(first, len(feeds), step)
     return replace(
-        statistics, model=model_fingerprint(graph), attributes=attributes_fingerprint(graph), data=fingerprint.text
+        calibrate(original, indices),
+        model=model_fingerprint(graph),
+        attributes=attributes_fingerprint(graph),
+        data=data_fingerprint(feeds, indices),
     )
 
 

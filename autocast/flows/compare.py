@@ -41,7 +41,7 @@ def compare_models(request: Request, converted: Graph) -> Report:
     conclusion = conclude(verifier, converted, verdict, options)
     if not verdict.passed and not verdict.run_failure:
         conclusion = replace(conclusion, divergence=first_divergence(verifier, converted, verdict))
-    return assemble.comparison(subject, verification.verified(conclusion), converted)
+    return assemble.comparison(subject, verification.verified(conclusion, options), converted)
 
 
 def main_format(converted: Graph, name: str) -> Format:

@@ -23,6 +23,7 @@ from autocast.runtime.providers import plugin_paths
 from autocast.search.checked import CheckedPlan
 from autocast.transforms.interface import with_interface_of
 from autocast.transforms.prepare.widen import without_the_other_format
+from autocast.transforms.rename import with_changed_tensors_renamed
 from autocast.verify.conclusion import conclude
 from autocast.verify.gates.build import BuildCheck
 from autocast.verify.judge.criteria import Criteria
@@ -51,17 +52,19 @@ def convert_model(request: Request) -> Conversion:
     converted = outcome.applied.converted
     if widened is not source and options.keep_io_types:
         converted = with_interface_of(converted, source)
-    check(converted.proto, source.proto)
+    result, renamed = with_changed_tensors_renamed(converted, source, outcome.applied.rescaled.origins)
+    check(result.proto, source.proto)
     if measured.verifier is None or outcome.verdict is None:
         verdict = verification.unverified(measured.why_unverified, criteria.tolerance)
     else:
         conclusion = conclude(measured.verifier, converted, outcome.verdict, options)
-        verdict = verification.verified(conclusion, outcome.reachable_tolerance)
+        verdict = verification.verified(conclusion, options, outcome.reachable_tolerance)
     source.weights.free_scratch()
     refusal = _refusal(request, outcome, converted, verdict)
     subject = assemble.Subject(source, request.source_name, request.output_name, options, measured.statistics)
     sections = verdict | engine.build_section(outcome.build)
-    if verdict["passed"] is not False and refusal is None:
+    sections["renamed"] = renamed
+    if refusal is None:
         sections |= engine.command_section(request.output_name, converted, outcome.plan, shapes, outcome.build)
     report = assemble.conversion(
         subject, sections, outcome.plan, outcome.applied, outcome.facts, outcome.choices, outcome.model_of
@@ -70,7 +73,7 @@ def convert_model(request: Request) -> Conversion:
         refusal = refusals.too_slow(report, options.min_speedup)
     if refusal is not None:
         raise refusals.with_report(refusal, report)
-    return Conversion(converted, outcome.plan, report)
+    return Conversion(result, outcome.plan, report)
 
 
 def _refusal(request: Request, outcome: CheckedPlan, converted: Graph, verdict: Section) -> Exception | None:
@@ -82,7 +85,9 @@ def _refusal(request: Request, outcome: CheckedPlan, converted: Graph, verdict: 
         if request.plan is not None and outcome.verdict is None:
             refusals.refuse_overflowing_weights(outcome.plan, outcome.facts)
         if verdict["passed"] is False:
-            refusals.refuse_or_warn(request, verdict)
+            refusals.refuse_failure(request, verdict)
+        if verdict["passed"] is None:
+            refusals.refuse_unchecked_criteria(request, verdict)
     except ToleranceError as refusal:
         return refusal
     return None

@@ -14,7 +14,7 @@ from autocast.base.log import warn
 from autocast.base.reasons import Reason
 from autocast.calibration.calibrate import calibrate
 from autocast.calibration.coverage import unexercised
-from autocast.calibration.identity import DataFingerprint, attributes_fingerprint, model_fingerprint
+from autocast.calibration.identity import attributes_fingerprint, data_fingerprint, model_fingerprint
 from autocast.calibration.statistics import Statistics
 from autocast.data.feeds import Feeds
 from autocast.flows.feeding import open_feeds
@@ -128,13 +128,12 @@ def run_original(request: Request, criteria: Criteria) -> Measurements:
 
 
 def _check_statistics_cover(feeds: Feeds, statistics: Statistics) -> None:
-    fingerprint = DataFingerprint()
-    feeds.check(range(len(feeds)), fingerprint.add)
+    feeds.check(range(len(feeds)))
     if statistics.shards:
         return  # they have their own warning
     if statistics.feeds < len(feeds):
         warn(f"The statistics cover {statistics.feeds} feeds, but the data has {len(feeds)}.")
-    elif statistics.data not in (None, fingerprint.text):
+    elif statistics.data not in (None, data_fingerprint(feeds, range(len(feeds)))):
         warn(
             f"The ranges in {statistics.origin} were measured on other data than this, so only the feeds that are "
             "verified are known to fit them. Drop --statistics to measure this data."

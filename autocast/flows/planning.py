@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,6 +11,7 @@ from autocast.analysis.cost.speed import estimate
 from autocast.analysis.cost.work import Work
 from autocast.base.errors import ModelError, RunError, UsageError, listing
 from autocast.base.log import logger, warn
+from autocast.base.precision import FP16
 from autocast.calibration.profile import wanted_shapes
 from autocast.calibration.statistics import Statistics
 from autocast.flows.measure import Measurements, Request
@@ -27,7 +30,9 @@ from autocast.transforms.apply import apply
 from autocast.transforms.prepare import opset
 from autocast.transforms.prepare.fusion import fused_by
 from autocast.transforms.prepare.steps import Prepared, prepare, prepare_as_planned
+from autocast.transforms.spell_out import spell_out
 from autocast.verify.gates.build import BuildCheck
+from autocast.verify.gates.masks import error_on_other_masks
 from autocast.verify.last_checks import with_last_checks
 from autocast.verify.verifier import Verifier
 
@@ -49,7 +54,8 @@ class Planning:
             may_add_tensors = request.runs_the_original or request.statistics is None
             self._prepared = prepare(graph, options, self._apart, may_add_tensors)
         else:
-            self._prepared = _prepare_replay(graph, replace(request.plan, options=options))
+            with _blaming_the_fuser(request.plan):
+                self._prepared = prepare_as_planned(graph, replace(request.plan, options=options))
         overrides.warn_of_unmatched([request.source, self._prepared.graph], options)
 
     def run(self, measured: Measurements, build_check: BuildCheck | None) -> CheckedPlan:
@@ -57,6 +63,9 @@ class Planning:
         statistics = measured.statistics_of(prepared.graph) if prepared.has_new_tensors else measured.statistics
         if request.plan is not None:
             plan = replace(request.plan, options=request.options)
+            if plan.fuser is not None and measured.verifier is not None:
+                with _blaming_the_fuser(plan):
+                    _require_masks_to_work(measured.verifier, spell_out(prepared.graph))
             return _replay(plan, prepared.graph, statistics, measured.verifier, build_check)
 
         planner = self._planner(prepared, None, statistics)
@@ -132,14 +141,21 @@ class Planning:
             raise ModelError(f"its model does not run: {verdict.run_failure}")
         if verdict.worst.severity > _MOST_ERROR_OF_A_FUSER:
             raise ModelError(f"its model is off by {verdict.error:.2g} even in FP32")
+        _require_masks_to_work(verifier, graph)
         prepared = prepare(graph, options, self._apart, may_add_tensors=True)
-        facts = Facts.gather(prepared.graph, options, measured.statistics_of(prepared.graph, verifier.indices[:1]))
+        facts = Facts.gather(prepared.graph, options, measured.statistics_of(prepared.graph, verifier.sample(1)))
         return _Fused(prepared, seconds_on_each_runtime(facts, prepared.graph))
 
 
 class _Fused(NamedTuple):
     prepared: Prepared
     seconds: list[float]  # estimated, in FP32
+
+
+def _require_masks_to_work(verifier: Verifier, fused: Graph) -> None:
+    error = error_on_other_masks(verifier, fused)
+    if error > _MOST_ERROR_OF_A_FUSER * FP16.default_tolerance:
+        raise ModelError(f"its model is off by {error:.2g} when the attention mask pads on the left or has gaps")
 
 
 def _contrib_nodes(graph: Graph) -> int:
@@ -165,9 +181,10 @@ def _check_options(graph: Graph, request: Request) -> None:
         type_constraints(graph, options, target)
 
 
-def _prepare_replay(graph: Graph, plan: Plan) -> Prepared:
+@contextmanager
+def _blaming_the_fuser(plan: Plan) -> Iterator[None]:
     try:
-        return prepare_as_planned(graph, plan)
+        yield
     except ModelError as error:
         if plan.fuser is None:
             raise

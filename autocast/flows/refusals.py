@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NoReturn
 from weakref import WeakKeyDictionary
 
 from autocast.base.errors import ModelError, SpeedupError, ToleranceError, listing
@@ -44,40 +45,53 @@ def reporting_refusals(paths: Sequence[Path]) -> Iterator[None]:
 
 
 def too_slow(report: Report, least: float) -> SpeedupError | None:
+    """Return the error for a result that is not shown to gain what ``--min_speedup`` asks."""
     record = report.to_dict()
-    slowest = min(record["speed"], key=lambda entry: entry["estimated_speedup"], default=None)
-    if slowest is None or slowest["estimated_speedup"] >= least:
+    if not record["speed"]:
+        return SpeedupError(
+            f"{record['original']}: --min_speedup cannot be checked, because the target lacks some of the model's "
+            "operators and so has no estimate. Name another --target, or drop the flag."
+        )
+    slowest = min(record["speed"], key=lambda entry: entry["estimated_speedup"])
+    if slowest["estimated_speedup"] >= least:
         return None
     gain = math.floor(slowest["estimated_speedup"] * 100) / 100
     return SpeedupError(
         f"{record['original']}: the estimated speed-up on {slowest['runtime']} is {gain:.2f}, below --min_speedup "
-        f"{least:g}.{advice(record['reasons'])}"
+        f"{least:g}.{advice(record.get('reasons', []))}"
     )
 
 
-def refuse_or_warn(request: Request, verdict: Section) -> None:
-    """A negative verdict is an error, unless the user forced some nodes and left the criteria at their defaults."""
+def refuse_unchecked_criteria(request: Request, verdict: Section) -> None:
+    """Refuse a result whose accuracy the user asked for but nothing could check."""
+    if request.options.has_own_criteria and request.options.verify_samples != 0:
+        raise ToleranceError(
+            f"{request.source_name}: the tolerance could not be checked: {verdict['not_verified']}. "
+            "Give --verify_samples 0 to write the result unverified."
+        )
+
+
+def refuse_failure(request: Request, verdict: Section) -> NoReturn:
+    """Refuse a result that failed its verdict, and say which of the user's choices led to it."""
     options = request.options
     why = failure({**verdict, "options": options.to_dict()})
+    insist = "or give --verify_samples 0 to write the result unverified"
     if verdict["verification"]["run_failure"]:
         raise ModelError(f"{request.source_name}: {why}. This is no matter of accuracy, so no tolerance would help.")
     if request.plan is not None:
-        raise ToleranceError(f"With {request.plan.origin}, {why}. Or convert without the plan.")
-    if not options.forces_nodes_low and options.metric is not None:
+        raise ToleranceError(f"With {request.plan.origin}, {why}. Convert without the plan, {insist}.")
+    if options.force_io_types:
+        raise ToleranceError(f"With --force_io_types, {why}. Or drop that flag.")
+    if options.forces_nodes_low:
+        raise ToleranceError(f"With the nodes that are forced to 16 bits, {why}. Include fewer nodes, {insist}.")
+    if options.metric is not None:
         raise ToleranceError(
             f"Even in FP32, {why}. A metric must be an error: 0 for equal outputs, and larger for worse ones."
         )
-    if not options.forces_nodes_low:
-        raise ToleranceError(
-            f"Even in FP32, {why}. The cause is not precision, but a change of opset, "
-            "the device, or a model that does not repeat itself."
-        )
-    if options.force_io_types:
-        raise ToleranceError(f"With --force_io_types, {why}. Or drop that flag.")
-    message = f"With the nodes that are forced to 16 bits, {why}. Or include fewer nodes."
-    if options.has_own_criteria:
-        raise ToleranceError(message)
-    warn(message)
+    raise ToleranceError(
+        f"Even in FP32, {why}. The cause is not precision, but a change of opset, "
+        "the device, or a model that does not repeat itself."
+    )
 
 
 def check_forced_interface(overridden: Mapping[Node, Reason], is_verified: bool) -> None:

@@ -141,6 +141,8 @@ def _clear_values(tensor: TensorProto) -> None:
 
 
 def as_bytes(values: Array) -> memoryview:
+    if values.dtype.hasobject:  # strings, whose memory holds only pointers
+        return memoryview(repr(values.tolist()).encode())
     return np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
 
 
@@ -222,6 +224,14 @@ class Weights:
         for step in steps:
             if isinstance(step, Retype):
                 tensor.data_type = step.onnx_type
+
+    def is_only_retyped(self, original: TensorProto, derived: TensorProto) -> bool:
+        """Whether two tensors on disk read the same bytes, and differ by rounding alone. This reads no values."""
+        if not is_on_disk(original) or not is_on_disk(derived):
+            return False
+        first, second = self._lazy(original), self._lazy(derived)
+        steps = first.steps + second.steps
+        return first.source == second.source and all(isinstance(step, Retype | KeepPositive) for step in steps)
 
     def length(self, tensor: TensorProto) -> int:
         """The tensor's size in bytes."""

@@ -119,6 +119,7 @@ def _report(subject: Subject, kind: str, estimates: list[Section], verdict: Sect
             "speed": estimates,
             **verdict,
             **{key: verdict.get(key) for key in ("build", "trtexec", "trtexec_note")},
+            "renamed": verdict.get("renamed", {}),
             "warnings": warnings_so_far(),
             "format_limits": limits,
             "options": subject.options.to_dict(),

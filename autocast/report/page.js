@@ -44,7 +44,7 @@ function fillTable(id, titles, rows) {
 }
 
 function explanation() {
-  if (!verification) return `${report.not_verified[0].toUpperCase()}${report.not_verified.slice(1)}.`;
+  if (report.passed === null) return `${report.not_verified[0].toUpperCase()}${report.not_verified.slice(1)}.`;
   const where = verification.method === "emulation"
     ? `by ${LOW} emulation, which assumes FP32 accumulation inside each node`
     : `on ${verification.method}`;
@@ -68,8 +68,8 @@ function explanation() {
 function showVerdict() {
   document.title = `autocast: ${report.converted}`;
   byId("subject").textContent = `${report.original} → ${report.converted}`;
-  byId("verdict").className = !verification ? "" : report.passed ? "passed" : "failed";
-  byId("headline").textContent = !verification
+  byId("verdict").className = report.passed === null ? "" : report.passed ? "passed" : "failed";
+  byId("headline").textContent = report.passed === null
     ? "Not verified"
     : `${report.passed ? "Passed" : "Failed"}: error ${figure(report.error, 2)}, tolerance ${figure(report.tolerance)}`;
   byId("explanation").textContent = explanation();
@@ -275,5 +275,5 @@ showControls();
 showNodes();
 byId("next").hidden = !report.trtexec;
 byId("trtexec").textContent = report.trtexec;
-const { options, versions, rescaling, calibration } = report;
-byId("details").textContent = JSON.stringify({ options, versions, rescaling, calibration }, null, 2);
+const { options, versions, rescaling, renamed, calibration } = report;
+byId("details").textContent = JSON.stringify({ options, versions, rescaling, renamed, calibration }, null, 2);

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from autocast.base.errors import counted, listing
+from autocast.base.errors import counted, listing, printable
 from autocast.base.reasons import Reason
 from autocast.report.failure import Record, failure
 from autocast.verify.judge.wording import describe
@@ -25,7 +24,7 @@ class _Row(NamedTuple):
 
 def summary(record: Record) -> str:
     lines = {"folder": _folder_lines, "application": _application_lines}.get(record["kind"], _model_lines)(record)
-    return "\n".join(re.sub(r"[\x00-\x1f\x7f]", "?", line) for line in lines)  # names come from the model
+    return "\n".join(map(printable, lines))
 
 
 def _application_lines(record: Record) -> list[str]:
@@ -121,7 +120,7 @@ def _speed(record: Record) -> Iterator[_Row]:
 
 def _verdict(record: Record) -> Iterator[_Row]:
     checked = record["verification"]
-    if checked is None:
+    if record["passed"] is None:
         yield _Row("Verdict", f"NOT VERIFIED: {record['not_verified']}")
         return
     if record["passed"]:
@@ -246,7 +245,10 @@ def _totals(record: Record) -> Iterator[_Row]:
     scaled = record["rescaling"]
     if scaled and scaled["tensors"]:
         changes = f"{counted(len(scaled['tensors']), 'tensor')}, changing {counted(len(scaled['weights']), 'weight')}"
-        yield _Row("Rescaled", f"{changes} by powers of two. To refit or swap weights later, use --no_rescale")
+        yield _Row("Rescaled", f"{changes} by powers of two")
+    if record.get("renamed"):
+        count = counted(len(record["renamed"]), "tensor")
+        yield _Row("Renamed", f"{count} with changed values. To refit or swap weights later, use --no_rescale")
 
 
 def _build(record: Record) -> Iterator[_Row]:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from autocast.data.feeds import Feeds
+from autocast.options import Options
 from autocast.report.record import Section
 from autocast.verify.conclusion import Conclusion
 from autocast.verify.judge.verdict import Finding, SubjectErrors, Verdict, View, root_mean_square
@@ -18,7 +19,7 @@ def unverified(why: str, tolerance: float) -> Section:
     return {"passed": None, "error": None, "tolerance": tolerance, "not_verified": why, "verification": None}
 
 
-def verified(conclusion: Conclusion, reachable_tolerance: float | None = None) -> Section:
+def verified(conclusion: Conclusion, options: Options, reachable_tolerance: float | None = None) -> Section:
     """``reachable_tolerance`` is that of the most accurate plan that was tried, if that is another."""
     verdict, verifier, times = conclusion.verdict, conclusion.verifier, conclusion.times
     feeds = verifier.reference.feeds
@@ -51,6 +52,10 @@ def verified(conclusion: Conclusion, reachable_tolerance: float | None = None) -
         else max(map(len, feeds.runs.leading_to(verdict.feeds, verdict.feeds))),
         "divergence": None if conclusion.divergence is None else asdict(conclusion.divergence),
     }
+    # A failure on made-up inputs is a real one. A pass says nothing, unless the user gave the inputs' range.
+    if verdict.passed and feeds.random and not options.val_range:
+        why = f"no calibration data or --val_range was given. On random inputs the error is {verdict.error:.2g}"
+        return unverified(why, verdict.tolerance) | {"verification": details}
     return {
         "passed": verdict.passed,
         "error": verdict.error,

@@ -5,11 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-
 from autocast.analysis.cost.speed import FP32_BYTES
 from autocast.analysis.cost.work import Work
-from autocast.calibration.identity import feed_fingerprint
 from autocast.calibration.statistics import Statistics
 from autocast.data.feeds import Feeds
 from autocast.data.runs import Runs
@@ -53,29 +50,29 @@ def work_of_a_run(graph: Graph, work: Work) -> float:
 
 
 def choose_feeds(feeds: Feeds, most: int, statistics: Statistics) -> list[int]:
-    """Up to ``most`` feeds: those that set the extreme ranges, and an even spread of the rest."""
+    """Up to ``most`` feeds: those that set the extreme ranges, and a random sample of the rest."""
     if len(feeds) <= most:
         return list(range(len(feeds)))
     if feeds.runs is None:
-        return sorted(_extremes_and_a_spread(len(feeds), most, statistics))
-    wanted = _extremes_and_a_spread(len(feeds), min(most, _MOST_STRETCHES), statistics)
-    return sorted(_runs_and_stretches(feeds.runs, wanted, most))
+        return sorted(_extremes_and_a_sample(feeds, most, statistics))
+    wanted = _extremes_and_a_sample(feeds, min(most, _MOST_STRETCHES), statistics)
+    return sorted(_runs_and_stretches(feeds, feeds.runs, wanted, most))
 
 
 def without_repeats(feeds: Feeds, indices: Sequence[int]) -> Sequence[int]:
     """The first of each set of equal feeds. A repeat adds no evidence, unless it is a step of a run."""
     if feeds.runs is not None:
         return indices
-    first_of: dict[str, int] = {}
+    first_of: dict[int, int] = {}
     for index in indices:
-        first_of.setdefault(feed_fingerprint(feeds[index]), index)
+        first_of.setdefault(feeds.fingerprint(index), index)
     return list(first_of.values())
 
 
-def _runs_and_stretches(runs: Runs, wanted: Sequence[int], most: int) -> list[int]:
+def _runs_and_stretches(feeds: Feeds, runs: Runs, wanted: Sequence[int], most: int) -> list[int]:
     """Drift shows late, so half the budget goes to whole runs. The rest goes to stretches from all over the data."""
     by_start = {run.start: run for run in runs.each()}
-    starts = dict.fromkeys([*map(runs.start_of, wanted), *by_start])
+    starts = dict.fromkeys([*map(runs.start_of, wanted), *sorted(by_start, key=feeds.fingerprint)])
     in_whole_runs = [feed for start in starts for feed in by_start[start]]
 
     length = max(most // 2 // _MOST_STRETCHES, 1)
@@ -85,20 +82,19 @@ def _runs_and_stretches(runs: Runs, wanted: Sequence[int], most: int) -> list[in
     return list(dict.fromkeys([*in_whole_runs[: math.ceil(most / 2)], *in_stretches, *in_whole_runs]))[:most]
 
 
-def _extremes_and_a_spread(count: int, most: int, statistics: Statistics) -> list[int]:
+def _extremes_and_a_sample(feeds: Feeds, most: int, statistics: Statistics) -> list[int]:
+    """Choose ``most`` distinct feeds. Those with the lowest fingerprints are a random sample, whatever their order."""
     ranges = statistics.ranges.values()
     by_peak = sorted(ranges, key=lambda seen: (-seen.peak, seen.peak_feed))
     by_mean = sorted(ranges, key=lambda seen: (seen.mean or math.inf, seen.smallest_feed))
+    chosen: dict[int, int] = {}  # by fingerprint
 
-    chosen: dict[int, None] = {}  # as an ordered set
+    def take(indices: Iterable[int], until: int) -> None:
+        for index in indices:
+            if len(chosen) < until and 0 <= index < len(feeds):
+                chosen.setdefault(feeds.fingerprint(index), index)
 
-    def take(feeds: Iterable[int], until: int) -> None:
-        for feed in feeds:
-            if len(chosen) < until and 0 <= feed < count:
-                chosen[feed] = None
-
-    take((seen.peak_feed for seen in by_peak), until=math.ceil(most * 3 / 8))
-    take((seen.smallest_feed for seen in by_mean), until=most // 2)
-    rest = [feed for feed in range(count) if feed not in chosen]
-    spread = np.linspace(0, len(rest) - 1, most - len(chosen)).round().astype(int)
-    return [*chosen, *(rest[place] for place in spread)]
+    take((seen.peak_feed.number for seen in by_peak), until=math.ceil(most * 3 / 8))
+    take((seen.smallest_feed.number for seen in by_mean if seen.mean), until=most // 2)
+    take(sorted(range(len(feeds)), key=feeds.fingerprint), until=most)
+    return list(chosen.values())

@@ -46,7 +46,7 @@ def run_failure(verifier: Verifier, converted: Graph, failed: Verdict) -> str | 
 
 
 def _load_check(verifier: Verifier, converted: Graph, as_written: bool = False) -> LoadCheck:
-    reference, index = verifier.reference, verifier.indices[0]
+    reference, index = verifier.reference, verifier.sample(1)[0]
     check = load_check(converted, reference.graph, reference.feeds[index], as_written)
     if check.outputs is None:
         return check

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 
@@ -124,9 +123,13 @@ class Verifier:
                 step()
         return judge.verdict()
 
+    def sample(self, count: int) -> list[int]:
+        """Return so many of the feeds, chosen by their content and not by their position."""
+        return sorted(self.indices, key=self.reference.feeds.fingerprint)[:count]
+
     def on_some(self, count: int) -> Verifier:
-        """A verifier for so many of the feeds, evenly spread."""
-        return self.on(self.indices[:: math.ceil(len(self.indices) / count)])
+        """Return a verifier for so many of the feeds."""
+        return self.on(sorted(self.sample(count)))
 
     def _take(self, indices: Sequence[int]) -> None:
         self.indices = without_repeats(self.reference.feeds, indices)

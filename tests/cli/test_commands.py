@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 from tests.support.commands import cli, command, process, refusal
-from tests.support.models import SAMPLE, SAMPLE_DATA, low_nodes, types, write_dense
+from tests.support.models import SAMPLE, SAMPLE_DATA, dense, low_nodes, parse, types, write_dense
 
 
 def test_the_sample_converts_with_a_summary_on_stdout(tmp_path):
@@ -141,3 +141,41 @@ def test_data_that_is_all_zeros_gives_a_warning(tmp_path):
     np.savez(data, x=np.zeros((4, 16), np.float32), notes=np.array([{"an extra key": "may hold anything"}]))
     ended = cli("--onnx_path", model, "-d", data)
     assert ended.code == 0 and "all zeros" in ended.err
+
+
+def plugin_model():
+    model = dense()
+    model.graph.node[1].op_type, model.graph.node[1].domain = "Plugin", "mine"
+    model.opset_import.add(domain="mine", version=1)
+    return model
+
+
+@pytest.mark.parametrize("criterion", [("--tolerance", 0.01), ("--atol", 0.1)])
+def test_an_accuracy_that_cannot_be_checked_gives_exit_3_unless_the_user_insists(here, criterion):
+    model, data = write_dense(here)
+    onnx.save(plugin_model(), "plugin.onnx")
+    assert cli("calibrate", "--onnx_path", model, "-d", data, "--output_path", "s.json").code == 0
+    for request in (["plugin.onnx", "-d", data], [model, "--statistics", "s.json"], [model]):
+        words = ["--onnx_path", *request, "--output_path", "out.onnx"]
+        assert cli(*words, *criterion).code == 3 and not (here / "out.onnx").exists()
+        assert cli(*words, *criterion, "--verify_samples", 0).code == cli(*words).code == 0
+        (here / "out.onnx").unlink()
+
+
+def test_min_speedup_gives_exit_4_without_an_estimate(here):
+    model = dense()
+    model.graph.node[1].op_type, model.graph.node[1].domain = "FastGelu", "com.microsoft"
+    model.opset_import.add(domain="com.microsoft", version=1)
+    onnx.save(model, "m.onnx")
+    ended = cli("--onnx_path", "m.onnx", "--target", "tensorrt", "--min_speedup", 0.5)
+    assert ended.code == 4 and "no estimate" in ended.err
+
+
+@pytest.mark.parametrize("flags", [(), ("--force_io_types",), ("--tolerance", "nope:1")])
+def test_a_name_cannot_forge_a_line_or_steer_the_terminal(here, flags):
+    model = parse("g (float[1,16] x) => (float[1,16] y) <float k = {1e6}> { y = Mul (x, k) }")
+    model.graph.output[0].name = model.graph.node[0].output[0] = "a\nforged\x1b[2J\x9b\u202e"
+    onnx.save(model, "m.onnx")
+    ended = cli("--onnx_path", "m.onnx", *flags)
+    lines = (ended.out + ended.err).split("\n")
+    assert "forged" in ended.err and all(line.isprintable() and not line.startswith("forged") for line in lines)

@@ -1,9 +1,11 @@
 import numpy as np
+import onnx
 import pytest
 
 import autocast
 from autocast.transforms.prepare.normalize import load_graph
-from tests.support.models import dense, parse, read_feeds, rows
+from tests.support.commands import cli
+from tests.support.models import dense, halved, measure, parse, read_feeds, rows
 
 TEXT = """g (int64[batch,seq] input_ids, int64[batch,seq] attention_mask, int64[batch,seq] position_ids,
             float[batch,3,H,W] image, float speed, bool flag, int64[2] size) => (float[batch,seq,16] y, float[A,B] z) {
@@ -61,7 +63,26 @@ def test_a_wrong_shape_or_range_is_refused(options, words):
         feeds(**options)
 
 
-def test_the_report_says_that_the_verdict_rests_on_random_inputs():
-    report = autocast.convert(dense(batch=4)).report.to_dict()
-    assert report["passed"] and report["verification"]["random_inputs"]
-    assert np.isfinite(report["error"]) and "random inputs" in report["warnings"][0]
+def test_random_inputs_give_no_pass_unless_the_user_gave_their_range():
+    report = autocast.convert(dense(batch=4)).report
+    assert (report.passed, report.error) == (None, None) and "NOT VERIFIED" in str(report)
+    assert report.to_dict()["verification"]["random_inputs"] and "random inputs" in report.to_dict()["warnings"][0]
+    assert autocast.convert(dense(batch=4), val_range=(-1, 1)).report.passed
+
+
+@pytest.mark.parametrize("shape", ["1,3,16,16", "N,16,16,3", "1,1,16,16", "3,16,16", "1,3,2,16,16"])
+def test_a_model_without_data_is_right_on_raw_pixels(shape):
+    text = (
+        f"g (float[{shape}] x) => (float[{shape}] y) <float gain = {{900}}> {{ h = Mul (x, gain)  y = MatMul (h, w) }}"
+    )
+    model = parse(text, {"w": np.eye(int(shape.split(",")[-1]), dtype=np.float32) / 900})
+    pixels = np.full([int(size) for size in shape.replace("N", "1").split(",")], 255, np.float32)
+    assert measure(model, autocast.convert(model, keep_io_types=True), [{"x": pixels}]).worst < 0.01
+
+
+def test_compare_without_data_exits_with_3_only_for_a_failure_or_a_tolerance(here):
+    onnx.save(dense(), "m.onnx")
+    onnx.save(halved(dense()), "good.onnx")
+    onnx.save(halved(dense(), w=np.ones((16, 16))), "bad.onnx")
+    assert [cli("compare", "m.onnx", name).code for name in ("good.onnx", "bad.onnx")] == [0, 3]
+    assert cli("compare", "m.onnx", "good.onnx", "--tolerance", 0.1).code == 3

@@ -26,7 +26,8 @@ def test_a_report_records_the_verdict_and_each_node():
 def test_a_report_is_strict_json_even_with_infinite_values(tmp_path):
     feed = {**PADDED[1], "x": np.float32([[1e6] * 16])}
     options = {"op_types_to_include": "MatMul", "data_max": float("inf"), "report": tmp_path / "r.json"}
-    autocast.convert(masked("times"), feed, **options)
+    with pytest.raises(autocast.ToleranceError):
+        autocast.convert(masked("times"), feed, **options)
     record = json.loads((tmp_path / "r.json").read_text(), parse_constant=pytest.fail)
     assert record["error"] == record["options"]["data_max"] == "Infinity"
     assert autocast.Report.load(tmp_path / "r.json").error == np.inf

@@ -55,12 +55,11 @@ def test_an_overflow_that_the_rules_were_told_to_ignore_is_still_caught():
     assert "overflow" in reasons(result)["square"] and result.report.passed
 
 
-def test_forced_nodes_that_rule_the_tolerance_out_warn_by_default_and_fail_when_it_is_explicit(caplog):
+def test_forced_nodes_that_rule_the_tolerance_out_are_an_error_unless_the_user_insists():
     model, data = chain(4, culprit=1), inputs(8, 1)
-    result = autocast.convert(model, data, nodes_to_include="up")
-    assert result.report.passed is False and "forced to 16 bits" in caplog.text
-    with pytest.raises(ToleranceError, match="would pass"):
-        autocast.convert(model, data, nodes_to_include="up", tolerance=0.01)
+    with pytest.raises(ToleranceError, match=r"would pass.*--verify_samples 0"):
+        autocast.convert(model, data, nodes_to_include="up")
+    assert autocast.convert(model, data, nodes_to_include="up", verify_samples=0).report.passed is None
 
 
 def test_a_missed_tolerance_gives_exit_3_and_no_file(tmp_path):

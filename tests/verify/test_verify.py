@@ -40,7 +40,7 @@ def test_the_feeds_that_set_the_extremes_are_among_those_verified():
     data["x"][211] /= 50
     checked = autocast.convert(dense(), data, verify_samples=10).report.to_dict()["verification"]["feeds"]
     numbers = [entry["feed"] for entry in checked]
-    assert len(set(numbers)) == 10 and {0, 137, 211, 299} <= set(numbers)
+    assert len(set(numbers)) == 10 and {137, 211} <= set(numbers)
 
 
 def test_no_verification_is_not_a_pass():

@@ -18,6 +18,16 @@ from autocast.ir.operators import ADDING, EXACT, MOVING, REARRANGING, Effect
 from autocast.ir.weights import Array
 
 
+class FeedId(NamedTuple):
+    """Names one feed. Feeds sort by their content first, so that their order in the data breaks no tie."""
+
+    fingerprint: int = 0
+    number: int = 0
+
+
+_NO_FEED = FeedId()
+
+
 @dataclass(frozen=True, slots=True)
 class Range:
     """The values that one tensor held."""
@@ -26,8 +36,8 @@ class Range:
     max: float
     mean: float = 0.0  # the smallest mean magnitude of any feed that was not all zeros; 0 if there was none
     nan: bool = False
-    peak_feed: int = 0  # the number of the feed that set the peak
-    smallest_feed: int = 0  # and of the one that set the mean
+    peak_feed: FeedId = _NO_FEED  # the feed that set the peak
+    smallest_feed: FeedId = _NO_FEED  # the feed that set the mean
     infinite: bool = False  # whether a weight holds infinities, which its bounds leave out
     response: Response | None = None
 
@@ -40,7 +50,7 @@ class Range:
         return replace(self, min=self.min * factor, max=self.max * factor, mean=self.mean * factor)
 
     def union(self, other: Range) -> Range:
-        """The range of both. Ties go to the earlier feed, so that the order of merging does not matter."""
+        """Return the range that covers both. The bounds and the feeds do not depend on the order of merging."""
         largest = min(self, other, key=lambda seen: (-seen.peak, seen.peak_feed))
         smallest = min(self, other, key=lambda seen: (seen.mean or math.inf, seen.smallest_feed))
         return Range(
@@ -51,9 +61,7 @@ class Range:
             peak_feed=largest.peak_feed,
             smallest_feed=smallest.smallest_feed,
             infinite=self.infinite or other.infinite,
-            response=self.response.worse(other.response)
-            if self.response and other.response
-            else self.response or other.response,
+            response=self.response or other.response,
         )
 
 
@@ -63,10 +71,6 @@ class Response(NamedTuple):
     to_larger: float = 1.0  # its peak
     to_smaller: float = 1.0  # its mean magnitude
     to_alike: float = 1.0  # its mean magnitude, where rows or inputs hardly differ
-
-    def worse(self, other: Response) -> Response:
-        larger = max(self.to_larger, other.to_larger)
-        return Response(larger, min(self.to_smaller, other.to_smaller), min(self.to_alike, other.to_alike))
 
 
 Ranges = Mapping[str, Range]

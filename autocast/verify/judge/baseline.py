@@ -102,7 +102,7 @@ class Baseline:
 
 def _diversity(feeds: Feeds, indices: Sequence[int]) -> float:
     """The share of the inputs' variance that lies between the feeds: near 0 for the frames of a still camera."""
-    some = [feeds[index] for index in indices[:: math.ceil(len(indices) / _FEEDS_TO_COMPARE)]]
+    some = [feeds[index] for index in sorted(indices, key=feeds.fingerprint)[:_FEEDS_TO_COMPARE]]
     if len(some) == 1:
         return 1.0
     shares, sizes = [], []

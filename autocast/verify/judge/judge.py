@@ -79,9 +79,10 @@ class Judge:
             error = math.inf if math.inf in feed_errors else max(statistics.fmean(feed_errors), 0.0)
             findings = [Finding(View.METRIC, self._criteria.metric.name, error, tolerance)]
         findings += self._worst_elements.values()
-        return Verdict(
-            self._feeds, tolerance, outputs, decisions, feed_errors, self._severities, error, findings, doubts
-        )
+        severities = dict(zip(self._feeds, self._severities, strict=True))
+        fingerprint = self._reference.feeds.fingerprint
+        worst_first = sorted(self._feeds, key=lambda feed: (-severities[feed], fingerprint(feed)))
+        return Verdict(self._feeds, tolerance, outputs, decisions, feed_errors, worst_first, error, findings, doubts)
 
     def _add_decision(self, feed: int, replay: Replay, tally: Tally, outputs: Outputs) -> None:
         decision, _, taps = replay

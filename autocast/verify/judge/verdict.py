@@ -62,7 +62,7 @@ class Verdict:
     outputs: Mapping[str, SubjectErrors]
     decisions: Mapping[str, SubjectErrors]
     feed_errors: Sequence[float]  # for each feed, its worst error, or the user's metric
-    feed_severities: Sequence[float]  # for each feed, its worst view on its own
+    worst_first: Sequence[int]  # the feeds, by the worst view of each on its own
     error: float
     findings: Sequence[Finding]
     doubts: Sequence[Finding] = ()  # the worst of each output that has any. They fail nothing
@@ -90,15 +90,14 @@ class Verdict:
         return self.run_failure is None and self.worst.severity <= 1 + 1e-9
 
     def worst_feeds(self, count: int) -> list[int]:
-        severities = dict(zip(self.feeds, self.feed_severities, strict=True))
-        return sorted(self.feeds, key=lambda feed: -severities[feed])[:count]
+        return list(self.worst_first[:count])
 
 
 def failed_run(feeds: Sequence[int], tolerance: float, message: str, failing_feed: int | None = None) -> Verdict:
     errors = [math.inf] * len(feeds)
-    severities = [math.inf if failing_feed in (None, feed) else 0.0 for feed in feeds]
+    worst_first = sorted(feeds, key=lambda feed: feed != failing_feed)
     finding = Finding(View.FAULT, "", math.inf, tolerance, message)
-    return Verdict(feeds, tolerance, {}, {}, errors, severities, math.inf, [finding], run_failure=message)
+    return Verdict(feeds, tolerance, {}, {}, errors, worst_first, math.inf, [finding], run_failure=message)
 
 
 def root_mean_square(errors: Sequence[float]) -> float:
