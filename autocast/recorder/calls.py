@@ -53,7 +53,8 @@ class Call:
             yield from value if isinstance(value, list) else [value]
 
 
-def call_of(number: int, feed: dict[str, Any], outputs: dict[str, Any]) -> Call:
+def call_of(number: int, feed: dict[str, Any], outputs: dict[str, Any], errors: dict[str, float]) -> Call:
+    """Describe a call by its feed and its float outputs. ``errors`` are further measures of the outputs, by name."""
     inputs: dict[str, Tensor | list[Tensor]] = {}
     for name, value in feed.items():
         is_sequence = isinstance(value, list)
@@ -74,11 +75,12 @@ def call_of(number: int, feed: dict[str, Any], outputs: dict[str, Any]) -> Call:
         if array.size:
             ends = {f"{_OUTPUT}highest {name}": float(array.max()), f"{_OUTPUT}lowest {name}": -float(array.min())}
             measures.update({measure: value for measure, value in ends.items() if math.isfinite(value)})
+    measures.update({_OUTPUT + name: error for name, error in errors.items()})
     return Call(number, inputs, " ".join(kind), measures)
 
 
 def _is_flag(array: Any) -> bool:
-    """One bool, or one small integer."""
+    """Return whether the array is one bool or one small integer, which may select a branch of the model."""
     return bool(array.size == 1 and array.dtype.kind in "biu" and 0 <= array.item() < _MOST_VALUES_OF_A_FLAG)
 
 
@@ -90,7 +92,10 @@ def _peak(array: Any) -> float:
 
 
 def choose(calls: Sequence[Call]) -> list[Call]:
-    """The calls to keep, of calls that are in order. Nothing else decides, so a recording is repeatable."""
+    """Return the calls that a recording keeps, given a model's calls in order.
+
+    The choice depends on the calls alone, so the same run gives the same recording.
+    """
     if not calls:
         return []
     kept = {calls[0], calls[-1]}
@@ -109,7 +114,7 @@ def choose(calls: Sequence[Call]) -> list[Call]:
 
 
 def _rank(call: Call) -> float:
-    """The calls of lowest rank are spread evenly, and fall in step with no period of the application's."""
+    """Rank a call so that the lowest ranks are spread evenly over the run, whatever period the application has."""
     return call.number * _GOLDEN_RATIO % 1
 
 

@@ -1,4 +1,4 @@
-"""Wraps the ways to run an ONNX Runtime session, and turns what each is given into NumPy arrays."""
+"""Wraps every method that runs an ONNX Runtime session, and reports each call to a listener as NumPy arrays."""
 
 from __future__ import annotations
 
@@ -7,20 +7,27 @@ import inspect
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
+
+from .digests import session_digest
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "str"}
 _WITH_DEVICE_MEMORY = {f"{name}ExecutionProvider" for name in ("CUDA", "Tensorrt", "ROCM", "Dml", "WebGpu")}
 
 
-class Listener(Protocol):
+class Listener:
+    """Receives the calls of all sessions."""
+
     def add(self, session: Any, feed: dict[str, Any], outputs: dict[str, Any]) -> None:
-        """Take one call, with its float outputs."""
+        """Take one call, with a copy of its feed and the very arrays that the application is about to receive."""
+
+    def add_failure(self, session: Any, error: Exception) -> None:
+        """Take a call that ONNX Runtime refused."""
 
 
 class _Pointer(NamedTuple):
@@ -35,7 +42,7 @@ class _Pointer(NamedTuple):
 
 @dataclass
 class _Bound:
-    """What an ``IOBinding`` holds. Its methods are named as the binding's are, and take the same arguments."""
+    """Mirrors what an ``IOBinding`` holds. The methods have the names and the arguments of the binding's own."""
 
     inputs: dict[str, Any] = field(default_factory=dict)
     outputs: dict[str, None] = field(default_factory=dict)  # as an ordered set
@@ -63,6 +70,8 @@ class _Bound:
 
 
 class Hooks:
+    """Replaces methods in ONNX Runtime's session module until ``remove`` is called."""
+
     def __init__(self, module: ModuleType, recorder: Listener) -> None:
         self._recorder = recorder
         self._originals: list[tuple[type, str, Any]] = []
@@ -73,6 +82,7 @@ class Hooks:
         for name in (name for name in vars(_Bound) if name.startswith(("bind_", "clear_"))):
             self._replace(module.IOBinding, name, self._noting_the_binding)
         self._replace(module.IOBinding, "__init__", self._noting_the_device)
+        self._replace(module.InferenceSession, "__init__", self._noting_the_model)
 
     def remove(self) -> None:
         for owner, name, method in self._originals:
@@ -92,11 +102,16 @@ class Hooks:
             feed = None
             with self._harmless() as failures:
                 arguments = signature.bind(session, *positional, **named).arguments
-                feed = _copy_feed(session, self._given_inputs(arguments))
-            result = method(session, *positional, **named)  # a call that fails is not recorded
+                feed = copy_feed(session, self._given_inputs(arguments))
+            try:
+                result = method(session, *positional, **named)
+            except Exception as error:
+                with self._harmless():
+                    self._recorder.add_failure(session, error)
+                raise
             if feed is not None:
                 with self._harmless() as failures:
-                    self._recorder.add(session, feed, _float_arrays(self._outputs(session, arguments, result)))
+                    self._recorder.add(session, feed, _as_arrays(self._outputs(session, arguments, result)))
             self._complain(failures)
             return result
 
@@ -120,6 +135,16 @@ class Hooks:
 
         return create
 
+    def _noting_the_model(self, method: Any) -> Any:
+        """Take the digest as the session is created, because its file may be replaced or removed before it runs."""
+
+        def create(session: Any, *positional: Any, **named: Any) -> None:
+            method(session, *positional, **named)
+            with self._harmless():
+                session_digest(session)
+
+        return create
+
     def _given_inputs(self, arguments: dict[str, Any]) -> dict[str, Any]:
         if "iobinding" in arguments:
             return self._bound.get(arguments["iobinding"], _Bound()).inputs
@@ -128,7 +153,7 @@ class Hooks:
         return dict(arguments["input_feed"] if "input_feed" in arguments else arguments["input_dict_ort_values"])
 
     def _outputs(self, session: Any, arguments: dict[str, Any], result: Any) -> dict[str, Any]:
-        """By name, where the call shows them."""
+        """Return the call's outputs by name. A method that returns none, such as ``run_async``, gives none."""
         if "iobinding" in arguments:
             binding = arguments["iobinding"]
             return dict(zip(self._bound.get(binding, _Bound()).outputs, binding.get_outputs()))
@@ -137,7 +162,7 @@ class Hooks:
 
     @contextmanager
     def _harmless(self) -> Iterator[list[Exception]]:
-        """No failure of the recorder may reach the application. It goes into the list."""
+        """Catch any error of the recorder in the yielded list, so that it never reaches the application."""
         failures: list[Exception] = []
         try:
             yield failures
@@ -150,7 +175,8 @@ class Hooks:
             print(f"warning: autocast could not record a call: {failures[0]}", file=sys.stderr)
 
 
-def _copy_feed(session: Any, given: dict[str, Any]) -> dict[str, Any]:
+def copy_feed(session: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """Return a copy of the given inputs as NumPy arrays, in the element types that the session takes."""
     declared = {value.name: value.type for value in (*session.get_inputs(), *session.get_overridable_initializers())}
     missing = [name for name in declared if name not in given and not declared[name].startswith("optional")]
     required = {value.name for value in session.get_inputs()}.intersection(missing)
@@ -177,7 +203,7 @@ def _copy(session: Any, value: Any, declared_type: str) -> Any:
 
 
 def _read_pointer(session: Any, pointer: _Pointer) -> Any:
-    """ONNX Runtime copies from any device what is bound as an output, even if no run has written it."""
+    """Copy a buffer from any device by binding it as an output, which ONNX Runtime copies even before a run."""
     if 0 in pointer.shape:
         return np.empty(tuple(pointer.shape))
     types = {value.name: value.type for value in session.get_outputs()}
@@ -187,11 +213,18 @@ def _read_pointer(session: Any, pointer: _Pointer) -> Any:
     return binding.copy_outputs_to_cpu()[0]
 
 
-def _float_arrays(values: dict[str, Any]) -> dict[str, Any]:
+def _as_arrays(values: dict[str, Any]) -> dict[str, Any]:
+    """Return the outputs with each ``OrtValue`` as a NumPy array, leaving out those that NumPy cannot hold."""
     outputs = {}
     for name, value in values.items():
-        if not isinstance(value, np.ndarray) and hasattr(value, "data_type") and value.data_type() == "tensor(float)":
-            value = value.numpy()
-        if isinstance(value, np.ndarray) and value.dtype.kind == "f":
+        if isinstance(value, (np.ndarray, list)):
             outputs[name] = value
+        else:
+            with suppress(Exception):  # ONNX Runtime's errors share no base class
+                outputs[name] = value.numpy()
     return outputs
+
+
+def float_arrays(values: dict[str, Any]) -> dict[str, Any]:
+    """Return those of the values that are float tensors."""
+    return {name: value for name, value in values.items() if isinstance(value, np.ndarray) and value.dtype.kind == "f"}

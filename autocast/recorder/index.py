@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
-import hashlib
-import io
 import json
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .calls import Call, Tensor
 
-FORMAT, VERSION = "autocast-recording", 1
+FORMAT, VERSION = "autocast-recording", 2
 INDEX, ARRAYS, PROCESS_PREFIX = "recording.json", "arrays", "process-"
-
-_BLOCK_BYTES = 1 << 20
-_MOST_BLOCKS = 64
-_DATA_FILE_ENDINGS = ("_data", ".data")
 
 
 class Link(NamedTuple):
-    """An output that the application passed on as an input. Models go by their digests."""
+    """An output that the application passed on as an input. ``producer`` and ``consumer`` are model digests."""
 
     producer: str
     output: str
@@ -73,26 +66,3 @@ def _call_entry(call: Call) -> dict[str, Any]:
     for name, value in call.inputs.items():
         inputs[name] = [item.digest for item in value] if isinstance(value, list) else value.digest
     return {**vars(call), "inputs": inputs}
-
-
-def model_digest(source: str | os.PathLike[str] | bytes) -> str:
-    """Identifies a model by its bytes, wherever it lies, and by those of a data file with one of the usual names."""
-    parts = [source]
-    if not isinstance(source, bytes):
-        data_files = (os.fspath(source) + ending for ending in _DATA_FILE_ENDINGS)
-        parts += filter(os.path.isfile, data_files)
-    digest = hashlib.sha256()
-    for part in parts:
-        for block in _blocks(part):
-            digest.update(block)
-    return digest.hexdigest()[:16]
-
-
-def _blocks(source: str | os.PathLike[str] | bytes) -> Iterator[bytes]:
-    """Its size, then its content. Of a large file, evenly spaced blocks are read."""
-    with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
-        size = file.seek(0, os.SEEK_END)
-        yield str(size).encode()
-        for start in range(0, size, max(_BLOCK_BYTES, size // _MOST_BLOCKS)):
-            file.seek(start)
-            yield file.read(_BLOCK_BYTES)

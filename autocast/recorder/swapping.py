@@ -15,13 +15,14 @@ from typing import Any
 
 import numpy as np
 
-from .index import model_digest
+from .digests import model_digest
+from .hooks import Listener, float_arrays
 
 TRACE_PREFIX = "trace-"
 _SAMPLED_VALUES = 256
 
 
-class Swaps:
+class Swaps(Listener):
     """Its file holds the ``models``, as a path or null for each digest, and the ``device`` to run those on."""
 
     def __init__(self, module: ModuleType, path: str) -> None:
@@ -37,7 +38,7 @@ class Swaps:
         if digest is None:
             return
         samples = {}
-        for name, array in outputs.items():
+        for name, array in float_arrays(outputs).items():
             step = max(array.size // _SAMPLED_VALUES, 1) | 1
             samples[name] = [array.shape, np.asarray(array.flat[::step], float).tolist()]
         trace = self._traces.setdefault(os.getpid(), self._folder / f"{TRACE_PREFIX}{time.time_ns()}-{os.getpid()}")

@@ -1,4 +1,8 @@
-"""Keeps the chosen calls of one process on the disk, in a folder that no other process writes to."""
+"""Writes the calls that one process records.
+
+Each model of each process gets a folder of its own, in the form of a whole recording. So no lock between processes is
+needed, and the cost of a write does not depend on how many other models there are. ``record`` merges the folders.
+"""
 
 from __future__ import annotations
 
@@ -15,16 +19,56 @@ from typing import Any
 import numpy as np
 
 from .calls import call_of, choose
-from .index import ARRAYS, Index, Model, array_path, model_digest
+from .digests import session_digest
+from .hooks import Listener, float_arrays
+from .index import ARRAYS, Index, Model, array_path
 from .links import LinkFinder
 
-# Writing after every call would slow a quick model down. A kill loses only what came since the last write.
+# A model's first calls are written at once and later ones in batches, because a write takes longer than a small
+# model does. A kill loses only the calls since the last write.
 _CALLS_WRITTEN_AT_ONCE = 8
 _SECONDS_BETWEEN_WRITES = 1.0
-_MOST_BYTES_WAITING, _MOST_CALLS_WAITING = 16 << 20, 256  # to be chosen from
+# When a model's calls in memory exceed either limit, those that the recording will not keep are dropped.
+_MOST_BYTES_WAITING = 16 << 20
+_MOST_CALLS_WAITING = 256
 
 
-class Recorder:
+class _ModelWriter:
+    """Holds the calls of one model, and the links that lead into it, and writes them to the model's folder."""
+
+    def __init__(self, session: Any, prefix: Path) -> None:
+        inputs = [value.name for value in session.get_inputs()]
+        outputs = [value.name for value in session.get_outputs()]
+        self.model = Model(os.path.basename(session._model_path or ""), inputs, outputs)
+        self.index = Index({session_digest(session): self.model})
+        self._folder = Path(tempfile.mkdtemp(prefix=prefix.name, dir=prefix.parent))
+        (self._folder / ARRAYS).mkdir()
+        self._bytes_waiting = 0
+
+    def add(self, feed: dict[str, Any], outputs: dict[str, Any], errors: dict[str, float]) -> None:
+        call = call_of(self.model.total_calls, feed, outputs, errors)
+        self.model.calls.append(call)
+        self.model.total_calls += 1
+        self._bytes_waiting += sum(tensor.size for tensor in call.tensors())
+        if self._bytes_waiting > _MOST_BYTES_WAITING or len(self.model.calls) > _MOST_CALLS_WAITING:
+            self._choose()
+
+    def write(self) -> None:
+        self._choose()
+        for tensor in self.index.tensors():
+            if tensor.values is not None:
+                _save(array_path(self._folder, tensor), tensor.values)
+                tensor.values = None
+        self.index.write(self._folder)
+
+    def _choose(self) -> None:
+        self.model.calls = choose(self.model.calls)
+        self._bytes_waiting = 0
+
+
+class Recorder(Listener):
+    """Records the calls of all sessions in this process, into folders whose paths begin with ``prefix``."""
+
     def __init__(self, prefix: str) -> None:
         self._prefix = Path(prefix)
         self._links = LinkFinder()
@@ -36,31 +80,34 @@ class Recorder:
 
     def _begin(self) -> None:
         self._lock = threading.RLock()
-        self._index = Index()
-        self._folder: Path | None = None
-        self._bytes_waiting = 0
+        self._writers: dict[str, _ModelWriter] = {}  # by digest
+        self._unwritten: set[_ModelWriter] = set()
         self._is_told_of_its_end: bool | None = None
-        self._timer: threading.Timer | None = None  # set while some calls are not written
+        self._timer: threading.Timer | None = None
 
-    def add(self, session: Any, feed: dict[str, Any], outputs: dict[str, Any]) -> None:
+    def add(
+        self, session: Any, feed: dict[str, Any], outputs: dict[str, Any], errors: dict[str, float] | None = None
+    ) -> None:
+        """Record a call. The calls in which each of the named ``errors`` is highest are among those that are kept."""
+        digest = session_digest(session)
+        floats = float_arrays(outputs)
         with self._lock:
             if self._is_closed:
                 return
-            digest = self._identify(session)
-            model = self._index.models[digest]
-            model.calls.append(call_of(model.total_calls, feed, outputs))
-            self._bytes_waiting += sum(tensor.size for tensor in model.calls[-1].tensors())
-            if self._bytes_waiting > _MOST_BYTES_WAITING or len(model.calls) > _MOST_CALLS_WAITING:
-                self._choose()
-            model.total_calls += 1
-            self._index.links.update(self._links.links_into(digest, feed))
-            self._links.note_outputs(digest, outputs)
+            if digest not in self._writers:
+                self._writers[digest] = _ModelWriter(session, self._prefix)
+            writer = self._writers[digest]
+            writer.add(feed, floats, errors or {})
+            writer.index.links.update(self._links.links_into(digest, feed))
+            self._links.note_outputs(digest, floats)
 
             if self._is_told_of_its_end is None:
                 self._is_told_of_its_end = _call_at_the_end(self.close)
-            if model.total_calls <= _CALLS_WRITTEN_AT_ONCE or not self._is_told_of_its_end:
-                self._write()
-            elif self._timer is None:
+            if writer.model.total_calls <= _CALLS_WRITTEN_AT_ONCE or not self._is_told_of_its_end:
+                writer.write()
+                return
+            self._unwritten.add(writer)
+            if self._timer is None:
                 self._timer = threading.Timer(_SECONDS_BETWEEN_WRITES, self._write_what_is_left)
                 self._timer.daemon = True
                 self._timer.start()
@@ -69,46 +116,24 @@ class Recorder:
         self._write_what_is_left()
         self._is_closed = True
 
-    def _identify(self, session: Any) -> str:
-        path = session._model_path
-        digest = digest_of(session)
-        if digest not in self._index.models:
-            inputs = [value.name for value in session.get_inputs()]
-            outputs = [value.name for value in session.get_outputs()]
-            self._index.models[digest] = Model(os.path.basename(path or ""), inputs, outputs)
-        return digest
-
-    def _choose(self) -> None:
-        self._bytes_waiting = 0
-        for model in self._index.models.values():
-            model.calls = choose(model.calls)
-
     def _write_what_is_left(self) -> None:
         with self._lock:
-            if self._timer is None:
-                return
+            if self._timer is not None:
+                self._timer.cancel()
+                self._timer = None
             try:
-                self._write()
+                for writer in list(self._unwritten):
+                    writer.write()
+                    self._unwritten.discard(writer)  # only now, because a signal may interrupt the write and repeat it
             except OSError as error:
                 print(f"warning: autocast could not write the last calls: {error}", file=sys.stderr)
 
-    def _write(self) -> None:
-        if self._folder is None:
-            self._folder = Path(tempfile.mkdtemp(prefix=self._prefix.name, dir=self._prefix.parent))
-            (self._folder / ARRAYS).mkdir()
-        self._choose()
-        for tensor in self._index.tensors():
-            if tensor.values is not None:
-                _save(array_path(self._folder, tensor), tensor.values)
-                tensor.values = None
-        self._index.write(self._folder)
-        if self._timer is not None:  # only now, since a signal may cut this short and start it again
-            self._timer.cancel()
-            self._timer = None
-
 
 def _call_at_the_end(close: Callable[[], None]) -> bool:
-    """A pool's worker ends by a signal, or without ``atexit``. Returns whether its end can be noticed."""
+    """Arrange for ``close`` to run when a pool's worker ends, which happens by a signal or without ``atexit``.
+
+    Returns whether the end of this process will be noticed.
+    """
     if "multiprocessing" not in sys.modules or sys.modules["multiprocessing"].parent_process() is None:
         return True
     is_main_thread = threading.current_thread() is threading.main_thread()
@@ -124,21 +149,6 @@ def _call_at_the_end(close: Callable[[], None]) -> bool:
     Finalize(None, close, exitpriority=0)
     signal.signal(signal.SIGTERM, close_and_end)
     return True
-
-
-def digest_of(session: Any) -> str:
-    """It is kept on the session, whose class may not be hashable."""
-    if "_autocast_digest" not in vars(session):
-        vars(session)["_autocast_digest"] = _read_digest(session)
-    return str(session._autocast_digest)
-
-
-def _read_digest(session: Any) -> str:
-    try:
-        return model_digest(session._model_path or session._model_bytes)
-    except OSError:  # the file was a temporary one, or its path is relative to a folder that was left
-        names = [value.name for value in (*session.get_inputs(), *session.get_outputs())]
-        return model_digest(repr((session._model_path, names)).encode())
 
 
 def _save(path: Path, values: Any) -> None:

@@ -167,7 +167,7 @@ def test_what_is_wrong_gets_one_message(here):
     assert "no recording" in refusal("record", "--output_path", ".", "--", sys.executable)
 
     index = json.loads((here / "feeds/recording.json").read_text())
-    (here / "feeds/recording.json").write_text(json.dumps(index | {"version": 2}))
+    (here / "feeds/recording.json").write_text(json.dumps(index | {"version": 99}))
     assert "Upgrade" in refusal("--onnx_path", "m.onnx", "-d", "feeds")
     (here / "feeds/recording.json").write_text(json.dumps(index))
     shutil.rmtree("feeds/arrays")

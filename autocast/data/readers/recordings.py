@@ -1,14 +1,22 @@
-"""Reads a recording, and finds a model's feeds in it."""
+"""Reads a recording, and finds a model's feeds in it.
+
+A recording lists its models by the digests of their bytes. Version 1 of the format used a shorter digest, of samples of
+the bytes. Such an entry can only be renamed once its model is at hand, so that happens when the model is looked up.
+"""
 
 from __future__ import annotations
 
+import hashlib
+import io
 import os
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from onnx import ModelProto
@@ -20,22 +28,33 @@ from autocast.data.columns import Column, Source
 from autocast.data.readers import npy
 from autocast.ir.graph import Graph
 from autocast.recorder.calls import Call, Tensor, choose
-from autocast.recorder.index import ARRAYS, INDEX, PROCESS_PREFIX, VERSION, Index, Link, Model, model_digest
+from autocast.recorder.digests import model_digest
+from autocast.recorder.index import ARRAYS, INDEX, PROCESS_PREFIX, VERSION, Index, Link, Model
 
 _DIGEST = re.compile(r"[0-9a-f]{24}")
+_VERSION_1_DIGITS = 16
+_VERSION_1_BLOCKS = 64
+_VERSION_1_BLOCK_BYTES = 1 << 20
 
 
 def is_recording(path: Path) -> bool:
-    """Whether this is a recording's folder."""
+    """Return whether the path is a recording's folder."""
     return stored.is_ours(path / INDEX) or ((path / INDEX).is_file() and (path / ARRAYS).is_dir())
 
 
 def is_index(path: Path) -> bool:
-    """Whether this is the file that stands for a recording."""
+    """Return whether the path is the index file of a recording."""
     return path.name == INDEX and is_recording(path.parent)
 
 
-@dataclass(frozen=True)
+class Match(NamedTuple):
+    """The entry of a recording that holds a model's feeds."""
+
+    digest: str
+    is_exact: bool  # false if only the name and the interface agree
+
+
+@dataclass
 class Recording:
     folder: Path
     index: Index
@@ -43,7 +62,7 @@ class Recording:
 
     @staticmethod
     def open(folder: Path, prefix: str = PROCESS_PREFIX) -> Recording:
-        """The recording, with the calls in the folders of processes that have this prefix, as a kill leaves."""
+        """Read a recording, merged with its subfolders that begin with ``prefix``, which processes have written."""
         homes = [folder, *(path.parent for path in folder.glob(f"{prefix}*/{INDEX}"))]
         files = {path.stem: path for home in reversed(homes) for path in (home / ARRAYS).glob("*.npy")}
         try:
@@ -53,27 +72,34 @@ class Recording:
         # Processes start in no fixed order, so their content decides.
         return Recording(folder, _merged([earlier, *sorted(processes, key=Index.text)]), files)
 
-    def find(self, graph: Graph) -> str | None:
-        """The digest under which the model was recorded: by its bytes, or else by its name and its interface."""
-        name, digest = _identity(graph)
-        if digest in self.index.models:
-            return digest
-        alike = []
-        for digest, model in self.index.models.items():
-            has_the_interface = model.outputs == graph.outputs and set(model.inputs) <= set(graph.inputs)
-            if has_the_interface and (model.name == name or not model.name or not name):
-                alike.append(digest)
-        return alike[0] if len(alike) == 1 else None
+    def find(self, models: Mapping[str, Graph]) -> dict[str, Match]:
+        """Return the entry of each model that was recorded: by its bytes, or else by its name and its interface.
+
+        An entry that has the bytes of one of the models is never matched to another by its name.
+        """
+        sources = {name: _source_of(graph) for name, graph in models.items()}
+        digests = {name: model_digest(source) for name, source in sources.items()}
+        if any(len(digest) == _VERSION_1_DIGITS for digest in self.index.models):
+            old_digests = {digests[name]: _version_1_digest(source) for name, source in sources.items()}
+            self.index = _renamed(self.index, old_digests)
+
+        unclaimed = self.index.models.keys() - digests.values()
+        matches = {}
+        for name, graph in models.items():
+            if digests[name] in self.index.models:
+                matches[name] = Match(digests[name], is_exact=True)
+                continue
+            alike = [digest for digest in unclaimed if _looks_like(self.index.models[digest], graph)]
+            if len(alike) == 1:
+                matches[name] = Match(alike[0], is_exact=False)
+        return matches
 
     def find_parts(self, models: Mapping[str, Graph]) -> dict[str, str]:
-        """The digest of each part that ran. A part whose bytes were recorded is no other part's stand-in."""
-        own = {name: _identity(graph)[1] for name, graph in models.items()}
-        found = {name: digest for name, graph in models.items() if (digest := self.find(graph))}
-        found = {name: digest for name, digest in found.items() if self.usable_calls(digest)}
-        return {name: digest for name, digest in found.items() if digest == own[name] or digest not in own.values()}
+        """Return the digest of each model of a folder that has usable calls in the recording."""
+        return {name: match.digest for name, match in self.find(models).items() if self.usable_calls(match.digest)}
 
     def usable_calls(self, digest: str) -> list[Call]:
-        """An application may well feed NaN once, and nobody can edit a recording."""
+        """Return a model's calls without those whose inputs hold NaN, which a user cannot remove by hand."""
         model = self.index.models[digest]
         spoilt = [call for call in model.calls if any(_holds_nan(self.files[each.digest]) for each in call.tensors())]
         if spoilt:
@@ -99,37 +125,85 @@ class NotRecordedError(CalibrationDataError):
 
 def read_recording(folder: Path, graph: Graph) -> Iterator[Source]:
     recording = Recording.open(folder)
-    digest = recording.find(graph)
-    if digest is None:
+    name = _file_name(graph)
+    match = recording.find({name: graph}).get(name)
+    if match is None:
         names = listing(model.name or "one from memory" for model in recording.index.models.values())
         raise NotRecordedError(
             f"{folder}: this model did not run while that was recorded. It has the feeds of {names or 'no model'}. "
             "Record a run that uses it, or convert the whole folder, whose parts share their feeds."
         )
-    name, own_digest = _identity(graph)
-    if digest != own_digest:
+    if not match.is_exact:
         warn(f"{folder} was recorded from other bytes than {name or 'this model'}, but has its interface. It is used.")
-    return recording.sources(digest)
+    return recording.sources(match.digest)
 
 
 @lru_cache(maxsize=1 << 14)
 def _holds_nan(path: Path) -> bool:
-    """A file is named by its content, so the answer holds."""
+    """Return whether an array file holds NaN. Its name is a digest of its content, so the answer can be cached."""
     with suppress(OSError, ValueError, EOFError):  # a damaged file gets its message when it is read as data
         values = np.load(path, mmap_mode="r")
         return values.dtype.kind == "f" and bool(np.isnan(values).any())
     return False
 
 
-def _identity(graph: Graph) -> tuple[str, str]:
-    """The name of the model's file, if it has one, and its digest."""
+def _source_of(graph: Graph) -> str | bytes:
+    """Return the path of the model, or its bytes if it was given in memory."""
     assert graph.source is not None
     if isinstance(graph.source, ModelProto):
-        return "", model_digest(graph.source.SerializeToString())
-    return os.path.basename(graph.source), model_digest(graph.source)
+        return graph.source.SerializeToString()
+    return os.fspath(graph.source)
+
+
+def _file_name(graph: Graph) -> str:
+    assert graph.source is not None
+    return "" if isinstance(graph.source, ModelProto) else os.path.basename(graph.source)
+
+
+def _looks_like(model: Model, graph: Graph) -> bool:
+    """Return whether a recorded model has the graph's interface, and its file name if both have one."""
+    name = _file_name(graph)
+    has_the_interface = model.outputs == graph.outputs and set(model.inputs) <= set(graph.inputs)
+    return has_the_interface and (model.name == name or not model.name or not name)
+
+
+def _version_1_digest(source: str | bytes) -> str:
+    """Return the digest of version 1: the size and evenly spaced blocks of the model and of its usual data files."""
+    parts = [source]
+    if isinstance(source, str):
+        parts += filter(os.path.isfile, [f"{source}_data", f"{source}.data"])
+    digest = hashlib.sha256()
+    for part in parts:
+        with io.BytesIO(part) if isinstance(part, bytes) else open(part, "rb") as file:
+            size = file.seek(0, os.SEEK_END)
+            digest.update(str(size).encode())
+            for start in range(0, size, max(_VERSION_1_BLOCK_BYTES, size // _VERSION_1_BLOCKS)):
+                file.seek(start)
+                digest.update(file.read(_VERSION_1_BLOCK_BYTES))
+    return digest.hexdigest()[:_VERSION_1_DIGITS]
+
+
+def _renamed(index: Index, old_digests: Mapping[str, str]) -> Index:
+    """Return the index with version 1 entries moved to today's digests, which are the keys of ``old_digests``.
+
+    Models that shared an old digest each get its calls. A model that was recorded again since gets both entries.
+    """
+    renamed = Index()
+    new_digests = defaultdict(list)
+    for new, old in old_digests.items():
+        if old in index.models:
+            renamed.models[new] = index.models[old]
+            new_digests[old].append(new)
+    for link in index.links:
+        for producer in new_digests.get(link.producer, [link.producer]):
+            for consumer in new_digests.get(link.consumer, [link.consumer]):
+                renamed.links.add(link._replace(producer=producer, consumer=consumer))
+    others = {digest: model for digest, model in index.models.items() if digest not in new_digests}
+    return _merged([renamed, Index(others)])
 
 
 def _merged(indexes: Sequence[Index]) -> Index:
+    """Join indexes. A model's calls are numbered on from one index to the next, and equal feeds are kept once."""
     merged = Index()
     for index in indexes:
         merged.links |= index.links
@@ -137,12 +211,14 @@ def _merged(indexes: Sequence[Index]) -> Index:
             whole = merged.models.setdefault(digest, replace(model, total_calls=0, calls=[]))
             whole.calls += [replace(call, number=whole.total_calls + call.number) for call in model.calls]
             whole.total_calls += model.total_calls
-    for model in merged.models.values():
+    writers = Counter(digest for index in indexes for digest in index.models)
+    for digest, model in merged.models.items():
         distinct: dict[tuple[str, ...], Call] = {}
         for call in model.calls:
             distinct.setdefault((*call.inputs, *(tensor.digest for tensor in call.tensors())), call)
-        has_several_writers = sum(bool(index.models) for index in indexes) > 1
-        model.calls = choose(list(distinct.values())) if has_several_writers else list(distinct.values())
+        model.calls = list(distinct.values())
+        if writers[digest] > 1:
+            model.calls = choose(model.calls)
     return merged
 
 

@@ -20,7 +20,7 @@ from autocast.flows.folders.contents import Contents
 from autocast.ir import save
 from autocast.ir.graph import Graph
 from autocast.options import Options
-from autocast.recorder.index import model_digest
+from autocast.recorder.digests import model_digest
 from autocast.report.report import Report
 from autocast.runtime.providers import described, select
 from autocast.targets.target import target_named
