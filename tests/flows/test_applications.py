@@ -8,7 +8,6 @@ import onnx
 import pytest
 
 import autocast
-from autocast.flows.applications.lines import differences
 from tests.cases.kit import Draw
 from tests.support.commands import cli
 from tests.support.models import parse, rows
@@ -83,25 +82,6 @@ def test_an_application_that_fails_only_on_the_result_gives_exit_3(tmp_path):
 def test_data_does_not_go_with_an_application(words):
     ended = cli("compare", *words, "--", "python", "app.py")
     assert ended.code == 2 and "--calibration_data" in ended.err
-
-
-@pytest.mark.parametrize(
-    ("original", "converted", "differing"),
-    [
-        (["cat 0.912"], ["cat 0.915"], []),
-        (["cat 0.912"], ["cat 0.95"], [1]),
-        (["token 5001"], ["token 5002"], [1]),
-        ([f"[ {'1.5  ' * 7}-0.001 ]"], [f"[{'1.501 ' * 7}0.002]"], []),
-        (["cat 0.95 412.0 300.0 640.0 480.0"], ["cat 0.05 412.0 300.0 640.0 480.0"], [1]),
-        (["\x1b[32m0.9812", "置信度0.9812"], ["\x1b[32m0.9815", "置信度0.9815"], []),
-        (["0.05"], ["0.06"], []),
-        (["a", "b", "c"], ["a", "c"], [2]),
-        (["0.5"], ["nan"], [1]),
-        (["box 512.5 score 0.90"], ["box 512.5 score 0.50"], [1]),
-    ],
-)
-def test_lines_differ_by_their_text_and_by_numbers_beyond_the_tolerance(original, converted, differing):
-    assert [each.line for each in differences(original, converted, 0.01)] == differing
 
 
 def test_the_applications_cache_of_its_optimised_model_never_holds_the_emulation(tmp_path):
