@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-SWAPS_VARIABLE = "AUTOCAST_SWAPS"  # the file that says which models to hand out in place of others
+SWAPS_VARIABLE = "AUTOCAST_SWAPS"  # the file with the orders of ``compare``, as swapping.py describes them
 PREFIX_VARIABLE = "AUTOCAST_RECORDING"  # how the path of each process's own folder begins
 _SESSION_MODULE = "onnxruntime.capi.onnxruntime_inference_collection"
 

@@ -1,88 +1,229 @@
-"""Hands the application other models than those that it opens, and leaves a trace of what they give."""
+"""The part of ``compare ... -- COMMAND`` that runs inside the application.
+
+It recognises the original models by their digests, and does one of these things with them, as its orders say:
+
+- ``SCREEN`` leaves them in place, runs each call on the converted model too, and records the calls. The recording
+  keeps those on which the two models differ most, so that the verifier can judge them afterwards.
+- ``NOTE_TIES`` leaves them in place, and notes the near ties in their outputs.
+- ``SWAP`` loads the converted models in their place.
+- ``DECIDE_TIES`` also loads the converted models, and decides the noted near ties as the originals did.
+
+Every call also adds a line of JSON to a trace, which shows where two runs part.
+"""
 
 from __future__ import annotations
 
 import functools
+import hashlib
 import json
 import os
 import sys
+import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .digests import model_digest
-from .hooks import Listener, float_arrays
+from .digests import DIGEST_ATTRIBUTE, model_digest, session_digest
+from .hooks import Listener, copy_feed, float_arrays
+from .ties import MASK_LEVEL, OriginalTies, Tie, near_ties
+from .writer import Recorder
 
-TRACE_PREFIX = "trace-"
+# Each mode is also the name of the folder that holds the orders and the trace of its run.
+SCREEN, NOTE_TIES, SWAP, DECIDE_TIES = "screen", "note-ties", "swap", "decide-ties"
+_TRACE_PREFIX = "trace-"
+_TWIN_ATTRIBUTE = "_autocast_twin"  # on an original's session: the session of its converted model
 _SAMPLED_VALUES = 256
+_SUSPECT = 5  # times the tolerance: half of what fails a call, because the verifier measures somewhat differently
+
+
+class Orders(NamedTuple):
+    models: dict[str, str]  # the path of the replacement model, by the original's digest
+    device: dict[str, Any] | None  # the provider for the replacements; without one, the application's own choice
+    tolerance: float
+    recording: str  # how the paths of the folders begin that ``SCREEN`` records into
+    passed_on: list[list[str]]  # the digest and the name of each output that becomes an input, and so holds no scores
+
+
+class TracedCall(NamedTuple):
+    digest: str
+    inputs: dict[str, str]  # a hash of each input
+    outputs: dict[str, Any]  # the shape and a sample of each float output
+    ties: list[tuple[str, Tie]]  # the output's name and the tie, for each one that was noted or decided
+    failure: str | None = None  # ONNX Runtime's message, if it refused the call
+
+
+def read_trace(folder: Path) -> Iterator[TracedCall]:
+    """Yield the calls of a run, one process after another."""
+    for trace in sorted(folder.glob(f"{_TRACE_PREFIX}*")):
+        with trace.open(encoding="utf-8") as file:
+            for line in file:
+                if line.endswith("\n"):  # a process that was killed may have left half a line
+                    call = TracedCall(*json.loads(line))
+                    yield call._replace(ties=[(name, Tie(*tie)) for name, tie in call.ties])
 
 
 class Swaps(Listener):
-    """Its file holds the ``models``, as a path or null for each digest, and the ``device`` to run those on."""
+    """Follows the ``Orders`` in the file at ``path``."""
 
     def __init__(self, module: ModuleType, path: str) -> None:
         self._folder = Path(path).parent
-        orders = json.loads(Path(path).read_bytes())
-        self._models: dict[str, str | None] = orders["models"]
-        self._device: dict[str, Any] | None = orders["device"]
-        self._traces: dict[int, Path] = {}  # by process, since a forked one inherits this
-        module.InferenceSession.__init__ = self._swapping(module.InferenceSession.__init__)
+        self._mode = self._folder.name
+        self._orders = Orders(*json.loads(Path(path).read_bytes()))
+        self._traces: dict[tuple[int, int], Path] = {}  # by process and thread, so that no two write to one file
+        self._recorder = Recorder(self._orders.recording)
+        self._ties: dict[tuple[str, str], OriginalTies] = defaultdict(lambda: OriginalTies(self._orders.tolerance))
+        if self._mode == DECIDE_TIES:
+            for call in read_trace(self._folder.with_name(NOTE_TIES)):
+                for name, tie in call.ties:
+                    self._ties[call.digest, name].add(tie)
+        self._session_class = module.InferenceSession
+        self._create = module.InferenceSession.__init__
+        module.InferenceSession.__init__ = self._creating()
 
     def add(self, session: Any, feed: dict[str, Any], outputs: dict[str, Any]) -> None:
-        digest = vars(session).get("_autocast_swapped")
-        if digest is None:
+        digest = session_digest(session)
+        if digest not in self._orders.models:
             return
-        samples = {}
-        for name, array in float_arrays(outputs).items():
-            step = max(array.size // _SAMPLED_VALUES, 1) | 1
-            samples[name] = [array.shape, np.asarray(array.flat[::step], float).tolist()]
-        trace = self._traces.setdefault(os.getpid(), self._folder / f"{TRACE_PREFIX}{time.time_ns()}-{os.getpid()}")
-        with trace.open("a", encoding="utf-8") as file:
-            file.write(json.dumps([digest, samples]) + "\n")
+        if self._mode == SCREEN:
+            self._recorder.add(session, feed, outputs, self._errors(session, feed, outputs))
+        floats = float_arrays(outputs)
+        ties = [(name, tie) for name, array in floats.items() for tie in self._ties_in(digest, name, array)]
+        inputs = {name: _hash(value) for name, value in feed.items()}
+        samples = {name: [array.shape, _sample(array)] for name, array in floats.items()}
+        self._trace(TracedCall(digest, inputs, samples, ties))
 
-    def _swapping(self, create: Any) -> Any:
-        @functools.wraps(create)
-        def create_another(session: Any, path_or_bytes: Any, *positional: Any, **named: Any) -> None:
-            digest = None
-            with suppress(OSError, TypeError):  # ONNX Runtime says what is wrong with it
-                digest = model_digest(path_or_bytes)
-            other = self._models.get(digest or "")
-            if other is not None and self._device is not None:
-                self._create_on_the_device(create, session, other, self._device)
-            elif other is not None:
-                with _writing_no_cache(positional[0] if positional else named.get("sess_options")):
-                    create(session, other, *positional, **named)
+    def add_failure(self, session: Any, error: Exception) -> None:
+        if session_digest(session) in self._orders.models:
+            self._trace(TracedCall(session_digest(session), {}, {}, [], str(error)))
+
+    def _trace(self, call: TracedCall) -> None:
+        writer = (os.getpid(), threading.get_ident())
+        name = f"{_TRACE_PREFIX}{time.time_ns()}-{writer[0]}-{writer[1]}"
+        with self._traces.setdefault(writer, self._folder / name).open("a", encoding="utf-8") as file:
+            file.write(json.dumps(call) + "\n")
+
+    def _ties_in(self, digest: str, name: str, output: Any) -> list[Tie]:
+        if self._mode == NOTE_TIES and [digest, name] not in self._orders.passed_on:
+            return [tie for _, tie in near_ties(output, self._orders.tolerance)]
+        if (digest, name) in self._ties:
+            return list(self._ties[digest, name].decide(output))
+        return []
+
+    def _errors(self, session: Any, feed: dict[str, Any], outputs: dict[str, Any]) -> dict[str, float]:
+        """Run the feed on the converted model, and measure each output that differs grossly from the original's."""
+        expected = outputs or _outputs_of(session, feed)
+        try:
+            twin = vars(session)[_TWIN_ATTRIBUTE]
+            with np.errstate(over="ignore"):
+                actual = _outputs_of(twin, copy_feed(twin, feed))
+        except Exception:  # the verifier will run this call again, and say what is wrong
+            return {"failure": 1.0}
+        errors = {}
+        for name, value in expected.items():
+            for kind, error in _gross_errors(_numbers(value), _numbers(actual[name]), self._orders.tolerance).items():
+                errors[f"{kind} of {name}"] = error
+        return errors
+
+    def _creating(self) -> Any:
+        @functools.wraps(self._create)
+        def create(session: Any, path_or_bytes: Any, sess_options: Any = None, *positional: Any, **named: Any) -> None:
+            digest = ""
+            with suppress(OSError, TypeError, ValueError):  # ONNX Runtime says what is wrong with the model
+                digest = model_digest(path_or_bytes, sess_options)
+            replacement = self._orders.models.get(digest)
+            if replacement is not None and self._mode in (SWAP, DECIDE_TIES):
+                self._create_replacement(session, replacement, sess_options, *positional, **named)
             else:
-                create(session, path_or_bytes, *positional, **named)
-            if digest in self._models:
-                vars(session)["_autocast_swapped"] = digest
+                self._create(session, path_or_bytes, sess_options, *positional, **named)
+            vars(session)[DIGEST_ATTRIBUTE] = digest
+            if replacement is not None and self._mode == SCREEN:
+                twin = vars(session)[_TWIN_ATTRIBUTE] = self._session_class.__new__(self._session_class)
+                with suppress(Exception):  # then each of its calls counts as failed
+                    self._create_replacement(twin, replacement, sess_options, *positional, **named)
 
-        return create_another
+        return create
 
-    def _create_on_the_device(self, create: Any, session: Any, path: str, device: dict[str, Any]) -> None:
+    def _create_replacement(self, session: Any, path: str, options: Any, *positional: Any, **named: Any) -> None:
+        if self._orders.device is not None:
+            self._create_on_the_device(session, path, self._orders.device)
+        else:
+            with _writing_no_cache(options):
+                self._create(session, path, options, *positional, **named)
+
+    def _create_on_the_device(self, session: Any, path: str, device: dict[str, Any]) -> None:
         onnxruntime = sys.modules["onnxruntime"]  # the application's own
 
         settings, name = onnxruntime.SessionOptions(), device["name"]
         if device["library"] is None:
-            create(session, path, settings, [(name, device["options"])])
+            self._create(session, path, settings, [(name, device["options"])])
         else:
             if not any(each.ep_name == name for each in onnxruntime.get_ep_devices()):
                 onnxruntime.register_execution_provider_library("autocast", device["library"])
             devices = [each for each in onnxruntime.get_ep_devices() if each.ep_name == name]
             settings.add_provider_for_devices([devices[device["number"]]], {})
-            create(session, path, settings)
+            self._create(session, path, settings)
         if name not in session.get_providers():
             raise RuntimeError(f"the application's ONNX Runtime does not load {name}, which --verify_on asks for")
 
 
+def _outputs_of(session: Any, feed: dict[str, Any]) -> dict[str, Any]:
+    """Run a session beneath its Python methods, so that the call is not taken for one of the application's."""
+    names = [value.name for value in session.get_outputs()]
+    return dict(zip(names, session._sess.run(names, feed, None)))
+
+
+def _numbers(value: Any) -> Any:
+    """Return the numbers in a tensor, a sequence of tensors or a sequence of maps, as one flat array."""
+    if isinstance(value, dict):
+        value = np.array(list(value.values()))
+    if isinstance(value, list):
+        return np.concatenate([np.zeros(0), *map(_numbers, value)])
+    value = np.ravel(value)
+    return value.astype(float) if value.dtype.kind in "fiub" else np.zeros(0)
+
+
+def _gross_errors(expected: Any, actual: Any, tolerance: float) -> dict[str, float]:
+    """Measure, over all elements of an output, each way in which it may fail a call."""
+    if expected.size != actual.size:
+        return {"change in size": abs(actual.size - expected.size) / max(actual.size, expected.size)}
+    is_finite = np.isfinite(expected)
+    overflows = np.count_nonzero(is_finite & ~np.isfinite(actual)) + np.count_nonzero(
+        np.isinf(expected) & np.isnan(actual)
+    )
+    if overflows:
+        return {"values not finite": float(overflows)}
+    is_real = is_finite & ((expected > MASK_LEVEL) | (actual > MASK_LEVEL))
+    errors = {}
+    for part, counts in (("", is_finite), (" without masks", is_real)):
+        error = float(np.linalg.norm(actual[counts] - expected[counts]))
+        size = max(float(np.linalg.norm(expected[counts])), float(np.finfo(np.float32).tiny))
+        if error > _SUSPECT * tolerance * size:
+            # Outputs that are almost zero have the largest relative errors, and the verifier may let those off.
+            errors.update({f"relative error{part}": error / size, f"absolute error{part}": error})
+    return errors
+
+
+def _hash(value: Any) -> str:
+    digest = hashlib.sha256()
+    for array in value if isinstance(value, list) else [value]:
+        digest.update(repr(array.shape).encode() + array.tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _sample(array: Any) -> Any:
+    step = max(array.size // _SAMPLED_VALUES, 1) | 1  # an odd step does not fall on one column of an even width
+    return np.asarray(array.flat[::step], float).tolist()
+
+
 @contextmanager
 def _writing_no_cache(settings: Any) -> Iterator[None]:
-    """An application that saves its optimised model would go on to use ours."""
+    """Keep ONNX Runtime from saving the replacement as the application's optimised model, which it would reuse."""
     path = getattr(settings, "optimized_model_filepath", "")
     if path:
         settings.optimized_model_filepath = ""

@@ -28,12 +28,18 @@ def summary(record: Record) -> str:
 
 
 def _application_lines(record: Record) -> list[str]:
-    outcome = record["failure"] or f"{record['differing_lines']:,} of {counted(record['lines'], 'line')} differ"
+    share = f"{record['differing_lines']:,} of {counted(record['lines'], 'line')} differ"
+    outcome = record["failure"] or f"{share}, tolerance {record['tolerance']:g}"
     calls = ", ".join(f"{count:,} of {name}" for name, count in record["calls"].items())
     rows = [
-        _Row("Verdict", f"{'passed' if record['passed'] else 'FAILED'}: {outcome}, tolerance {record['tolerance']:g}"),
+        _Row("Verdict", f"{'passed' if record['passed'] else 'FAILED'}: {outcome}"),
         _Row("Calls", f"{calls}; by {record['method']}"),
     ]
+    if ties := record.get("near_ties"):
+        first = ties[0]
+        where = f"call {first['call']} of {first['model']}, where the two best scores of '{first['output']}'"
+        rows.append(_Row("Near tie", f"the runs part at a near tie in {where} have a margin of {first['margin']:.2g}"))
+        rows.append(_Row("", "that is no failure, so the lines were compared with the original's choice at near ties"))
     if parting := record["first_parting"]:
         rows.append(_Row("Parting", f"call {parting['call']} of {parting['model']} {parting['what']}"))
     lines = [f"Ran the application on {record['original']} and on {record['converted']}"]

@@ -107,13 +107,15 @@ class Recording:
             warn(f"{self.folder}: skipping the calls of {model.name or 'the model'} that hold NaN: {numbers}.")
         return [call for call in model.calls if call not in spoilt]
 
-    def sources(self, digest: str) -> Iterator[Source]:
+    def sources(self, digest: str, label: str | None = None) -> Iterator[Source]:
+        """Yield one feed for each usable call. Messages name the recording by ``label``, or else by its folder."""
         model = self.index.models[digest]
         for call in self.usable_calls(digest):
             columns: dict[str | int, Column | list[Column]] = {}
             for name, value in call.inputs.items():
                 columns[name] = list(map(self._column, value)) if isinstance(value, list) else self._column(value)
-            yield Source(f"{self.folder}, call {call.number} of {model.name or 'the model'}", columns, is_one_feed=True)
+            where = f"{label or self.folder}, call {call.number} of {model.name or 'the model'}"
+            yield Source(where, columns, is_one_feed=True)
 
     def _column(self, tensor: Tensor) -> Column:
         return npy.open_npy(self.files[tensor.digest])

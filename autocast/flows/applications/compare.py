@@ -1,148 +1,225 @@
-"""The flow of ``compare ... -- COMMAND``: two runs as the application is, and one on the converted models."""
+"""The flow of ``compare ... -- COMMAND``, which judges converted models by a whole application.
+
+The application runs twice on the originals, to show that it repeats itself, and once on the converted models. It passes
+if it prints the same lines, and if no model has a gross error on any call of the first run. Where generated text may
+have parted at a near tie, a fourth run decides such ties as the originals did.
+"""
 
 from __future__ import annotations
 
+import re
 import tempfile
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-from autocast.base.errors import UsageError, listing
+from autocast.base.errors import UsageError, brief, listing
 from autocast.base.log import keeping_warnings, logger, warn, warnings_so_far
-from autocast.calibration.identity import model_fingerprint
+from autocast.data.readers.recordings import Recording
 from autocast.emulation.model import emulate
 from autocast.flows.applications.lines import differences
-from autocast.flows.applications.runs import Run, first_parting, run
+from autocast.flows.applications.models import Pair, model_failure
+from autocast.flows.applications.runs import Run, first_parting, first_refused_call, run
 from autocast.flows.compare import check_pair, main_format
 from autocast.flows.folders.compare import paired_parts
 from autocast.flows.folders.contents import Contents
 from autocast.ir import save
-from autocast.ir.graph import Graph
 from autocast.options import Options
 from autocast.recorder.digests import model_digest
+from autocast.recorder.index import PROCESS_PREFIX, Index
+from autocast.recorder.swapping import DECIDE_TIES, NOTE_TIES, SCREEN, SWAP, Orders
 from autocast.report.report import Report
 from autocast.runtime.providers import described, select
 from autocast.targets.target import target_named
-from autocast.transforms.interface import with_fp32_interface, with_interface_of
+from autocast.transforms.interface import with_interface_of
 from autocast.transforms.prepare.normalize import load_graph
 from autocast.transforms.prepare.settle import load_original
 
-_MOST_DIFFERENCES = 100  # in the report
-
-
-class _Pair(NamedTuple):
-    name: str
-    original: Graph
-    converted: Graph
+_MOST_LISTED = 100  # differences, and near ties, in the report
+_SHORTEST_SECRET = 4  # characters. Hiding shorter arguments, such as "1", would garble the lines in the report
 
 
 def compare_application(original: Path, converted: Path, command: Sequence[str], options: Options) -> Report:
+    """Judge a converted model, or a folder of them, by running ``command`` with them in place of the originals."""
     with keeping_warnings(), tempfile.TemporaryDirectory(prefix="autocast-") as scratch_name:
         scratch = Path(scratch_name)
         pairs = _pairs(original, converted)
         tolerance = _tolerance(options, pairs)
         device = None if options.device is None else described(select([options.device]).providers[0])
+        paths = {digest: _replacement(pair, scratch / f"{digest}.onnx", options) for digest, pair in pairs.items()}
+        orders = Orders(paths, device, tolerance, str(scratch / PROCESS_PREFIX), passed_on=[])
 
-        plain = _plain_run(command, scratch, pairs, tolerance)
-        calls = Counter(digest for digest, _ in plain.calls())
-        unused = [pair.name for digest, pair in pairs.items() if digest not in calls]
+        Index().write(scratch)
+        screened = _plain_run(command, scratch / SCREEN, orders, pairs)
+        recording = Recording.open(scratch)
+        orders = orders._replace(passed_on=[[link.producer, link.output] for link in recording.index.links])
+        plain = _plain_run(command, scratch / NOTE_TIES, orders, pairs)
+        _require_the_same_lines(screened, plain, tolerance)
+        unused = [pair.name for digest, pair in pairs.items() if digest not in plain.call_counts]
         if unused:
-            warn(f"The application never ran {listing(unused)}, so that is not judged.")
-        logger.info("Running the application on the converted models")
-        swaps = {digest: _stand_in(pair, scratch / f"{digest}.onnx", options) for digest, pair in pairs.items()}
-        swapped = run(command, scratch / "converted", swaps, device)
+            warn(f"The application never ran {listing(unused)}, so that gets only the load check.")
 
+        logger.info("Running the application on the converted models")
+        swapped = run(command, scratch / SWAP, orders)
+        failure = next(
+            _failures(command, pairs, recording, plain, swapped, replace(options, tolerance=tolerance)), None
+        )
         found = differences(plain.lines, swapped.lines, tolerance)
+        if found and failure is None and (decided := _with_ties_decided(command, orders, plain, swapped)):
+            swapped = decided
+            found = differences(plain.lines, swapped.lines, tolerance)
+
         lines = max(len(plain.lines), len(swapped.lines))
-        error = 1.0 if swapped.exit_code else min(len(found) / lines, 1.0)
+        differing_lines = min(len(found), lines)
+        error = differing_lines / lines if failure is None else 1.0
         parting = first_parting(plain, swapped, tolerance)
         return Report(
             {
                 "kind": "application",
                 "original": str(original),
                 "converted": str(converted),
-                "command": list(command),
+                "command": [Path(command[0]).name],
                 "method": "emulation" if options.device is None else str(options.device),
-                "passed": not swapped.exit_code and error <= tolerance,
+                "passed": failure is None and error <= tolerance,
                 "error": error,
                 "tolerance": tolerance,
-                "failure": _failure(swapped) if swapped.exit_code else None,
+                "failure": failure,
                 "lines": lines,
-                "differing_lines": len(found),
-                "differences": [each._asdict() for each in found[:_MOST_DIFFERENCES]],
+                "differing_lines": differing_lines,
+                "differences": [
+                    {
+                        "line": each.line,
+                        "original": each.original and _without_arguments(each.original, command),
+                        "converted": each.converted and _without_arguments(each.converted, command),
+                    }
+                    for each in found[:_MOST_LISTED]
+                ],
                 "first_parting": parting
                 and {"model": pairs[parting.digest].name, "call": parting.call, "what": parting.what},
-                "calls": {pair.name: calls[digest] for digest, pair in pairs.items()},
+                "near_ties": list(_decided_ties(swapped, pairs))[:_MOST_LISTED],
+                "calls": {pair.name: plain.call_counts[digest] for digest, pair in pairs.items()},
                 "warnings": warnings_so_far(),
             }
         )
 
 
-def _pairs(original: Path, converted: Path) -> dict[str, _Pair]:
-    """By the digests of the originals."""
+def _pairs(original: Path, converted: Path) -> dict[str, Pair]:
+    """Return each original with its conversion, by the original's digest."""
     if original.is_dir() or converted.is_dir():
         contents = Contents.read(original) if original.is_dir() else None
         if contents is None or not converted.is_dir():
             raise UsageError(f"{original} and {converted} must be two models or two folders.")
         results = paired_parts(contents, converted)
-        pairs = {original / name: _Pair(name, graph, results[name]) for name, graph in contents.models.items()}
+        pairs = {original / name: Pair(name, graph, results[name]) for name, graph in contents.models.items()}
     else:
-        pairs = {original: _Pair(original.name, load_original(original), load_graph(converted))}
-    for pair in pairs.values():
-        check_pair(pair.original, pair.converted, f"the converted {pair.name}")
-    by_digest: dict[str, _Pair] = {}
+        pairs = {original: Pair(original.name, load_original(original), load_graph(converted))}
+    by_digest: dict[str, Pair] = {}
     for path, pair in pairs.items():
-        first = by_digest.setdefault(model_digest(path), pair)
-        if first is not pair and model_fingerprint(first.original) != model_fingerprint(pair.original):
-            raise UsageError(
-                f"{first.name} and {pair.name} differ only in their weights' files, so they cannot be told apart. "
-                "Save each with its weights in NAME.onnx.data."
-            )
+        check_pair(pair.original, pair.converted, f"the converted {pair.name}")
+        by_digest.setdefault(model_digest(path), pair)
     return by_digest
 
 
-def _tolerance(options: Options, pairs: Mapping[str, _Pair]) -> float:
+def _tolerance(options: Options, pairs: Mapping[str, Pair]) -> float:
     if isinstance(options.tolerance, Mapping):
         raise UsageError("An application prints lines, not outputs, so --tolerance cannot name one. Give one number.")
     formats = [main_format(pair.converted, pair.name) for pair in pairs.values()]
     return options.tolerance or max(each.default_tolerance for each in formats)
 
 
-def _plain_run(command: Sequence[str], scratch: Path, pairs: Mapping[str, _Pair], tolerance: float) -> Run:
-    """The run to compare with. It must use the models, print something, and do so again."""
-    runs = []
-    for name in ("first", "second"):
-        logger.info("Running the application as it is, for the %s time", name)
-        runs.append(latest := run(command, scratch / name, dict.fromkeys(pairs)))
-        if latest.exit_code:
-            raise UsageError(f"The application fails on the original models: {_failure(latest)}.")
-        if next(latest.calls(), None) is None:
-            raise UsageError(
-                f"The application ran none of {listing(pair.name for pair in pairs.values())}. It must open those "
-                "very bytes with ONNX Runtime's Python package, and Python must not be given -E, -I or -S."
-            )
-        if not latest.lines:
-            raise UsageError("The application prints nothing, so there is nothing to compare. Print its results.")
-    for line, first, second in differences(runs[0].lines, runs[1].lines, tolerance):
-        raise UsageError(
-            f"The application does not repeat itself: line {line} is {first!r:.80} and then {second!r:.80}. "
-            "Seed it, and print times to stderr."
-        )
-    return runs[0]
-
-
-def _stand_in(pair: _Pair, path: Path, options: Options) -> str:
-    """Write the converted model with the original's interface; without a device, as its emulation."""
+def _replacement(pair: Pair, path: Path, options: Options) -> str:
+    """Write the model that the application gets: the converted one, or its emulation with the same interface."""
+    graph = pair.converted
     if options.device is None:
         graph = emulate(pair.converted, target_named(options.target).arithmetic, options.seed)
-    else:
-        graph = with_fp32_interface(pair.converted)
-    graph = with_interface_of(graph, pair.original)
+        graph = with_interface_of(graph, pair.converted)
     save.save(graph.proto, graph.weights, path, external_data=False)
     return str(path)
 
 
-def _failure(failed: Run) -> str:
-    words = f", after '{failed.last_words:.300}'" if failed.last_words else ""
-    return f"it exits with {failed.exit_code}{words}"
+def _plain_run(command: Sequence[str], folder: Path, orders: Orders, pairs: Mapping[str, Pair]) -> Run:
+    """Run the application on the originals. It must succeed, use one of the models and print something."""
+    logger.info("Running the application on the original models")
+    plain = run(command, folder, orders)
+    if plain.exit_code:
+        raise UsageError(f"The application fails on the original models: {_exit(plain.exit_code, plain.last_words)}.")
+    if not plain.call_counts:
+        raise UsageError(
+            f"The application ran none of {listing(pair.name for pair in pairs.values())}. It must open those "
+            "very bytes with ONNX Runtime's Python package, and Python must not be given -E, -I or -S."
+        )
+    if not plain.lines:
+        raise UsageError("The application prints nothing, so there is nothing to compare. Print its results.")
+    return plain
+
+
+def _require_the_same_lines(first: Run, second: Run, tolerance: float) -> None:
+    for line, before, after in differences(first.lines, second.lines, tolerance):
+        raise UsageError(
+            f"The application does not repeat itself: line {line} is {before!r:.80} and then {after!r:.80}. "
+            "Seed it, and print times to stderr."
+        )
+
+
+def _failures(
+    command: Sequence[str], pairs: Mapping[str, Pair], recording: Recording, plain: Run, swapped: Run, options: Options
+) -> Iterator[str]:
+    """Yield the reasons for which the application fails whatever it prints, the most basic one first."""
+    for digest, pair in pairs.items():
+        calls = recording.sources(digest, "the first run") if digest in recording.index.models else ()
+        if failure := model_failure(pair, list(calls), options):
+            yield failure
+    hint = _interface_hint(pairs)
+    if refused := first_refused_call(plain, swapped):
+        message = _without_arguments(brief(Exception(refused.failure)), command)
+        yield f"ONNX Runtime refuses a call of the converted {pairs[refused.digest].name}: {message}{hint}"
+    if swapped.exit_code:
+        yield _exit(swapped.exit_code, _without_arguments(swapped.last_words, command)) + hint
+
+
+def _interface_hint(pairs: Mapping[str, Pair]) -> str:
+    for pair in pairs.values():
+        interface = [*pair.original.required_inputs, *pair.original.outputs]
+        changed = [name for name in interface if pair.converted.types.get(name) != pair.original.types.get(name)]
+        if changed:
+            return (
+                f". The converted {pair.name} has another type for {listing(changed)}: "
+                "convert with --keep_io_types, or make the application use that type"
+            )
+    return ""
+
+
+def _exit(code: int, last_words: str) -> str:
+    words = f", after '{last_words:.300}'" if last_words else ""
+    return f"it exits with {code}{words}"
+
+
+def _with_ties_decided(command: Sequence[str], orders: Orders, plain: Run, swapped: Run) -> Run | None:
+    """Run again with near ties decided as the originals did, and return that run if the ties made the inputs part.
+
+    That is so if the models now get more of the inputs that the originals got. A near tie that is only printed, such as
+    a classifier's label, changes no input and counts as a line that differs.
+    """
+    if swapped.inputs == plain.inputs or not any(call.ties for _, call in plain.calls()):
+        return None
+    logger.info("Running the application on the converted models, with near ties decided as the originals did")
+    decided = run(command, swapped.folder.with_name(DECIDE_TIES), orders)
+    is_closer = (decided.inputs & plain.inputs).total() > (swapped.inputs & plain.inputs).total()
+    return decided if is_closer and not decided.exit_code else None
+
+
+def _decided_ties(swapped: Run, pairs: Mapping[str, Pair]) -> Iterator[dict[str, Any]]:
+    for number, call in swapped.calls():
+        for output, tie in call.ties:
+            yield {"model": pairs[call.digest].name, "call": number, "output": output, "margin": tie.margin}
+
+
+def _without_arguments(text: str, command: Sequence[str]) -> str:
+    """Hide the parts of the command that the application repeats in ``text``, because they may hold a token."""
+    parts = [part for word in command[1:] for part in re.split(r"""[\s=:@?&,;'"]""", word)]
+    secrets = {*command, str(Path(command[0]).parent), *parts} - {Path(command[0]).name}
+    for secret in sorted(secrets, key=lambda secret: (-len(secret), secret)):
+        if len(secret) >= _SHORTEST_SECRET and secret in text:
+            text = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", "***", text)
+    return text
