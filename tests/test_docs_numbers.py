@@ -47,7 +47,7 @@ calibration-data | 2^{} elements | transforms.prepare.normalize:MAX_DENSE_ELEMEN
 calibration-data | a job file | {} MiB; | base.stored:MAX_BYTES MiB
 calibration-data | ; {} MiB | batch.jobs:MAX_BYTES MiB
 design | unless it is under {} kB | ir.weights:SMALLEST_ON_DISK KiB
-formats | holds the first {}, | flows.applications.compare:_MOST_DIFFERENCES
+formats | The first {} of those | flows.applications.compare:_MOST_LISTED
 formats | The worst {} | report.verification:_MOST_FINDINGS
 formats | up to {} plans | search.choices:_MOST_CHOICES word
 formats | `autocast-plan` | {} | | plan:VERSION
