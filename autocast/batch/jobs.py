@@ -1,4 +1,8 @@
-"""Reads a job file, and checks all of it before any job runs."""
+"""Reads a job file, and checks all of it before any job runs.
+
+A job keeps its paths as the file gives them, and runs with the file's folder as its current folder. So its reports and
+messages name files as the user did.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,7 @@ from autocast.base.files import default_output
 from autocast.base.log import LEVELS
 from autocast.base.scripts import script_of
 from autocast.options import DECLARATIONS, Options
-from autocast.plan import Plan
+from autocast.plan import FolderPlan, Plan
 from autocast.report.report import check_suffix
 from autocast.targets.target import target_named
 
@@ -37,16 +41,27 @@ KEYS = {*_OPTIONS, *READ_KEYS, *WRITTEN_KEYS, *_MODELOPT_SWITCHES, "log_level"}
 @dataclass(frozen=True)
 class Job:
     number: int  # from 1, in the order of the file
-    arguments: Mapping[str, Any]  # plain values, with absolute paths
+    folder: Path  # that of the job file, as an absolute path
+    arguments: Mapping[str, Any]  # plain values; relative paths start at the folder
     needs_gpu: bool
 
-    def paths(self, *keys: str) -> list[str]:
-        """All the paths that the job gives under these keys."""
-        paths: list[str] = []
+    def texts(self, *keys: str) -> list[str]:
+        """Return the paths that the job gives under these keys, as they are written."""
+        texts: list[str] = []
         for key in keys:
             value = self.arguments.get(key, [])
-            paths += [value] if isinstance(value, str) else value
-        return [_without_function(path) for path in paths]
+            if not _names_a_recipe(key, value):
+                texts += [value] if isinstance(value, str) else value
+        return texts
+
+    def paths(self, *keys: str) -> list[Path]:
+        """Return the absolute paths that the job gives under these keys."""
+        return [self.folder / _without_function(text) for text in self.texts(*keys)]
+
+
+def _names_a_recipe(key: str, value: object) -> bool:
+    """Return whether this is a built-in preprocessing, such as "imagenet", in the place of a path."""
+    return key == "preprocess" and isinstance(value, str) and value.lower() in PREPROCESSINGS
 
 
 def _without_function(path: str) -> str:
@@ -58,11 +73,11 @@ def read_jobs(path: Path) -> list[Job]:
     root = _read_toml(path)
     _check_top_level(root)
     folder = Path(os.path.abspath(path)).parent
-    defaults = _arguments(stored.Entry(root.value.get("defaults", {}), str(path), "defaults"), folder)
+    defaults = _arguments(stored.Entry(root.value.get("defaults", {}), str(path), "defaults"))
     jobs = []
     for number, table in enumerate(root.value["job"], 1):
         entry = stored.Entry(table, str(path), f"job {number}")
-        jobs.append(_job(number, defaults | _arguments(entry, folder), entry))
+        jobs.append(_job(number, folder, defaults | _arguments(entry), entry))
     _check_outputs(jobs, path)
     return jobs
 
@@ -87,8 +102,8 @@ def _check_top_level(root: stored.Entry) -> None:
         root.refuse("has no jobs. Begin each with [[job]], in double brackets.")
 
 
-def _arguments(table: stored.Entry, folder: Path) -> dict[str, Any]:
-    """A table's values, under keys with underscores, and with its paths resolved against ``folder``."""
+def _arguments(table: stored.Entry) -> dict[str, Any]:
+    """Return a table's values, under keys that are spelled with underscores."""
     values = {key.lstrip("-").replace("-", "_"): value for key, value in table.of(dict).items()}
     if len(values) < len(table.value):
         table.refuse("has a key twice, with hyphens and with underscores.")
@@ -99,12 +114,12 @@ def _arguments(table: stored.Entry, folder: Path) -> dict[str, Any]:
 
     for key, entry in table.items():
         if key in _ONE_PATH:
-            values[key] = _absolute(entry, folder)
-        elif key == "preprocess" and entry.of(str).lower() in PREPROCESSINGS:
+            values[key] = _path_text(entry)
+        elif key == "preprocess" and _names_a_recipe(key, entry.of(str)):
             continue
         elif key in _SEVERAL_PATHS:
             items = entry.elements() if isinstance(entry.value, list) else [entry]
-            values[key] = [_absolute(item, folder) for item in items]
+            values[key] = [_path_text(item) for item in items]
         elif key == "log_level" and entry.of(str).upper() not in LEVELS:
             entry.refuse(f"must be one of {', '.join(LEVELS)}.")
         elif key in _MODELOPT_SWITCHES:
@@ -112,37 +127,49 @@ def _arguments(table: stored.Entry, folder: Path) -> dict[str, Any]:
     return values
 
 
-def _absolute(entry: stored.Entry, folder: Path) -> str:
+def _path_text(entry: stored.Entry) -> str:
     text = entry.of(str)
     if not text or "\0" in text:
         entry.refuse("is not a path.")
-    return os.path.normpath(folder / os.path.expanduser(text))
+    return os.path.expanduser(text)
 
 
-def _job(number: int, arguments: dict[str, Any], entry: stored.Entry) -> Job:
+def _job(number: int, folder: Path, arguments: dict[str, Any], entry: stored.Entry) -> Job:
     if "onnx_path" not in arguments:
         entry.refuse("lacks the key 'onnx_path'.")
+    source = folder / arguments["onnx_path"]
+    checked = dict(arguments)
+    if isinstance(arguments.get("preprocess"), list):  # its check looks for the file
+        checked["preprocess"] = [str(folder / text) for text in arguments["preprocess"]]
     try:
-        options = Options.among(arguments)
-        if "plan" in arguments:
-            options = Plan.load(arguments["plan"]).applied_to(options)
+        options = Options.among(checked)
+        if "plan" in arguments and source.is_dir():
+            parts = FolderPlan.load(folder / arguments["plan"]).parts.values()
+            options = next(iter(parts)).applied_to(options)
+        elif "plan" in arguments and source.exists():  # a missing model fails only its own job
+            options = Plan.load(folder / arguments["plan"]).applied_to(options)
         target_named(options.target)
         for report in arguments.get("report", ()):
             check_suffix(report)
     except UsageError as error:
         entry.refuse(f"is wrong: {error}")
-    arguments.setdefault("output_path", str(default_output(arguments["onnx_path"], options.precision.name)))
-    return Job(number, arguments, options.needs_gpu)
+    if "output_path" not in arguments:
+        output = default_output(source, options.precision.name)
+        is_absolute = os.path.isabs(arguments["onnx_path"])
+        arguments["output_path"] = str(output) if is_absolute else os.path.relpath(output, folder)
+    return Job(number, folder, arguments, options.needs_gpu)
 
 
 def _check_outputs(jobs: list[Job], path: Path) -> None:
-    """Refuse a job that would write over an input, the job file, or another output."""
+    """Refuse a job that would write over an input, the job file, the current folder or another output."""
 
     def identity(file: str | Path) -> str:
         return os.path.normcase(os.path.realpath(file))
 
     owners = {identity(file): f"an input of job {job.number}" for job in jobs for file in job.paths(*READ_KEYS)}
     owners[identity(path)] = "the job file"
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        owners[identity(folder)] = "the current folder, or holds it"
     for job in jobs:
         for file in job.paths(*WRITTEN_KEYS):
             if identity(file) in owners:

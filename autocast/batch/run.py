@@ -1,22 +1,23 @@
-"""Runs jobs, each in a process of its own, here or on Dask workers."""
+"""Runs jobs, here or on Dask workers. Each job gets a child process, so that a crash fails that job alone."""
 
 from __future__ import annotations
 
-import json
 import signal
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from autocast.base.errors import EXIT_FAULT, ProviderError, brief
-from autocast.base.log import logger
+from autocast import api
+from autocast.base.errors import EXIT_FAULT, ProviderError, brief, explain
+from autocast.base.log import configure_logging, logger
+from autocast.base.signals import explain_bus_errors
 from autocast.batch import stamps
 from autocast.batch.jobs import Job
 from autocast.runtime import cluster
+from autocast.runtime.child import Child, ChildCrashError
+
+_SECONDS_TO_CLEAN_UP = 10  # an interrupted job must first return from ONNX Runtime, and then removes its drafts
 
 DONE = "done"
 SKIPPED = "skipped"
@@ -34,41 +35,39 @@ class Outcome:
     log: str = ""
 
 
-class _ChildOutput(NamedTuple):
-    return_code: int  # negative for the signal that killed it
-    stdout: bytes
-    log: str
-
-
 def run_job(job: Job) -> Outcome:
-    """Run one job in a child process, whose last line of output is its answer."""
+    """Run one job in a child process, and wait for its outcome."""
     started = time.monotonic()
-    child = _run_child(job)
-    seconds = time.monotonic() - started
+    with Child(job.folder, seconds_to_clean_up=_SECONDS_TO_CLEAN_UP) as child:
+        try:
+            outcome = child.call(_convert, job)
+        except ChildCrashError as crash:
+            message = _crash_message(crash.exit_code)
+            outcome = Outcome(job, FAILED, exit_code=crash.exit_code or EXIT_FAULT, message=message)
+        except ProviderError as error:  # the child did not start
+            outcome = Outcome(job, FAILED, exit_code=EXIT_FAULT, message=str(error))
+    return replace(outcome, seconds=time.monotonic() - started, log=child.output)
+
+
+def _convert(job: Job) -> Outcome:
+    """Convert the job's model, and stamp the job as finished. This runs in the child."""
+    explain_bus_errors()
+    arguments = dict(job.arguments)
+    configure_logging(arguments.pop("log_level", "WARNING"))
     try:
-        answer = json.loads(child.stdout.splitlines()[-1])
-        if "figures" in answer:
-            return Outcome(job, DONE, seconds, answer["figures"], log=child.log)
-        return Outcome(job, FAILED, seconds, **answer["failure"], log=child.log)
-    except (IndexError, ValueError, TypeError, KeyError):  # it ended without an answer
-        message = _crash_message(child.return_code)
-        return Outcome(job, FAILED, seconds, exit_code=child.return_code or EXIT_FAULT, message=message, log=child.log)
-
-
-def _run_child(job: Job) -> _ChildOutput:
-    command = [sys.executable, "-m", "autocast.batch.child"]
-    with (
-        tempfile.TemporaryFile() as log_file,
-        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log_file) as child,
-    ):
-        assert child.stdin is not None and child.stdout is not None
-        child.stdin.write(json.dumps(asdict(job)).encode() + b"\n")
-        child.stdin.flush()  # and leave it open: the child stops when it closes
-        stdout = child.stdout.read()
-        return_code = child.wait()
-        log_file.seek(0)
-        log = log_file.read().decode(errors="replace").strip()
-    return _ChildOutput(return_code, stdout, log)
+        inputs = stamps.inputs_digest(job)
+        report = api.convert(arguments.pop("onnx_path"), **arguments).report.to_dict()
+        figures = {
+            "passed": report["passed"],
+            "error": report["error"],
+            "warnings": report["warnings"],
+            "low_share": report["totals"]["low_share"] if "totals" in report else None,  # a folder has no totals
+        }
+        stamps.write(job, inputs, figures)
+    except Exception as error:
+        exit_code, message = explain(error)
+        return Outcome(job, FAILED, exit_code=exit_code, message=message)
+    return Outcome(job, DONE, figures=figures)
 
 
 def _crash_message(return_code: int) -> str:

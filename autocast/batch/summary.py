@@ -1,10 +1,10 @@
-"""The end of a batch: a table for people, and JSON for programs."""
+"""Summarises a batch, as a table for people and as JSON for programs."""
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from autocast.base import stored
@@ -27,13 +27,11 @@ def _error_cell(outcome: Outcome) -> str:
         text = "unverified"
     else:
         text = f"{float(error):.2g}"
-    if outcome.figures.get("passed") is False:
-        text += " (too high)"
     return text
 
 
 def _row(outcome: Outcome) -> tuple[str, ...]:
-    output = os.path.basename(outcome.job.arguments["output_path"])
+    output = Path(outcome.job.arguments["output_path"]).name
     share = outcome.figures.get("low_share")
     share_cell = "" if share is None else f"{share:.1%}"
     seconds_cell = "" if outcome.status == SKIPPED else f"{outcome.seconds:.1f}"

@@ -89,7 +89,7 @@ def batch(jobs: str, report: list[str] | None, shard: str | None, workers: int |
     first, step = (0, 1) if shard is None else syntax.parse_shard(shard)
     all_jobs = read_jobs(Path(jobs))
     reports = _json_reports(report, "a batch", " A job's 'report' key takes .html.")
-    job_files = [Path(path) for job in all_jobs for path in job.paths(*READ_KEYS, *WRITTEN_KEYS)]
+    job_files = [path for job in all_jobs for path in job.paths(*READ_KEYS, *WRITTEN_KEYS)]
     check_outputs(reports, [Path(jobs), *job_files])
     outcomes = run.run_jobs(all_jobs[first::step], workers, scheduler)
     for path in reports:

@@ -1,11 +1,9 @@
-"""Tries to build a TensorRT engine, in a process of its own: the builder may crash, and it writes to stderr."""
+"""Tries to build a TensorRT engine, in a child process because the builder may crash and prints its log."""
 
 from __future__ import annotations
 
-import json
+import os
 import re
-import subprocess
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module, metadata
@@ -13,11 +11,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from autocast.base.errors import ProviderError, brief
+from autocast.runtime.child import Child, ChildCrashError
 from autocast.runtime.gpus import visible_gpus
-from autocast.runtime.isolated import child_environment
-from autocast.runtime.tensorrt import EngineSettings, Profile, ShapeRange, build_engine
+from autocast.runtime.tensorrt import EngineSettings, Profile, build_engine
 
 _RTX = "tensorrt_rtx"
+_UNCAUGHT_EXCEPTION = 1  # Python's exit code
 # The log's format is not a promised interface, so a report does without what is not found there.
 _KERNEL = re.compile(r"^\s*(?:\[\w\] )?Name: (?P<name>.*?), LayerType: (?P<kind>\w+)", re.MULTILINE)
 _NOT_KERNELS = ("noop", "signal", "wait", "shape_call")
@@ -42,7 +41,7 @@ class EngineBuilder:
 
     @staticmethod
     def find(plugins: Sequence[str] = ()) -> EngineBuilder:
-        """TensorRT on a GPU, and else TensorRT-RTX, which needs none."""
+        """Return TensorRT if there is a GPU, and otherwise TensorRT-RTX, which builds without one."""
         if find_spec("tensorrt") is not None and visible_gpus():
             return EngineBuilder("tensorrt", plugins)
         if find_spec(_RTX) is not None:
@@ -58,20 +57,25 @@ class EngineBuilder:
         return f"{name} {metadata.version(distributions[0])}" if distributions else name
 
     def build(self, path: Path, profile: Profile) -> Build:
-        request = {"package": self.package, "path": str(path), "profile": profile, "plugins": list(self.plugins)}
-        environment = child_environment() | {"POLYGRAPHY_USE_TENSORRT_RTX": str(int(self.package == _RTX))}
-        command = [sys.executable, "-P", "-m", __name__]
-        child = subprocess.run(command, input=json.dumps(request).encode(), capture_output=True, env=environment)
-        log = child.stdout.decode(errors="replace")
-        if child.returncode:
-            return _refused(log, child.stderr.decode(errors="replace"), child.returncode)
-        kernels = [match["name"] for match in _KERNEL.finditer(log) if match["kind"].lower() not in _NOT_KERNELS]
+        """Build the model at ``path``, and read the outcome from the builder's log."""
+        child = Child(environment={"POLYGRAPHY_USE_TENSORRT_RTX": str(int(self.package == _RTX))})
+        settings = EngineSettings(profile, [os.path.abspath(plugin) for plugin in self.plugins])
+        try:
+            with child:
+                child.call(_build_with_detailed_log, self.package, path.absolute(), settings)
+        except ChildCrashError as crash:
+            return _refused(child.output, crash.exit_code)
+        except ProviderError as error:  # such as a plugin that does not load
+            return Build(brief(error))
+        layers = _KERNEL.finditer(child.output)
+        kernels = [layer["name"] for layer in layers if layer["kind"].lower() not in _NOT_KERNELS]
         if not kernels:
             return Build()
         return Build(kernels=len(kernels), fused_attention=sum("mha" in name.lower() for name in kernels))
 
 
-def _refused(log: str, stderr: str, exit_code: int) -> Build:
+def _refused(log: str, exit_code: int) -> Build:
+    """Find the cause of a failed build, preferring an error that names a node."""
     errors = _ERROR.findall(log)
     for error in errors:
         named = _REFUSED_NODE.match(error)
@@ -79,20 +83,14 @@ def _refused(log: str, stderr: str, exit_code: int) -> Build:
             return Build(brief(Exception(error)), named["node"])
     if errors:
         return Build(brief(Exception(errors[0])))
-    last_words = stderr.strip().rpartition("\n")[2]
-    return Build(brief(Exception(last_words or f"the builder crashed with exit code {exit_code}")))
+    if exit_code == _UNCAUGHT_EXCEPTION and log:
+        return Build(brief(Exception(log.splitlines()[-1])))  # the last line of the traceback
+    return Build(f"the builder crashed with exit code {exit_code}")
 
 
-def _build_in_this_process() -> None:
+def _build_with_detailed_log(package: str, path: Path, settings: EngineSettings) -> None:
     from polygraphy.logger import G_LOGGER
 
-    request = json.load(sys.stdin)
     G_LOGGER.module_severity = G_LOGGER.EXTRA_VERBOSE
     G_LOGGER.colors = False
-    detailed = import_module(request["package"]).ProfilingVerbosity.DETAILED
-    profile = {name: ShapeRange(*map(tuple, shapes)) for name, shapes in request["profile"].items()}
-    build_engine(Path(request["path"]), EngineSettings(profile, request["plugins"]), profiling_verbosity=detailed)
-
-
-if __name__ == "__main__":
-    _build_in_this_process()
+    build_engine(path, settings, profiling_verbosity=import_module(package).ProfilingVerbosity.DETAILED)

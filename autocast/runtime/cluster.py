@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import atexit
 import logging
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from autocast.base.errors import AutocastError, ProviderError, UsageError, brief
+from autocast.base.log import logger
+from autocast.runtime.child import Child
 from autocast.runtime.gpus import visible_gpus
 
 T = TypeVar("T")
@@ -18,6 +22,7 @@ T = TypeVar("T")
 PATIENCE_SECONDS = 20.0  # how long to wait for a worker, as while a dead one is restarted
 _WORKER_POLL_SECONDS = 0.2
 _TASK_POLL_SECONDS = 2
+_SECONDS_TO_CLOSE = 15  # Dask gives each worker 5 seconds to stop before it kills the worker
 _LOOPBACK = "127.0.0.1"
 _ONE_GPU = {"GPU": 1}  # as a Dask resource
 
@@ -122,32 +127,46 @@ def connect(workers: int | None, scheduler: str | None, *, needs_gpu: bool) -> I
 
 
 @contextmanager
-def _local_cluster(count: int, needs_gpu: bool) -> Iterator[Any]:
-    from distributed import Nanny, Scheduler, SpecCluster
+def _local_cluster(count: int, needs_gpu: bool) -> Iterator[str]:
+    """Run a scheduler and its workers in a child process, and yield the scheduler's address.
 
+    Dask starts workers with ``multiprocessing``. In the caller's process that would run the caller's script again,
+    import from the current folder and change ``os.environ``.
+    """
     gpus = visible_gpus()
     if needs_gpu and count > len(gpus):
         raise ProviderError(
             f"--workers {count} needs a GPU for each worker, but {len(gpus)} are visible. "
             "Ask for fewer workers, or list cpu among the providers."
         )
+    child = Child(Path.cwd(), seconds_to_clean_up=_SECONDS_TO_CLOSE)
+    with tempfile.TemporaryDirectory(prefix="autocast-", ignore_cleanup_errors=True) as folder, child:
+        yield child.call(_start_cluster, count, gpus, folder)
+    for line in child.output.splitlines():
+        logger.info("worker: %s", line)
+
+
+def _start_cluster(count: int, gpus: Sequence[str], folder: str) -> str:
+    """Start a cluster that lasts until this process exits, and return its address."""
+    from distributed import Nanny, Scheduler, SpecCluster
+
     # Without an explicit address, Dask's status pages would listen on every interface.
     loopback_only = {"host": _LOOPBACK, "dashboard_address": f"{_LOOPBACK}:0", "dashboard": False}
-    with tempfile.TemporaryDirectory(prefix="autocast-", ignore_cleanup_errors=True) as folder:
-        common = {
-            **loopback_only,
-            "nthreads": 1,
-            "memory_limit": 0,
-            "local_directory": folder,
-            "silence_logs": logging.CRITICAL,
-        }
-        workers = {}
-        for number in range(count):
-            options = dict(common)
-            if number < len(gpus):
-                options["resources"] = _ONE_GPU
-                options["env"] = {"CUDA_VISIBLE_DEVICES": gpus[number]}
-            workers[number] = {"cls": Nanny, "options": options}
-        scheduler = {"cls": Scheduler, "options": {**loopback_only, "port": 0}}
-        with SpecCluster(workers=workers, scheduler=scheduler, silence_logs=logging.CRITICAL) as cluster:
-            yield cluster
+    common = {
+        **loopback_only,
+        "nthreads": 1,
+        "memory_limit": 0,
+        "local_directory": folder,
+        "silence_logs": logging.CRITICAL,
+    }
+    workers = {}
+    for number in range(count):
+        options = dict(common)
+        if number < len(gpus):
+            options["resources"] = _ONE_GPU
+            options["env"] = {"CUDA_VISIBLE_DEVICES": gpus[number]}
+        workers[number] = {"cls": Nanny, "options": options}
+    scheduler = {"cls": Scheduler, "options": {**loopback_only, "port": 0}}
+    cluster = SpecCluster(workers=workers, scheduler=scheduler, silence_logs=logging.CRITICAL)
+    atexit.register(cluster.close)
+    return str(cluster.scheduler_address)

@@ -1,18 +1,25 @@
-"""The libraries that fuse attention, skip norms and the like into ONNX Runtime's own operators."""
+"""Runs the libraries that fuse attention, skip norms and the like into ONNX Runtime's own operators.
+
+They run in a child process, because they print, configure logging, extend ``sys.path`` and import modules under
+common names such as ``onnx_model``. Models travel as files, since a protobuf message cannot exceed 2 GB.
+"""
 
 from __future__ import annotations
 
-import io
 import logging
-import warnings
-from contextlib import redirect_stdout
+import sys
 from importlib.util import find_spec
+from pathlib import Path
 from typing import cast
 
+import onnx
 from onnx import ModelProto
 
 from autocast.base.errors import ModelError, UsageError, brief
+from autocast.runtime.child import Child, ChildCrashError
 from autocast.runtime.library import onnxruntime
+
+_child = Child()  # it stays alive between models, because the fusers take seconds to import
 
 
 def require_fusers() -> None:
@@ -29,22 +36,38 @@ def _by_onnxscript(model: ModelProto) -> ModelProto:
 
 
 def _by_onnx_runtime(model: ModelProto) -> ModelProto:
-    onnxruntime()
-    from onnxruntime.transformers.optimizer import optimize_by_fusion
+    # The package imports its own modules by their bare names, and by itself would search its folder last.
+    own_folder = str(Path(onnxruntime().__file__).with_name("transformers"))
+    if own_folder not in sys.path:
+        sys.path.insert(0, own_folder)
+    from onnxruntime.transformers.optimizer import FusionOptions, optimize_by_fusion
 
-    fused = optimize_by_fusion(model, "bert")  # its most general set of patterns
+    options = FusionOptions("bert")  # its most general set of patterns
+    options.use_raw_attention_mask(True)  # or the mask becomes a length, which is wrong for padding on the left
+    fused = optimize_by_fusion(model, "bert", optimization_options=options)
     fused.topological_sort(is_deterministic=True)
     return cast(ModelProto, fused.model)
 
 
-def run_fuser(name: str, model: ModelProto) -> ModelProto:
-    """The model after that fuser, which may change it. A failure is a ``ModelError``."""
-    disabled = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)  # they log each pattern that does not match
+def _fuse_file(name: str, source: Path, target: Path) -> None:
+    """Fuse the model at ``source`` and save it as ``target``. This runs in the child."""
+    logging.disable(logging.CRITICAL)  # the fusers log each pattern that does not match
+    fuser = _by_onnxscript if name == "onnxscript" else _by_onnx_runtime
     try:
-        with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
-            return _by_onnxscript(model) if name == "onnxscript" else _by_onnx_runtime(model)
+        fused = fuser(onnx.load(source))
+        onnx.save(fused, target, save_as_external_data=True, convert_attribute=True)
     except Exception as error:
         raise ModelError(f"it stops with {type(error).__name__}: {brief(error)}") from error
-    finally:
-        logging.disable(disabled)
+
+
+def run_fuser(name: str, path: Path) -> ModelProto:
+    """Return the model at ``path`` as that fuser rewrites it. Any failure of the fuser raises ``ModelError``.
+
+    The child writes its result beside ``path``, which must therefore be an absolute path in a scratch folder.
+    """
+    target = path.with_suffix(".fused.onnx")
+    try:
+        _child.call(_fuse_file, name, path, target)
+    except ChildCrashError as crash:
+        raise ModelError(f"it crashes with exit code {crash.exit_code}") from None
+    return onnx.load(target)

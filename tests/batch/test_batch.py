@@ -5,9 +5,10 @@ import numpy as np
 import onnx
 import pytest
 
+import autocast
 from autocast.batch.jobs import read_jobs
-from tests.support.commands import cli, refusal
-from tests.support.models import dense, rows, write_dense
+from tests.support.commands import cli, posix_only, refusal
+from tests.support.models import dense, rows, session, write_dense
 
 
 def statuses(*flags):
@@ -99,3 +100,78 @@ def test_the_whole_file_is_checked_first(here, last, words):
     (here / "jobs.toml").write_text(f'[[job]]\nonnx_path = "m.onnx"\n{last}\n')
     assert words in refusal("batch", "jobs.toml")
     assert not (here / "m.fp16.onnx").exists()
+
+
+def test_what_a_batch_writes_names_files_as_the_job_file_does(here):
+    (folder := here / "nightly [1]").mkdir()
+    (folder / "export").mkdir()
+    write_dense(folder)
+    onnx.save(dense(), folder / "export/part.onnx")
+    (folder / "jobs.toml").write_text(
+        """[defaults]\ncalibration_data = "*.npz"
+        [[job]]\nonnx_path = "m.onnx"\nreport = ["r.json", "r.html"]\nsave_plan = "p.json"
+        [[job]]\nonnx_path = "export"\nreport = "folder.json"
+        [[job]]\nonnx_path = "missing.onnx"
+        [[job]]\nonnx_path = "export"\noutput_path = "missing/out"\n"""
+    )
+    for first_status in ("done", "skipped"):
+        ended = cli("batch", folder / "jobs.toml", "--report", "summary.json")
+        jobs = json.loads((here / "summary.json").read_text())["jobs"]
+        assert [job["status"] for job in jobs] == [first_status, first_status, "failed", "failed"]
+    assert (jobs[0]["onnx_path"], jobs[0]["output_path"]) == ("m.onnx", "m.fp16.onnx")
+    texts = [path.read_text(encoding="utf-8") for path in (*here.rglob("*.json"), folder / "r.html")]
+    assert not any(here.name in text for text in (ended.out, ended.err, *texts))
+
+
+@pytest.mark.parametrize(
+    "line", ['calibration_data = "mine.py"', 'calibration_data = "c.npz"\nmetric = "mine.py:zero"']
+)
+def test_a_job_that_runs_a_script_is_never_skipped(here, line):
+    write_dense(here)
+    (here / "mine.py").write_text("import numpy\nload_data = lambda: dict(numpy.load('c.npz'))\nzero = lambda *_: 0.0")
+    (here / "jobs.toml").write_text(f'[[job]]\nonnx_path = "m.onnx"\n{line}')
+    assert statuses()[1] == statuses()[1] == ["done"]
+
+
+@posix_only
+@pytest.mark.parametrize("pattern", ["elsewhere/weights.bin", "feeds/arrays/*.npy"])
+def test_a_file_that_a_job_reads_indirectly_counts_even_if_its_size_and_time_stay(here, pattern):
+    (here / "elsewhere").mkdir()
+    (here / "export").mkdir()
+    onnx.save(dense(64), "elsewhere/m.onnx", save_as_external_data=True, location="weights.bin")
+    with autocast.record("feeds"):
+        session("elsewhere/m.onnx").run(None, rows(1, 64))
+    (here / "export/linked").symlink_to(here / "elsewhere")
+    (here / "jobs.toml").write_text('[[job]]\nonnx_path = "export"\ncalibration_data = "feeds"')
+    assert statuses()[1] + statuses()[1] == ["done", "skipped"]
+
+    file = next(here.glob(pattern))
+    before = file.stat()
+    file.write_bytes(file.read_bytes()[:-4] + bytes(4))
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert statuses()[1] != ["skipped"]
+
+
+def test_a_job_that_misses_its_tolerance_fails_on_every_run(here):
+    write_dense(here)
+    (here / "jobs.toml").write_text(
+        '[[job]]\nonnx_path = "m.onnx"\ncalibration_data = "c.npz"\ntolerance = 1e-9\nop_types_to_include = "MatMul"'
+    )
+    assert statuses()[1] == statuses()[1] == ["failed"]
+    assert json.loads((here / "summary.json").read_text())["jobs"][0]["exit_code"] == 3
+
+
+def test_a_job_replays_the_plan_of_a_folder(here):
+    (here / "export").mkdir()
+    onnx.save(dense(), "export/m.onnx")
+    autocast.convert("export", rows(), output_path="first", save_plan="p.json", low_precision_type="bf16")
+    (here / "jobs.toml").write_text('[[job]]\nonnx_path = "export"\nplan = "p.json"')
+    assert statuses()[1] == ["done"]
+    assert (here / "export.bf16/m.onnx").read_bytes() == (here / "first/m.onnx").read_bytes()
+
+
+def test_no_job_replaces_the_folder_that_the_batch_runs_in(here, monkeypatch):
+    (here / "out").mkdir()
+    (here / "jobs.toml").write_text('[[job]]\nonnx_path = "export"\noutput_path = "out"')
+    monkeypatch.chdir("out")
+    assert "the current folder" in refusal("batch", "../jobs.toml")

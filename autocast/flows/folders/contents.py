@@ -1,4 +1,4 @@
-"""What an export's folder holds."""
+"""Sorts the files of an export's folder into models, their weight files, and other files that are only copied."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ MANIFEST = ".autocast.json"  # in a folder that we wrote, the digest of each fil
 
 @dataclass(frozen=True)
 class Contents:
-    """Files go by their paths within the folder."""
+    """The files of an export. Each is named by its path within the folder."""
 
     folder: Path
     models: Mapping[str, Graph]
@@ -28,10 +28,10 @@ class Contents:
     @staticmethod
     def read(folder: Path) -> Contents:
         try:
-            names = sorted(path.relative_to(folder).as_posix() for path in _files_in(folder))
+            names = sorted(path.relative_to(folder).as_posix() for path in files_in(folder))
         except OSError as error:
             raise ModelError(f"{error.filename}: cannot read: {brief(error)}.") from error
-        models = {name: load_original(folder / name) for name in names if _is_model(name)}
+        models = {name: load_original(folder / name) for name in names if is_model(name)}
         if not models:
             raise ModelError(
                 f"{folder}: this is a folder with no .onnx file. Give a model, or the folder of an export."
@@ -57,12 +57,12 @@ class Contents:
         return [*(self.folder / name for name in (*self.models, *self.others)), *weights]
 
 
-def _is_model(name: str) -> bool:
+def is_model(name: str) -> bool:
     return name.lower().endswith(".onnx") and not os.path.basename(name).startswith(".")
 
 
-def _files_in(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """All files under the folder, without hidden folders such as .git, and without recordings."""
+def files_in(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Yield the files under the folder, without hidden folders such as .git, and without recordings."""
     if folder.resolve() in ancestors:
         return
     for path in folder.iterdir():
@@ -71,4 +71,4 @@ def _files_in(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
         if not path.is_dir():
             yield from [path] if path.name != MANIFEST else []
         elif not path.name.startswith(".") and not is_recording(path):
-            yield from _files_in(path, (*ancestors, folder.resolve()))
+            yield from files_in(path, (*ancestors, folder.resolve()))

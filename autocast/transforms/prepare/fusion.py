@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import tempfile
+from pathlib import Path
+
 from autocast.base.errors import ModelError
 from autocast.ir import protos, save
 from autocast.ir.check import new_fault
@@ -14,9 +17,12 @@ _CONTRIB = "com.microsoft"
 
 
 def fused_by(fuser: str, graph: Graph) -> Graph:
-    """The fused graph. The fuser holds all the weights in memory. Whatever goes wrong is a ``ModelError``."""
+    """Return the fused graph, or raise ``ModelError``. The fuser holds all the weights in memory."""
     require_fusers()
-    fused = run_fuser(fuser, save.to_proto(graph.proto, graph.weights))
+    with tempfile.TemporaryDirectory(prefix="autocast-") as folder:
+        path = Path(folder, "model.onnx")
+        save.save(graph.proto, graph.weights, path, external_data=False)
+        fused = run_fuser(fuser, path)
     if _CONTRIB not in protos.opsets(fused):
         fused.opset_import.add(domain=_CONTRIB, version=1)  # ONNX Runtime's fuser leaves it out
     for side in ("input", "output"):

@@ -8,6 +8,8 @@ import onnx
 import pytest
 
 import autocast
+from autocast.runtime.child import Child
+from autocast.runtime.fusers import run_fuser
 from tests.cases.kit import Draw
 from tests.support.blocks import BLOCK_TOKENS, encoder
 from tests.support.models import low_nodes, measure, parse, reasons, rows, split
@@ -53,10 +55,6 @@ def test_a_plan_replays_a_fused_conversion_in_another_process(here):
     assert (here / "again.onnx").read_bytes() == (here / "first.onnx").read_bytes()
 
 
-def crash(model):
-    raise KeyError("no pattern")
-
-
 def lose_an_input(model):
     model.graph.node[-1].input[0] = "nowhere"
 
@@ -67,21 +65,29 @@ def change_the_numbers(model):
 
 @pytest.mark.parametrize(
     ("damage", "words"),
-    [(crash, "KeyError"), (lose_an_input, "nothing makes it"), (change_the_numbers, "even in FP32")],
+    [(lose_an_input, "nothing makes it"), (change_the_numbers, "even in FP32")],
 )
 def test_a_fuser_that_goes_wrong_is_a_remark(damage, words, monkeypatch, caplog):
-    real = autocast.runtime.fusers._by_onnx_runtime
-
-    def broken(model):
-        fused = real(model)
+    def broken(name, path):
+        fused = run_fuser("onnxruntime", path)
         damage(fused)
         return fused
 
-    for name in ("_by_onnxscript", "_by_onnx_runtime"):
-        monkeypatch.setattr(f"autocast.runtime.fusers.{name}", broken)
+    monkeypatch.setattr("autocast.transforms.prepare.fusion.run_fuser", broken)
     result = fuse()
     assert result.report.passed and result.plan.fuser is None
     assert "Nothing was fused" in caplog.text and words in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("library", "words"), [("raise KeyError('no pattern')", "KeyError"), ("import os; os._exit(9)", "exit code 9")]
+)
+def test_a_fuser_that_raises_or_crashes_is_a_model_error(here, monkeypatch, library, words):
+    onnx.save(encoder(), "m.onnx")
+    (here / "onnxscript.py").write_text(library)
+    with Child(environment={"PYTHONPATH": str(here)}) as child, pytest.raises(autocast.ModelError, match=words):
+        monkeypatch.setattr("autocast.runtime.fusers._child", child)
+        run_fuser("onnxscript", here / "m.onnx")
 
 
 def test_a_node_that_a_flag_names_is_not_fused_away():
