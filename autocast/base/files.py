@@ -1,4 +1,7 @@
-"""Writing files so that nothing is lost, and scratch space that cleans up after itself."""
+"""Writes files so that nothing is lost or exposed, and provides scratch space that is removed after use.
+
+An output is written as a hidden draft beside its place, and renamed once it is whole.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +11,13 @@ import os
 import re
 import secrets
 import shutil
+import stat
+import sys
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +27,9 @@ AnyPath = str | os.PathLike[str]
 Bytes = bytes | memoryview
 
 _MAX_NAME_IN_DRAFT = 120  # characters of an output's name that the names of its drafts repeat
+
+_PRIVATE_MODE = 0o600
+_USUAL_MODE = 0o666  # less the umask, as for any new file
 
 _scratch_files: dict[Path, int] = {}  # each with the process that made it
 
@@ -45,9 +54,8 @@ def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
             raise OutputError(f"{path}: this is not a regular file. Choose another name.")
         if not path.parent.is_dir():
             raise OutputError(f"{path}: the folder {path.parent} does not exist. Create it first.")
-        os.close(
-            os.open(probe := _draft_path(path), os.O_CREAT | os.O_EXCL)
-        )  # which proves that the folder is writable
+        probe = _draft_path(path)
+        probe.touch(_PRIVATE_MODE, exist_ok=False)  # this proves that the folder is writable
         _remove(probe)
 
 
@@ -83,6 +91,18 @@ def as_output_error(path: Path) -> Iterator[None]:
 def is_utf8(path: AnyPath) -> bool:
     """Whether a name can go into a protobuf. Python holds the bytes of any other as surrogates."""
     return not re.search("[\ud800-\udfff]", os.fspath(path))
+
+
+def copy_permissions(older: Path, newer: Path) -> None:
+    """Give ``newer`` the group and the mode of ``older``, so that nobody gains access by the replacement."""
+    status = older.stat()
+    mode = stat.S_IMODE(status.st_mode)
+    if sys.platform != "win32" and newer.stat().st_gid != status.st_gid:
+        try:
+            os.chown(newer, -1, status.st_gid)
+        except OSError:
+            mode &= ~stat.S_IRWXG  # those rights were meant for another group
+    newer.chmod(mode)
 
 
 def _hidden_prefix(output: Path) -> str:
@@ -129,20 +149,25 @@ class Drafts:
         self._lock.__exit__(None, None, None)
 
     def write(self, chunks: Iterable[Bytes]) -> Path:
-        """Write a new draft, flush it to the disk, and return its path."""
+        """Write a new draft, flush it to the disk, and return its path.
+
+        If the output exists, it may be private, so only the owner can read the draft until it is published.
+        """
         path = _draft_path(self._output)
         self._paths.append(path)
-        with as_output_error(self._output), path.open("xb") as file:
+        mode = _PRIVATE_MODE if self._output.is_file() else _USUAL_MODE
+        with as_output_error(self._output), open(path, "xb", opener=partial(os.open, mode=mode)) as file:
             file.writelines(chunks)
             file.flush()
             os.fsync(file.fileno())
         return path
 
     def publish(self, draft: Path, target: Path) -> None:
-        """Rename a draft to ``target``, keeping the permissions of a file that it replaces."""
+        """Rename a draft to ``target``, with the permissions of the file that it replaces, or else of the output."""
+        older = target if target.is_file() else self._output
         with as_output_error(target):
-            if target.is_file():
-                shutil.copymode(target, draft)
+            if older.is_file():
+                copy_permissions(older, draft)
             os.replace(draft, target)
 
     def keep(self, draft: Path) -> None:

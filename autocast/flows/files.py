@@ -1,17 +1,16 @@
-"""The files of each flow, for one model and for a folder: checks the outputs before any work, and writes them last."""
+"""Handles the files of each command: checks the outputs before any slow work, and writes them last."""
 
 from __future__ import annotations
 
 import os
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from onnx import ModelProto
 
-from autocast.base.files import AnyPath, check_outputs, default_output, require_room, same_file
+from autocast.base.files import AnyPath, check_outputs, default_output, require_room
 from autocast.base.log import keeping_warnings
-from autocast.data.readers.objects import data_files, named_paths
+from autocast.data.readers.objects import data_files
 from autocast.data.readers.preprocessing import settings_files
 from autocast.flows.arguments import (
     file_path,
@@ -27,8 +26,7 @@ from autocast.flows.emulate import emulated_model
 from autocast.flows.folders.compare import compare_folders, paired_parts
 from autocast.flows.folders.contents import Contents
 from autocast.flows.folders.convert import convert_folder
-from autocast.flows.folders.progress import Progress, progress_towards
-from autocast.flows.folders.writing import check_folder, write_folder
+from autocast.flows.folders.writing import check_folder, documents_within, write_folder
 from autocast.flows.measure import Request
 from autocast.flows.refusals import reporting_refusals
 from autocast.flows.result import FolderResult, Result, converted_graph
@@ -74,7 +72,7 @@ def convert_one(
         check_outputs([*written, *outputs.documents], inputs)
         if written:
             size = save.weight_bytes(source.proto, source.weights) / 2
-            require_room(written[0].absolute().parent, size, "the result", "Choose another --output_path.")
+            require_room(written[0].parent, size, "the result", "Choose another --output_path.")
         source_path = model if isinstance(model, str | os.PathLike) else "model"
         output_name = os.fspath(outputs.model or default_output(source_path, options.precision.name))
         request = Request(source, options, name_of(model), output_name, data, merged_statistics(statistics), plan)
@@ -92,23 +90,20 @@ def convert_all(folder: Path, data: Any, options: Options, outputs: Destinations
     precision = (plan.options if plan else options).precision
     is_written = outputs.model is not None
     output = folder_path(outputs.model) if is_written else default_output(folder, precision.name)
-    with keeping_warnings(), reporting_refusals([path for path in outputs.reports if path.parent.is_dir()]):
+    with keeping_warnings(), reporting_refusals(outputs.reports):
         contents = Contents.read(folder)
         inputs = [*contents.files, *data_files(data), *paths_among(given_plan)]
         inputs += [] if options.preprocess is None else settings_files(options.preprocess)
+        documents = outputs.documents
         if is_written:
-            check_folder(contents, output, outputs.documents)
-        outside = [path for path in outputs.documents if not (is_written and same_file(path.parent, output))]
-        check_outputs(outside, inputs)
-        # Only files show whether they are still those of an earlier run.
-        is_from_files = data is None or named_paths(data)
-        can_resume = is_written and is_from_files and not (plan or options.custom_rule or options.metric)
-        with progress_towards(output, inputs) if can_resume else nullcontext(Progress()) as progress:
-            conversion = convert_folder(contents, data, options, output, plan, progress)
-            result = FolderResult(contents, conversion, options.external_data)
-            if is_written:
-                check_folder(contents, output, outputs.documents)
-                write_folder(contents, conversion.models, output, options.external_data)
+            check_folder(contents, output, documents)
+            to_be_made = [path for path in documents_within(output, documents) if not path.parent.exists()]
+            documents = [path for path in documents if path not in to_be_made]
+        check_outputs(documents, inputs)
+        conversion = convert_folder(contents, data, options, output, plan)
+        result = FolderResult(contents, conversion, options.external_data)
+        if is_written:
+            write_folder(contents, conversion.models, output, options.external_data, outputs.documents)
     outputs.save_documents(result)
     return result
 

@@ -33,6 +33,11 @@ def with_report(refusal: Exception, report: Report) -> Exception:
     return refusal
 
 
+def report_of(refusal: Exception) -> Report:
+    """Return the report of the result that this error refuses."""
+    return _reports[refusal]
+
+
 @contextmanager
 def reporting_refusals(paths: Sequence[Path]) -> Iterator[None]:
     """Write the report of a result that is refused inside the block."""
@@ -40,7 +45,8 @@ def reporting_refusals(paths: Sequence[Path]) -> Iterator[None]:
         yield
     except (ToleranceError, SpeedupError) as refusal:
         for path in paths:
-            _reports[refusal].save(path)
+            path.parent.mkdir(parents=True, exist_ok=True)  # it may be an output folder that was not written
+            report_of(refusal).save(path)
         raise
 
 

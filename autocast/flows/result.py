@@ -11,7 +11,7 @@ from autocast.base.errors import UsageError
 from autocast.base.files import AnyPath, check_writable
 from autocast.flows.folders.contents import Contents
 from autocast.flows.folders.convert import FolderConversion
-from autocast.flows.folders.writing import check_folder, write_folder
+from autocast.flows.folders.writing import write_folder
 from autocast.ir import save
 from autocast.ir.data_files import data_path
 from autocast.ir.graph import Graph
@@ -61,7 +61,6 @@ class FolderResult(Result):
 
     def save(self, path: AnyPath, *, external_data: bool = False) -> None:
         """Write the whole folder to ``path``."""
-        check_folder(self._contents, Path(path))
         write_folder(self._contents, self._models, Path(path), external_data or self._external_data)
 
     def to_proto(self) -> ModelProto:

@@ -88,9 +88,10 @@ def conversion(
 
 
 def comparison(subject: Subject, verdict: Section, converted: Graph) -> Report:
-    assert subject.statistics is not None
-    ranges = complete(subject.original, subject.statistics.ranges)
-    work = work_of_converted(converted, subject.original, subject.statistics.shapes)
+    """Return the report of a comparison. A part of a folder that no data fits has no statistics."""
+    statistics = subject.statistics
+    ranges = complete(subject.original, statistics.ranges if statistics else {})
+    work = work_of_converted(converted, subject.original, statistics.shapes if statistics else {})
     target = target_named(subject.options.target)
     return _report(
         subject,

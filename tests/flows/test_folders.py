@@ -1,7 +1,6 @@
 """An export of several parts, converted together."""
 
 import json
-import logging
 import os
 
 import numpy as np
@@ -35,6 +34,10 @@ def export(here, encoder="", decoder=""):
     with autocast.record("feeds"):
         for x in rows()["x"]:
             application("export", x[None])
+
+
+def mode_of(path):
+    return os.stat(path).st_mode & 0o777
 
 
 def listed(folder):
@@ -215,25 +218,68 @@ def test_the_applications_speedup_weighs_each_part_by_its_calls(here):
     assert f"{whole:.2f}x" in str(report).splitlines()[1]
 
 
-def test_an_interrupted_run_keeps_its_finished_parts(here, caplog):
+def test_min_speedup_judges_the_whole_folder(here):
+    (here / "export").mkdir()
+    onnx.save(part("y", "x", width=2048), "export/large.onnx")
+    onnx.save(part("y", "x"), "export/small.onnx")
+    flags = ["--onnx_path", "export", "--target", "cuda", "--output_path", "out", "--report", "out/r.json"]
+    assert cli(*flags, "--min_speedup", 100).code == 4 and os.listdir("out") == ["r.json"]
+    record = json.loads((here / "out/r.json").read_text())
+    whole = record["speed"][0]["estimated_speedup"]
+    _, small = (each["report"]["speed"][0]["estimated_speedup"] for each in record["parts"])
+    assert small < whole
+    assert cli(*flags, "--min_speedup", (small + whole) / 2).code == 0
+
+
+def test_the_report_of_a_folder_with_a_failing_part_holds_every_part(here):
     export(here)
-    whole = autocast.convert("export", "feeds", output_path="whole").report.to_dict()
+    limits = ["--tolerance", "hidden:1e-9", "--op_types_to_include", "MatMul"]
+    ended = cli("--onnx_path", "export", "-d", "feeds", *limits, "--report", "r.json", "--report", "r.html")
+    assert ended.code == 3 and "error: encoder.onnx: " in ended.err and not (here / "export.fp16").exists()
+    report = autocast.Report.load("r.json")
+    assert [each["report"]["passed"] for each in report.to_dict()["parts"]] == [False, True]
+    assert report.passed is False and "FAILED in some parts" in str(report)
 
-    class Interrupt(logging.Handler):
-        def emit(self, record):
-            if "decoder" in record.getMessage():
-                raise KeyboardInterrupt
 
-    handler, logger = Interrupt(), logging.getLogger("autocast")
-    with caplog.at_level(logging.INFO, "autocast"):
-        logger.addHandler(handler)
-        with pytest.raises(KeyboardInterrupt):
-            autocast.convert("export", "feeds", output_path="out")
-        logger.removeHandler(handler)
-        resumed = autocast.convert("export", "feeds", output_path="out").report.to_dict()
-    assert "encoder.onnx was finished by an earlier run" in caplog.text and resumed["error"] == whole["error"]
-    assert (here / "out" / MANIFEST).read_bytes() == (here / "whole" / MANIFEST).read_bytes()
-    assert not list(here.glob(".out*"))
+def test_a_comparison_names_the_part_that_the_data_does_not_fit(here):
+    export(here)
+    onnx.save(part("b", "a", width=8), "export/stranger.onnx")
+    autocast.convert("export", "feeds", output_path="out")
+    ended = cli("compare", "export", "out", "-d", "feeds", "--report", "r.html")
+    assert ended.code == 3 and "NOT VERIFIED in full: stranger.onnx" in ended.out
+
+
+@pytest.mark.parametrize(("current", "output"), [("out", "."), ("out/onnx", "..")])
+def test_the_current_folder_is_never_replaced(here, monkeypatch, current, output):
+    export(here)
+    result = autocast.convert(here / "export", "feeds", output_path="out")
+    monkeypatch.chdir(current)
+    assert "current folder" in refusal("--onnx_path", here / "export", "--output_path", output)
+    with pytest.raises(autocast.UsageError, match="current folder"):
+        result.save(output)
+
+
+@posix_only
+def test_a_folder_and_its_files_keep_their_permissions_and_the_draft_is_private(here, monkeypatch):
+    export(here)
+    options = {"output_path": "out", "report": "out/reports/r.json"}
+    autocast.convert("export", "feeds", **options)
+    assert mode_of("out") == mode_of("export")
+    modes = {"out": 0o750, "out/onnx": 0o700, "out/encoder.onnx": 0o600, "out/tokenizer.json": 0o640}
+    modes["out/reports/r.json"] = 0o600
+    for path, mode in modes.items():
+        os.chmod(path, mode)
+
+    draft_modes, save = set(), autocast.ir.save.save
+
+    def watched_save(*arguments, **keywords):
+        draft_modes.update(map(mode_of, here.glob(".out*/")))
+        save(*arguments, **keywords)
+
+    monkeypatch.setattr("autocast.ir.save.save", watched_save)
+    autocast.convert("export", "feeds", external_data=True, **options)
+    assert {path: mode_of(path) for path in modes} == modes
+    assert mode_of("out/encoder.onnx.data") == 0o600 and draft_modes == {0o700}
 
 
 def test_a_recorded_call_with_nan_is_skipped(here, caplog):
@@ -243,27 +289,25 @@ def test_a_recorded_call_with_nan_is_skipped(here, caplog):
     assert autocast.convert("export", "feeds").report.passed and "that hold NaN" in caplog.text
 
 
-@pytest.mark.parametrize("has_manifest", [True, False])
-def test_only_what_we_wrote_is_replaced(here, has_manifest):
+def test_a_folder_without_a_manifest_is_refused_even_if_it_looks_like_a_result(here):
+    export(here)
+    autocast.convert("export", "feeds", output_path="out")
+    (here / "out" / MANIFEST).unlink()
+    message = refusal("--onnx_path", "export", "-d", "feeds", "--output_path", "out")
+    assert f"has no {MANIFEST}" in message and "Choose a new or empty folder" in message
+
+
+def test_only_what_we_wrote_is_replaced(here):
     export(here)
     flags = ["--onnx_path", "export", "-d", "feeds", "--output_path", "out"]
-
-    def convert(*more):
-        assert cli(*flags, *more).code == 0
-        if not has_manifest:  # as 0.2.0 left it
-            (here / "out" / MANIFEST).unlink()
-
-    convert("--tolerance", "1e-9")
+    assert cli(*flags, "--tolerance", "1e-9").code == 0
     (here / "export/tokenizer.json").write_text('{"newer": true}')
-    convert()
+    assert cli(*flags).code == 0
     ours = (here / "out/encoder.onnx").read_bytes()
     onnx.save(part("hidden", "x", seed=5), "out/encoder.onnx")
     assert "would lose 'encoder.onnx'" in refusal(*flags)
     (here / "out/encoder.onnx").write_bytes(ours)
-    later = (here / "out/encoder.onnx").stat().st_mtime + 10
     (here / "out/tokenizer.json").write_text('{"edited": true}')
-    os.utime("out/tokenizer.json", (later, later))
-    os.utime("export/tokenizer.json", (later + 10, later + 10))
     assert "would lose 'tokenizer.json'" in refusal(*flags)
 
 

@@ -1,4 +1,8 @@
-"""The flow for a folder: converts each part, and again until the two ends of every link have one type."""
+"""Converts the models of a folder, which are called its parts.
+
+Each part is converted alone. Where an output of one part feeds another and the two ends got different types, the
+16-bit end's part is converted again with that end in FP32. Refusals come last, so that their report holds every part.
+"""
 
 from __future__ import annotations
 
@@ -7,15 +11,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from autocast.base.errors import UsageError, listing
+from autocast.base.errors import ToleranceError, UsageError, listing
 from autocast.base.log import keeping_warnings, logger
 from autocast.data.readers.objects import reusable
-from autocast.flows.convert import Conversion
+from autocast.flows import refusals
+from autocast.flows.convert import Conversion, convert_model
 from autocast.flows.folders.contents import Contents
 from autocast.flows.folders.data import FolderData
 from autocast.flows.folders.links import ends_to_widen, find_links
 from autocast.flows.folders.parts import Part, report_of, requests_for, work_on_each
-from autocast.flows.folders.progress import Progress
 from autocast.flows.measure import Request
 from autocast.ir.graph import Graph
 from autocast.options import Options
@@ -32,19 +36,32 @@ class FolderConversion(NamedTuple):
     report: Report
 
 
+class _Refusal(NamedTuple):
+    """A part that cannot meet its tolerance."""
+
+    message: str
+    report: Report
+
+
+_Parts = Mapping[str, Part[Conversion | _Refusal]]
+
+
 def convert_folder(
-    contents: Contents, data: Any, options: Options, output: Path, plan: FolderPlan | None, progress: Progress
+    contents: Contents, data: Any, options: Options, output: Path, plan: FolderPlan | None
 ) -> FolderConversion:
     originals = contents.models
     shared = FolderData(reusable(data), originals, select(options.reference_providers, options.trt_plugins))
-    requests = requests_for(contents, options, output)
+    requests = requests_for(contents, replace(options, min_speedup=None), output)  # it is for the whole folder
     if plan is not None:
         requests = _replaying(requests, plan)
     without_data = _WITHOUT_DATA if plan is None else "is not verified"
-    parts = work_on_each(requests, shared, lambda _, request: progress.convert(request), without_data)
+    parts = work_on_each(requests, shared, lambda _, request: _attempt(request), without_data)
     links = find_links(originals, shared.links(), shared.recorded) if plan is None else list(shared.links())
 
-    while pins := ends_to_widen(links, originals, _graphs(parts)):
+    while not _refusals(parts):
+        pins = ends_to_widen(links, originals, _graphs(parts))
+        if not pins:
+            break
         for name, reasons in pins.items():
             request = parts[name].request
             if plan is not None:
@@ -54,11 +71,24 @@ def convert_folder(
             logger.info("Converting %s again, with %s in FP32.", name, listing(reasons, 2))
             request = replace(request, fp32_interface={**request.fp32_interface, **reasons})
             with keeping_warnings():
-                parts[name] = Part(request, progress.convert(request), parts[name].borrowed_from)
+                parts[name] = Part(request, _attempt(request), parts[name].borrowed_from)
 
-    report = report_of(contents.folder, output, shared, parts, lambda conversion: conversion.report)
-    plans = FolderPlan({name: part.outcome.plan for name, part in parts.items()})
+    report = report_of(contents.folder, output, shared, parts, lambda outcome: outcome.report)
+    refused = _refusals(parts)
+    if refused:
+        raise refusals.with_report(ToleranceError(" ".join(refused)), report)
+    too_slow = None if options.min_speedup is None else refusals.too_slow(report, options.min_speedup)
+    if too_slow is not None:
+        raise refusals.with_report(too_slow, report)
+    plans = FolderPlan({name: conversion.plan for name, conversion in _conversions(parts).items()})
     return FolderConversion(_graphs(parts), plans, report)
+
+
+def _attempt(request: Request) -> Conversion | _Refusal:
+    try:
+        return convert_model(request)
+    except ToleranceError as error:
+        return _Refusal(str(error), refusals.report_of(error))
 
 
 def _replaying(requests: Mapping[str, Request], plan: FolderPlan) -> dict[str, Request]:
@@ -70,5 +100,14 @@ def _replaying(requests: Mapping[str, Request], plan: FolderPlan) -> dict[str, R
     }
 
 
-def _graphs(parts: Mapping[str, Part[Conversion]]) -> dict[str, Graph]:
-    return {name: part.outcome.graph for name, part in parts.items()}
+def _refusals(parts: _Parts) -> list[str]:
+    """Return a message for each part that was refused."""
+    return [f"{name}: {part.outcome.message}" for name, part in parts.items() if isinstance(part.outcome, _Refusal)]
+
+
+def _conversions(parts: _Parts) -> dict[str, Conversion]:
+    return {name: part.outcome for name, part in parts.items() if isinstance(part.outcome, Conversion)}
+
+
+def _graphs(parts: _Parts) -> dict[str, Graph]:
+    return {name: conversion.graph for name, conversion in _conversions(parts).items()}

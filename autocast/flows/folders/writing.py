@@ -1,4 +1,9 @@
-"""Writes the counterpart of an export's folder, whole or not at all."""
+"""Writes a converted folder, whole or not at all.
+
+The new folder is filled as a hidden draft beside the output, and then renamed into its place. Its manifest,
+``.autocast.json``, lists the digest of each file. A later run replaces the folder only if the manifest shows that no
+file of the user's would be lost. "Documents" are the reports and the plan, which the user may ask for inside it.
+"""
 
 from __future__ import annotations
 
@@ -6,18 +11,16 @@ import filecmp
 import hashlib
 import os
 import shutil
+import stat
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from pathlib import Path
 
 from autocast.base import stored
-from autocast.base.errors import ModelError, OutputError, UsageError, listing
-from autocast.base.files import as_output_error, locked
-from autocast.calibration.identity import attributes_fingerprint, model_fingerprint
+from autocast.base.errors import OutputError, UsageError, listing
+from autocast.base.files import as_output_error, copy_permissions, locked
 from autocast.flows.folders.contents import MANIFEST, Contents
 from autocast.ir import save
 from autocast.ir.graph import Graph
-from autocast.transforms.prepare.normalize import load_graph
 
 _MANIFEST_VERSION = 1
 
@@ -28,10 +31,15 @@ def check_folder(contents: Contents, output: Path, documents: Collection[Path] =
     inputs = [source, *(file.resolve() for file in contents.files)]
     if target.is_relative_to(source) or any(path.is_relative_to(target) for path in inputs):
         raise UsageError(f"{output}: this overlaps the input {contents.folder}. Choose a new folder beside it.")
+    if Path.cwd().is_relative_to(target):
+        raise UsageError(
+            f"{output}: the output folder is replaced as a whole, which would remove the current folder. "
+            "Name a new folder, or run the command from outside this one."
+        )
     if not target.parent.is_dir():
-        raise OutputError(f"{output}: the folder {target.parent} does not exist. Create it first.")
-    if not os.access(target.parent, os.W_OK):
-        raise OutputError(f"{output}: cannot write in {target.parent}. Choose another place.")
+        raise OutputError(f"{output}: the folder {output.parent} does not exist. Create it first.")
+    if not all(os.access(path, os.W_OK) for path in (target.parent, target) if path.exists()):
+        raise OutputError(f"{output}: cannot write this folder, or beside it. Choose another place.")
     if target.exists() and not target.is_dir():
         raise OutputError(f"{output}: this is a file, but a folder of models needs a folder. Choose another name.")
     names = {MANIFEST, *contents.models, *contents.others, *contents.data_files.values()}
@@ -40,44 +48,39 @@ def check_folder(contents: Contents, output: Path, documents: Collection[Path] =
         if document.resolve() in taken:
             raise UsageError(f"{document}: another output has this name too. Give each its own.")
         taken.add(document.resolve())
-    lost = _files_that_would_be_lost(contents, target, documents)
+    asked_for = {path.resolve() for path in documents}
+    on_the_way = {folder for path in asked_for for folder in path.parents}
+    present = sorted(set(target.rglob("*")) - asked_for - on_the_way)
+    if present and not stored.is_ours(target / MANIFEST):
+        found = listing((path.relative_to(target).as_posix() for path in present), 3)
+        raise UsageError(
+            f"{output}: this folder has no {MANIFEST}, so autocast cannot tell its own files from yours, and replacing "
+            f"it would lose {found}. Choose a new or empty folder, or remove this one."
+        )
+    lost = _files_that_would_be_lost(contents, target, present) if present else []
     if lost:
         raise UsageError(
             f"{output}: replacing this folder would lose {listing(lost, 3)}. Choose a new folder, or move that."
         )
 
 
-def _files_that_would_be_lost(contents: Contents, target: Path, documents: Collection[Path]) -> list[str]:
-    """The files that are not as we wrote them, and that the export does not hold either."""
-    replaced = {target / MANIFEST, *(path.resolve() for path in documents)}
-    files = [path for path in target.rglob("*") if (path.is_symlink() or not path.is_dir()) and path not in replaced]
-    names = sorted(path.relative_to(target).as_posix() for path in files)
-    if stored.is_ours(target / MANIFEST):
-        written = stored.read_json(target / MANIFEST, "folder", _MANIFEST_VERSION)["files"].of(dict)
-        ours = {name for name in names if (target / name).is_file() and written.get(name) == _digest(target / name)}
-    else:
-        ours = _written_by_an_older_release(contents, target, names)
-    copies = {name for name in names if name in contents.others and _is_a_copy(target / name, contents.folder / name)}
-    return [name for name in names if name not in ours and name not in copies]
+def documents_within(output: Path, documents: Collection[Path]) -> list[Path]:
+    return [path for path in documents if output.resolve() in path.resolve().parents]
 
 
-def _written_by_an_older_release(contents: Contents, target: Path, names: Collection[str]) -> set[str]:
-    """0.2.0 left no manifest. It wrote the models last, and each is a result or computes what the export's does."""
-    models = {name for name in names if name in contents.models and _is_a_result(target / name, contents, name)}
-    if not models:
-        return set()
-    data_files = {*(f"{name}.data" for name in models), *(contents.data_files.get(name, "") for name in models)}
-    finished = max((target / name).stat().st_mtime_ns for name in models)
-    copies = [name for name in names if name in contents.others and (target / name).exists()]
-    return {*models, *data_files, *(name for name in copies if (target / name).stat().st_mtime_ns <= finished)}
-
-
-def _is_a_result(path: Path, contents: Contents, name: str) -> bool:
-    with suppress(ModelError):
-        graph, source = load_graph(path), contents.models[name]
-        prints = (model_fingerprint, attributes_fingerprint)
-        return graph.has_low_tensors or all(fingerprint(graph) == fingerprint(source) for fingerprint in prints)
-    return False
+def _files_that_would_be_lost(contents: Contents, target: Path, present: Collection[Path]) -> list[str]:
+    """Return the names of the files that are neither as autocast wrote them nor copies of the export's."""
+    written = stored.read_json(target / MANIFEST, "folder", _MANIFEST_VERSION)["files"].of(dict)
+    lost = []
+    for path in present:
+        name = path.relative_to(target).as_posix()
+        if name == MANIFEST or (path.is_dir() and not path.is_symlink()):
+            continue
+        is_unchanged = name in written and path.is_file() and written[name] == _digest(path)
+        is_a_copy = name in contents.others and _is_a_copy(path, contents.folder / name)
+        if not is_unchanged and not is_a_copy:
+            lost.append(name)
+    return lost
 
 
 def _is_a_copy(copy: Path, source: Path) -> bool:
@@ -89,14 +92,25 @@ def _digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def write_folder(contents: Contents, models: Mapping[str, Graph], output: Path, external_data: bool) -> None:
-    """Write the export's other files, with these models in place of its own."""
+def write_folder(
+    contents: Contents, models: Mapping[str, Graph], output: Path, external_data: bool, documents: Collection[Path] = ()
+) -> None:
+    """Write the export's other files, with these models in place of its own. The caller saves the documents next."""
     target = output.resolve()
+    check_folder(contents, output, documents)  # the folder may have changed during the conversion
     draft = target.with_name(f".{target.name}.partial")
     with locked(target), as_output_error(output):
-        shutil.rmtree(draft, ignore_errors=True)  # that of a run that was killed
+        shutil.rmtree(draft, ignore_errors=True)  # a run that was killed leaves its draft
         try:
+            draft.mkdir()
+            usual_mode = draft.stat().st_mode
+            draft.chmod(usual_mode & ~(stat.S_IRWXG | stat.S_IRWXO))  # private until its files have their permissions
             _fill(draft, contents, models, external_data)
+            _carry_over(documents_within(output, documents), target, draft)
+            if target.exists():
+                _keep_permissions(target, draft)
+            else:
+                draft.chmod(usual_mode)
             _swap(draft, target)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
@@ -116,8 +130,27 @@ def _fill(draft: Path, contents: Contents, models: Mapping[str, Graph], external
     stored.write_json(draft / MANIFEST, {**stored.header("folder", _MANIFEST_VERSION), "files": files})
 
 
+def _carry_over(documents: Collection[Path], target: Path, draft: Path) -> None:
+    """Make each document's folder in the draft, and copy an older document there until the new one replaces it."""
+    for document in documents:
+        copy = draft / document.resolve().relative_to(target)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        if document.is_file():
+            shutil.copyfile(document, copy)
+
+
+def _keep_permissions(target: Path, draft: Path) -> None:
+    """Give everything in the draft the permissions of what it replaces, and the draft itself last."""
+    for path in [*draft.rglob("*"), draft]:
+        older = target / path.relative_to(draft)
+        if not older.exists() and older.suffix == ".data":
+            older = older.with_suffix("")  # a new weight file is as private as its model
+        if older.exists() and older.is_dir() == path.is_dir():
+            copy_permissions(older, path)
+
+
 def _swap(draft: Path, target: Path) -> None:
-    """A folder cannot be renamed over another, so the older one steps aside until the new one stands."""
+    """Put the draft in the target's place. A folder cannot be renamed over another, so the older one moves first."""
     older = draft.with_suffix(".older")
     try:
         if target.exists():
