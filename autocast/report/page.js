@@ -99,10 +99,10 @@ function showFolder() {
   byId("folder-headline").textContent = whole.passed === null
     ? "Not verified in full"
     : whole.passed ? "Every part passed" : "Failed in some parts";
-  fillTable("parts", ["Part", "Verdict", "Error", `Estimated speed-up, ${report.speed[0].runtime}`, LOW, "Weights", "Feeds"],
+  fillTable("parts", ["Part", "Verdict", "Error", "Estimated speed-up", LOW, "Weights", "Feeds"],
     whole.parts.map(({ name, borrowed_from: lender, report: own }) => [
       [name, "name"], own.passed ? "passed" : [own.passed === null ? "not verified" : "failed", "fp32"], figure(own.error, 2),
-      `${own.speed[0].estimated_speedup.toFixed(2)}×`, percent(own.totals.low_share), size(own.totals.weight_bytes.after),
+      own.speed.map((each) => `${each.estimated_speedup.toFixed(2)}× on ${each.runtime}`).join(", "), percent(own.totals.low_share), size(own.totals.weight_bytes.after),
       [lender ? `borrowed from ${lender}` : own.calibration ? "its own" : "none", "text"],
     ]));
   [...byId("parts").rows].slice(1).forEach((row, index) => {
