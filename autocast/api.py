@@ -51,6 +51,8 @@ def convert(
     rtol: Limits | None = None,
     metric: MetricFunction | AnyPath | None = None,
     target: str | None = None,
+    gpu: str | None = None,
+    batch_size: int | None = None,
     fuse: bool = False,
     min_speedup: float | None = None,
     opset: int | None = None,
@@ -104,6 +106,9 @@ def convert(
         metric: Your own error, in place of the built-in one: a function of ``(expected, actual, feed)``, each a dict
             of arrays, or "script.py:function". Its mean over the feeds must be within the tolerance.
         target: Whose kernels and arithmetic count: "any" (the default), "cuda", "tensorrt" or "webgpu".
+        gpu: Whose rates and arithmetic count: "t4", "l4", "a100", "h100", "rtx3060", "rtx3090" or "rtx4090", which
+            is the default and has the least accurate arithmetic.
+        batch_size: The size of a free batch axis in use. It sets the prices, the estimate and ``--optShapes``.
         fuse: Also fuse attention, skip norms and the like into ONNX Runtime's own operators. It needs the extra "fuse",
             and the target "cuda" or "webgpu".
         min_speedup: Raise ``SpeedupError`` if the estimated speed-up is less on any of the target's runtimes.
@@ -218,6 +223,8 @@ def compare(
     rtol: Limits | None = None,
     metric: MetricFunction | AnyPath | None = None,
     target: str | None = None,
+    gpu: str | None = None,
+    batch_size: int | None = None,
     verify_samples: int | None = None,
     verify_on: str | None = None,
     providers: Texts | None = None,
@@ -244,6 +251,9 @@ def compare(
         metric: Your own error, in place of the built-in one: a function of ``(expected, actual, feed)``, each a dict
             of arrays, or "script.py:function". Its mean over the feeds must be within the tolerance.
         target: Whose arithmetic is emulated: "any" (the default), "cuda", "tensorrt" or "webgpu".
+        gpu: Whose rates and arithmetic count: "t4", "l4", "a100", "h100", "rtx3060", "rtx3090" or "rtx4090", which
+            is the default and has the least accurate arithmetic.
+        batch_size: The size of a free batch axis in use, for the estimate.
         verify_samples: The most feeds to verify on. By default a budget of work decides.
         verify_on: A real device to verify on, in place of emulation: "cuda[:N]", "trt", "dml[:N]" or "webgpu".
         providers: Where the FP32 model runs: "cpu" (the default), "cuda[:N]", "trt", "dml[:N]" or "webgpu".
@@ -277,7 +287,11 @@ def compare(
 
 
 def emulate(
-    model: ModelSource | Result, output_path: AnyPath | None = None, *, target: str | None = None
+    model: ModelSource | Result,
+    output_path: AnyPath | None = None,
+    *,
+    target: str | None = None,
+    gpu: str | None = None,
 ) -> ModelProto | None:
     """Make an ordinary ONNX model that has a result's interface, and rounds as the target does on any CPU.
 
@@ -285,6 +299,8 @@ def emulate(
         model: Any converter's result, as a path, an ``onnx.ModelProto`` or a ``Result``; or a folder of them.
         output_path: Where to write the model, or the folder.
         target: Whose arithmetic is emulated: "any" (the default), "cuda", "tensorrt" or "webgpu".
+        gpu: Whose rates and arithmetic count: "t4", "l4", "a100", "h100", "rtx3060", "rtx3090" or "rtx4090", which
+            is the default and has the least accurate arithmetic.
 
     Returns:
         The emulated model, unless it was written to ``output_path``.

@@ -65,6 +65,29 @@ class Options:
         ),
         InPlan.BINDING,
     )
+    gpu: str | None = option(
+        None,
+        checks.gpu,
+        Flag(
+            HelpSection.RESULT,
+            "whose rates and arithmetic count: t4, l4, a100, h100, rtx3060, rtx3090 or rtx4090 (the default)",
+            "NAME",
+            commands=(*_JUDGING, EMULATE),
+        ),
+        InPlan.DEFAULT,
+    )
+    batch_size: int | None = option(
+        None,
+        checks.batch_size,
+        Flag(
+            HelpSection.RESULT,
+            "the size of a free batch axis in use, for the prices, the estimate and --optShapes",
+            "N",
+            type=int,
+            commands=_JUDGING,
+        ),
+        InPlan.DEFAULT,
+    )
     fuse: bool = option(
         False,
         checks.switch,

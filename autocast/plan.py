@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -15,7 +14,7 @@ from autocast.base.precision import FORMATS
 from autocast.base.reasons import Reason
 from autocast.options import FUSERS, Options, option_names
 
-VERSION = 3
+VERSION = 4
 _MAX_STORED_EXPONENT = 60
 
 _KEYS = ("format", "version", "graph", "options", "fp32", "fp32_arithmetic", "rescaled", "masks", "rewritten", "fuser")
@@ -101,17 +100,6 @@ class Plan:
         if options.metric is not None or self.options.metric is not None:
             inherited.pop("tolerance", None)
         return replace(options, **inherited)
-
-
-@dataclass(frozen=True)
-class Choice:
-    """A plan that a user could have had, and the tolerance that gives it."""
-
-    plan: Plan
-    tolerance: float
-    error: float
-    is_verified: bool  # if not, both numbers are scaled from a trial on a few feeds
-    cost: float = math.inf  # beyond that of the rules' plan, as the search prices it
 
 
 @dataclass(frozen=True)

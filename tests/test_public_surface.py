@@ -12,12 +12,14 @@ from autocast.options import DECLARATIONS
 from tests.support.models import dense, rows
 
 RANDOM = "preprocess steps state input_shapes val_range seed"
-SHARED = f"""output_path fuse min_speedup low_precision_type keep_io_types force_io_types tolerance atol rtol metric target opset nodes_to_exclude nodes_to_include
+SHARED = f"""output_path fuse min_speedup low_precision_type keep_io_types force_io_types tolerance atol rtol metric target gpu batch_size opset nodes_to_exclude nodes_to_include
     op_types_to_exclude op_types_to_include data_max init_max init_conversion_max_bytes max_depth_of_reduction no_rescale
     external_data verify_samples verify_on providers trt_plugins trt_plugins_precision check_build profile_shapes {RANDOM} statistics plan save_plan
     report calibrate_per_node use_standalone_type_inference"""
 CALIBRATE = f"output_path providers trt_plugins {RANDOM} shard workers scheduler"
-COMPARE = f"target tolerance atol rtol metric verify_samples verify_on providers trt_plugins {RANDOM} report"
+COMPARE = (
+    f"target gpu batch_size tolerance atol rtol metric verify_samples verify_on providers trt_plugins {RANDOM} report"
+)
 
 
 def test_the_public_names():
@@ -33,7 +35,7 @@ def test_the_public_names():
         ("convert", "model calibration_data", f"{SHARED} custom_rule"),
         ("calibrate", "model calibration_data", CALIBRATE),
         ("compare", "original converted calibration_data", COMPARE),
-        ("emulate", "model output_path", "target"),
+        ("emulate", "model output_path", "target gpu"),
         ("record", "folder", ""),
         ("configure_logging", "level log_file", ""),
         (
@@ -64,7 +66,7 @@ def test_the_signatures(function, positional, keywords):
         ("calibrate", f"onnx_path calibration_data {CALIBRATE}"),
         ("compare", f"calibration_data {COMPARE}"),
         ("record", "output_path"),
-        ("emulate", "output_path target"),
+        ("emulate", "output_path target gpu"),
         ("batch", "report shard workers scheduler"),
     ],
 )

@@ -20,6 +20,7 @@ Limits = float | Mapping[str, float]
 
 _UNLIMITED = 1 << 62
 _LARGEST_OPSET = 1000
+_LARGEST_BATCH = (1 << 31) - 1  # TensorRT's limit on a dimension
 
 
 def wrong(flag: str, value: object, wanted: str) -> UsageError:
@@ -57,6 +58,17 @@ def count(value: Any, flag: str, most: int = _UNLIMITED) -> int:
 
 def opset(value: Any, flag: str) -> int:
     return count(value, flag, _LARGEST_OPSET)
+
+
+def batch_size(value: Any, flag: str) -> int:
+    if value == 0:
+        raise wrong(flag, value, "1 or more")
+    return count(value, flag, _LARGEST_BATCH)
+
+
+def gpu(value: Any, flag: str) -> str:
+    """Return a GPU's name as the table spells it, so that "RTX 4090" is "rtx4090"."""
+    return re.sub(r"[\s_-]", "", text(value, flag).lower())
 
 
 def limit(value: Any, flag: str) -> int | None:

@@ -22,7 +22,7 @@ from autocast.base.scripts import script_of
 from autocast.options import DECLARATIONS, Options
 from autocast.plan import FolderPlan, Plan
 from autocast.report.report import check_suffix
-from autocast.targets.target import target_named
+from autocast.targets.target import target_of
 
 VERSION = 1
 MAX_BYTES = 16 << 20
@@ -148,7 +148,7 @@ def _job(number: int, folder: Path, arguments: dict[str, Any], entry: stored.Ent
             options = next(iter(parts)).applied_to(options)
         elif "plan" in arguments and source.exists():  # a missing model fails only its own job
             options = Plan.load(folder / arguments["plan"]).applied_to(options)
-        target_named(options.target)
+        target_of(options)
         for report in arguments.get("report", ()):
             check_suffix(report)
     except UsageError as error:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from autocast.analysis.cost.work import free_batch_axes
 from autocast.base import syntax
 from autocast.base.arrays import Feed, Shape
 from autocast.base.errors import UsageError
@@ -59,8 +60,10 @@ class InputTally:
         return InputStatistics(self._shapes, self._values, flags, self._batches, self._typical)
 
 
-def profile(graph: Graph, seen: InputStatistics, wanted: Sequence[str] = ()) -> dict[str, ShapeRange]:
-    """A range for each input that is not static. It covers what was ``seen``, and the ``--profile_shapes``."""
+def profile(
+    graph: Graph, seen: InputStatistics, wanted: Sequence[str] = (), batch_size: int | None = None
+) -> dict[str, ShapeRange]:
+    """Return a range for each input that is not static. It covers what was ``seen``, and what the flags ask for."""
     usual = seen.usual_feed()
     extra = wanted_shapes(graph, wanted)
     found = {}
@@ -76,7 +79,17 @@ def profile(graph: Graph, seen: InputStatistics, wanted: Sequence[str] = ()) -> 
         axes = list(zip(*shapes, strict=True))
         optimal = usual[name] if usual.get(name) in counts else _median(counts or Counter(shapes))
         found[name] = ShapeRange(tuple(map(min, axes)), optimal, tuple(map(max, axes)))
-    return _with_shared_dimensions(graph, found, extra)
+    ranges = _with_shared_dimensions(graph, found, extra)
+    for name, axis in free_batch_axes(graph).items():
+        if batch_size is not None and name in ranges:
+            ranges[name] = _with_optimal_size(ranges[name], axis, batch_size)
+    return ranges
+
+
+def _with_optimal_size(shapes: ShapeRange, axis: int, size: int) -> ShapeRange:
+    least, optimal, most = map(list, shapes)
+    least[axis], optimal[axis], most[axis] = min(least[axis], size), size, max(most[axis], size)
+    return ShapeRange(tuple(least), tuple(optimal), tuple(most))
 
 
 def wanted_shapes(graph: Graph, entries: Iterable[str]) -> list[tuple[str, Shape]]:

@@ -74,9 +74,9 @@ def calibrate(onnx_path: str, output_path: str | None, **arguments: Any) -> int:
     return 0
 
 
-def emulate(model: str, output_path: str | None, target: str | None) -> int:
+def emulate(model: str, output_path: str | None, target: str | None, gpu: str | None) -> int:
     output_path = output_path or str(default_output(model, "emulated"))
-    api.emulate(model, output_path, target=target)
+    api.emulate(model, output_path, target=target, gpu=gpu)
     _say(f"Wrote {output_path}, the emulation of {model}. It is for measuring accuracy on a CPU, not speed.")
     return 0
 

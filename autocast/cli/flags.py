@@ -76,7 +76,17 @@ _ARGUMENTS = {
 _FLAGS = _ARGUMENTS | {name: option.flag for name, option in DECLARATIONS.items() if option.flag is not None}
 
 COMPARE_APPLICATION = "compare_application"
-_WITH_AN_APPLICATION = ("original", "converted", "tolerance", "target", "verify_on", "seed", "report", "log_level")
+_WITH_AN_APPLICATION = (
+    "original",
+    "converted",
+    "tolerance",
+    "target",
+    "gpu",
+    "verify_on",
+    "seed",
+    "report",
+    "log_level",
+)
 
 # Settings of argparse that a Flag does not express.
 _SETTINGS: dict[str, dict[str, Any]] = {

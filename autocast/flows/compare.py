@@ -18,6 +18,7 @@ from autocast.verify.conclusion import conclude
 from autocast.verify.divergence import first_divergence
 from autocast.verify.judge.criteria import Criteria
 from autocast.verify.last_checks import with_last_checks
+from autocast.verify.settle import settle
 
 
 def compare_models(request: Request, converted: Graph) -> Report:
@@ -35,7 +36,10 @@ def compare_models(request: Request, converted: Graph) -> Report:
             subject, verification.unverified(measured.why_unverified, criteria.tolerance), converted
         )
 
-    verdict = with_last_checks(verifier, converted, verifier.verify(converted), as_written=True)
+    settled = settle(verifier, converted)
+    verifier, verdict = settled.final
+    subject = replace(subject, tf32=not settled.turns_tf32_off)
+    verdict = with_last_checks(verifier, converted, verdict, as_written=True)
     for graph in (original, converted):
         graph.weights.check_unchanged()
     conclusion = conclude(verifier, converted, verdict, options)

@@ -9,6 +9,7 @@ from autocast.base.threads import thread_pool
 from autocast.calibration.inputs import InputStatistics
 from autocast.calibration.profile import profile
 from autocast.flows import refusals
+from autocast.flows.checked import CheckedPlan
 from autocast.flows.measure import Request, measure
 from autocast.flows.planning import Planning
 from autocast.ir.check import check
@@ -20,7 +21,6 @@ from autocast.report.record import Section
 from autocast.report.report import Report
 from autocast.runtime.builder import EngineBuilder
 from autocast.runtime.providers import plugin_paths
-from autocast.search.checked import CheckedPlan
 from autocast.transforms.interface import with_interface_of
 from autocast.transforms.prepare.widen import without_the_other_format
 from autocast.transforms.rename import with_changed_tensors_renamed
@@ -45,7 +45,7 @@ def convert_model(request: Request) -> Conversion:
         meanwhile.submit(load_solver)
         measured = measure(request, criteria)
     seen = InputStatistics() if measured.statistics is None else measured.statistics.inputs
-    shapes = profile(source, seen, options.profile_shapes)
+    shapes = profile(source, seen, options.profile_shapes, options.batch_size)
     build_check = None if builder is None else BuildCheck(builder, source, shapes)
     outcome = planning.run(measured, build_check)
     source.weights.check_unchanged()  # or its failures would be blamed on the result
@@ -54,21 +54,22 @@ def convert_model(request: Request) -> Conversion:
         converted = with_interface_of(converted, source)
     result, renamed = with_changed_tensors_renamed(converted, source, outcome.applied.rescaled.origins)
     check(result.proto, source.proto)
-    if measured.verifier is None or outcome.verdict is None:
+    if outcome.settled is None or outcome.verdict is None:
         verdict = verification.unverified(measured.why_unverified, criteria.tolerance)
     else:
-        conclusion = conclude(measured.verifier, converted, outcome.verdict, options)
-        verdict = verification.verified(conclusion, options, outcome.reachable_tolerance)
+        conclusion = conclude(outcome.settled.final.verifier, converted, outcome.verdict, options)
+        verdict = verification.verified(conclusion, options)
+    alternatives = outcome.alternatives()
     source.weights.free_scratch()
     refusal = _refusal(request, outcome, converted, verdict)
-    subject = assemble.Subject(source, request.source_name, request.output_name, options, measured.statistics)
+    subject = assemble.Subject(
+        source, request.source_name, request.output_name, options, measured.statistics, outcome.tf32
+    )
     sections = verdict | engine.build_section(outcome.build)
     sections["renamed"] = renamed
     if refusal is None:
-        sections |= engine.command_section(request.output_name, converted, outcome.plan, shapes, outcome.build)
-    report = assemble.conversion(
-        subject, sections, outcome.plan, outcome.applied, outcome.facts, outcome.choices, outcome.model_of
-    )
+        sections |= engine.command_section(request.output_name, converted, options, shapes, outcome.build, outcome.tf32)
+    report = assemble.conversion(subject, sections, outcome.plan, outcome.applied, outcome.facts, alternatives)
     if refusal is None and options.min_speedup is not None:
         refusal = refusals.too_slow(report, options.min_speedup)
     if refusal is not None:
@@ -80,7 +81,8 @@ def _refusal(request: Request, outcome: CheckedPlan, converted: Graph, verdict: 
     """The error for a result that is not accurate enough. It is raised once the report stands."""
     try:
         if request.options.force_io_types:
-            refusals.check_forced_interface(outcome.overridden, is_verified=outcome.verdict is not None)
+            overridden = {} if outcome.planner is None else outcome.planner.overridden
+            refusals.check_forced_interface(overridden, is_verified=outcome.verdict is not None)
             refusals.require_low_interface(converted, request.options)
         if request.plan is not None and outcome.verdict is None:
             refusals.refuse_overflowing_weights(outcome.plan, outcome.facts)

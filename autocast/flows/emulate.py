@@ -7,12 +7,12 @@ from autocast.emulation.model import emulate
 from autocast.ir.check import check
 from autocast.ir.graph import Graph
 from autocast.options import Options
-from autocast.targets.target import target_named
+from autocast.targets.target import target_of
 from autocast.transforms.interface import with_interface_of
 
 
 def emulated_model(converted: Graph, name: str, options: Options) -> Graph:
-    arithmetic = target_named(options.target).arithmetic
+    arithmetic = target_of(options).arithmetic
     if not converted.has_low_tensors:
         warn(f"{name} has no 16-bit tensor, so there is nothing to round. Give the converted model, not the original.")
         return converted

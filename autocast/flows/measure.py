@@ -119,7 +119,7 @@ def run_original(request: Request, criteria: Criteria) -> Measurements:
     most = options.verify_samples or affordable_feeds(source, statistics)
     first = options.verify_samples or feeds_for_a_first_look(source, statistics) or most
     reserve = choose_feeds(feeds, most, statistics) if first < min(most, len(feeds)) else ()
-    verifier = Verifier(reference, choose_feeds(feeds, first, statistics), runner, criteria, reserve)
+    verifier = Verifier.of(reference, choose_feeds(feeds, first, statistics), runner, criteria, reserve)
     why = verifier.baseline.why_nothing_to_compare()
     if why is not None:
         warn(f"Nothing was verified: {why}.")

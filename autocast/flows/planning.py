@@ -8,12 +8,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from autocast.analysis.cost.speed import estimate
-from autocast.analysis.cost.work import Work
+from autocast.analysis.cost.work import free_batch_axes
 from autocast.base.errors import ModelError, RunError, UsageError, listing
 from autocast.base.log import logger, warn
 from autocast.base.precision import FP16
 from autocast.calibration.profile import wanted_shapes
 from autocast.calibration.statistics import Statistics
+from autocast.flows.checked import CheckedPlan, checked_search, replay
 from autocast.flows.measure import Measurements, Request
 from autocast.ir.constraints import type_constraints
 from autocast.ir.graph import Graph
@@ -23,9 +24,7 @@ from autocast.policy import overrides
 from autocast.policy.facts import Facts
 from autocast.policy.planner import Planner
 from autocast.runtime.fusers import require_fusers
-from autocast.search.candidates import seconds_on_each_runtime
-from autocast.search.checked import CheckedPlan, checked_search
-from autocast.targets.target import target_named
+from autocast.targets.target import target_of
 from autocast.transforms.apply import apply
 from autocast.transforms.prepare import opset
 from autocast.transforms.prepare.fusion import fused_by
@@ -33,7 +32,6 @@ from autocast.transforms.prepare.steps import Prepared, prepare, prepare_as_plan
 from autocast.transforms.spell_out import spell_out
 from autocast.verify.gates.build import BuildCheck
 from autocast.verify.gates.masks import error_on_other_masks
-from autocast.verify.last_checks import with_last_checks
 from autocast.verify.verifier import Verifier
 
 _FEEDS_TO_SCREEN = 2
@@ -66,25 +64,18 @@ class Planning:
             if plan.fuser is not None and measured.verifier is not None:
                 with _blaming_the_fuser(plan):
                     _require_masks_to_work(measured.verifier, spell_out(prepared.graph))
-            return _replay(plan, prepared.graph, statistics, measured.verifier, build_check)
+            return replay(plan, prepared.graph, statistics, measured.verifier, build_check)
 
         planner = self._planner(prepared, None, statistics)
         fused = self._best_fused(planner, measured, build_check) if request.options.fuse else None
-        outcome = fused or self._search(planner, measured, build_check)
+        outcome = fused or checked_search(planner, measured.verifier, build_check)
         has_failed = outcome.verdict is not None and not outcome.verdict.passed
         if not has_failed or not prepared.rewritten or request.options.forces_nodes_low:
             return outcome
         # Rewriting changes FP32's last digit, which some models amplify. So the last resort is the graph as it was.
+        logger.info("The search starts again without folding or joining nodes, because even FP32 fails with that.")
         as_it_was = Prepared(opset.at_least(self._graph, prepared.graph.opset), (), has_new_tensors=False)
-        return self._search(self._planner(as_it_was, None, measured.statistics), measured, build_check)
-
-    def _search(self, planner: Planner, measured: Measurements, build_check: BuildCheck | None) -> CheckedPlan:
-        def original_seconds() -> list[float]:
-            source = self._request.source
-            work = Work(source, measured.statistics.shapes if measured.statistics else {})
-            return [estimate(source, work, runtime.rates).seconds for runtime in planner.facts.target.runtimes]
-
-        return checked_search(planner, measured.verifier, build_check, original_seconds)
+        return checked_search(self._planner(as_it_was, None, measured.statistics), measured.verifier, build_check)
 
     def _planner(self, prepared: Prepared, fuser: str | None, statistics: Statistics | None) -> Planner:
         request, graph = self._request, prepared.graph
@@ -117,7 +108,7 @@ class Planning:
         to_beat = seconds_on_each_runtime(unfused.facts, apply(unfused.graph, unfused.plan()).converted)
         for fuser, (prepared, _) in sorted(candidates.items(), key=lambda entry: entry[1].seconds):
             planner = self._planner(prepared, fuser, measured.statistics_of(prepared.graph))
-            outcome = self._search(planner, measured, build_check)
+            outcome = checked_search(planner, verifier, build_check)
             if outcome.verdict is None or not outcome.verdict.passed:
                 remarks.append(f"with {fuser} the result fails verification")
             elif seconds_on_each_runtime(outcome.facts, outcome.applied.converted) >= to_beat:
@@ -136,7 +127,8 @@ class Planning:
             raise ModelError(f"it fuses {listing(lost, 2)}, whose precision a flag sets")
         if _contrib_nodes(graph) <= _contrib_nodes(self._graph):
             raise ModelError("it finds nothing to fuse")
-        verdict = verifier.on_some(_FEEDS_TO_SCREEN).verify_once(graph)
+        exact = replace(verifier, runner=verifier.runner.without_tf32())
+        verdict = exact.on(verifier.sample(_FEEDS_TO_SCREEN)).verify(graph)
         if verdict.run_failure:
             raise ModelError(f"its model does not run: {verdict.run_failure}")
         if verdict.worst.severity > _MOST_ERROR_OF_A_FUSER:
@@ -164,7 +156,7 @@ def _contrib_nodes(graph: Graph) -> int:
 
 def _check_options(graph: Graph, request: Request) -> None:
     options = request.options
-    target = target_named(options.target)
+    target = target_of(options)
     if request.plan is not None and request.plan.graph != request.source.fingerprint:
         raise UsageError(
             f"{request.plan.origin} was made for another graph than {request.source_name}: their nodes or their "
@@ -177,6 +169,8 @@ def _check_options(graph: Graph, request: Request) -> None:
     if options.fuse and request.plan is None:
         require_fusers()
     wanted_shapes(graph, options.profile_shapes)
+    if "batch_size" in options.given and not free_batch_axes(graph):
+        warn(f"--batch_size is ignored: no input of {request.source_name} has a free batch axis.")
     if options.trt_plugins_precision:
         type_constraints(graph, options, target)
 
@@ -191,13 +185,7 @@ def _blaming_the_fuser(plan: Plan) -> Iterator[None]:
         raise ModelError(f"{plan.origin} needs the fuser of {plan.fuser}, but {error}. Make a new plan.") from error
 
 
-def _replay(
-    plan: Plan, graph: Graph, statistics: Statistics | None, verifier: Verifier | None, build_check: BuildCheck | None
-) -> CheckedPlan:
-    applied = apply(graph, plan)
-    facts = Facts.gather(graph, plan.options, statistics).after_rescaling(applied.rescaled)
-    verdict = None
-    if verifier is not None:
-        verdict = with_last_checks(verifier, applied.converted, verifier.verify(applied.converted))
-    build = None if build_check is None else build_check.build(applied.converted)
-    return CheckedPlan(plan, applied, facts, build, verdict)
+def seconds_on_each_runtime(facts: Facts, converted: Graph) -> list[float]:
+    """Return the estimated times of a form of the planned graph."""
+    work = facts.work.of_converted(converted).at_batch_size(facts.options.batch_size)
+    return [estimate(converted, work, runtime).seconds for runtime in facts.target.runtimes]

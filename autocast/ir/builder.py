@@ -14,6 +14,8 @@ from autocast.base.precision import FLOAT
 from autocast.ir.editor import Editor
 from autocast.ir.node import Node
 
+_REDUCE_SUM_TAKES_AXES = 13  # the opset
+
 
 class NodeBuilder:
     """Writes into one scope of an editor's model. Each method returns the name of the value that it adds."""
@@ -53,6 +55,12 @@ class NodeBuilder:
 
     def flatten(self, value: str) -> str:
         return self("Reshape", value, self.integers([-1]))
+
+    def sum_last_axis(self, value: str) -> str:
+        """Sum along the last axis, which stays with a length of one."""
+        if self.editor.graph.opset < _REDUCE_SUM_TAKES_AXES:
+            return self("ReduceSum", value, axes=[-1])
+        return self("ReduceSum", value, self.integers([-1]))
 
     def product(self, sizes: str) -> str:
         """The product of a vector of sizes, as a vector of one element. That of a scalar's empty shape is 1."""

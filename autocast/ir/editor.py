@@ -44,6 +44,7 @@ class Editor:
                 self._node_places[node.name] = place
             for value in (*scope.input, *scope.value_info, *scope.output):
                 self._declarations.setdefault(value.name, []).append(value)
+        self._writers = dict(graph.writers)
         self._value_places = {value: self._node_places[writer] for value, writer in graph.writers.items()}
         self._value_names = protos.Names(graph.scope_of)
         self._node_names = protos.Names(graph.by_name.keys() | self.nodes.keys())
@@ -74,6 +75,7 @@ class Editor:
         node.attribute.extend(helper.make_attribute(key, value) for key, value in attributes.items())
         self.nodes[name] = node
         self._node_places[name] = place
+        self._writers[output] = name
         self._define(output, scope, place)
         if element_type is not None:
             self.set_type(output, element_type, like=inputs[0] if inputs else None)
@@ -194,7 +196,8 @@ class Editor:
     def detach(self, value: str, suffix: str) -> str:
         """Give what a node writes a new name, which is returned. The caller then makes ``value`` from it."""
         renamed = self.name(f"{value}_{suffix}")
-        outputs = self.nodes[self.graph.writers[value]].output
+        self._writers[renamed] = self._writers[value]
+        outputs = self.nodes[self._writers[value]].output
         outputs[list(outputs).index(value)] = renamed
         self._define(renamed, self.scope_of[value], self._value_places[value])
         element_type = self.graph.types.get(value)

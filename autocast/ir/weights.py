@@ -84,7 +84,17 @@ class KeepPositive:
         return np.where(values > 0, np.maximum(values, least), values)
 
 
-Step = Scale | Clamp | KeepPositive | Retype
+@dataclass(frozen=True)
+class RoundToTF32:
+    """Rounds FP32 values to TF32, which has the 11 significant bits of FP16 and the range of FP32."""
+
+    def __call__(self, values: Array) -> Array:
+        bits = values.view(np.uint32)
+        rounded = ((bits + np.uint32(0x1000)) & np.uint32(0xFFFFE000)).view(np.float32)
+        return np.where(np.isfinite(rounded), rounded, values)
+
+
+Step = Scale | Clamp | KeepPositive | Retype | RoundToTF32
 
 
 @dataclass(frozen=True)
@@ -162,6 +172,7 @@ class Weights:
         self._placed: dict[_LazyTensor, Extent] = {}  # those that were written to scratch space
         self._batches: dict[Spool, list[_LazyTensor]] = {}  # the same, by the space that they share
         self._stamps: dict[Path, _FileStamp] = {}
+        self._squares: dict[object, tuple[Array, Array]] = {}
         self._spool = Spool()
         self._lock = threading.RLock()
 
@@ -256,6 +267,30 @@ class Weights:
     def values(self, tensor: TensorProto) -> Array:
         """All the values at once, in the tensor's shape."""
         return np.concatenate(list(self.chunks(tensor))).reshape(tuple(tensor.dims))
+
+    def sums_of_squares(self, tensor: TensorProto) -> tuple[Array, Array]:
+        """Return the sums of a weight's squares for each entry of its first axis, and for each of its second.
+
+        This reads the weight once, in bounded memory, and remembers the answer for all its retyped forms.
+        """
+        rows, columns, *kernel = tensor.dims
+        lazy = self._lazy(tensor) if is_on_disk(tensor) else None
+        key = lazy and (lazy.source, tuple(step for step in lazy.steps if not isinstance(step, Retype)))
+        if key in self._squares:
+            return self._squares[key]
+        row_length = columns * math.prod(kernel)
+        by_row, by_column = [], np.zeros(row_length)
+        rest = np.zeros(0, np.float32)
+        for chunk in self.chunks(tensor):
+            values = np.concatenate([rest, chunk.astype(np.float32, copy=False)])
+            whole = len(values) - len(values) % row_length
+            block, rest = values[:whole].reshape(-1, row_length), values[whole:]
+            by_row.append(np.einsum("ij,ij->i", block, block))
+            by_column += np.einsum("ij,ij->j", block, block)
+        sums = np.concatenate(by_row).reshape(rows), by_column.reshape(columns, -1).sum(1)
+        if key is not None:
+            self._squares[key] = sums
+        return sums
 
     def load_into(self, tensor: TensorProto) -> None:
         """Make a tensor that is on disk hold its bytes itself."""

@@ -21,7 +21,7 @@ from autocast.ir.constraints import Constraint, NodeConstraints, type_constraint
 from autocast.ir.graph import Graph
 from autocast.ir.node import Node
 from autocast.options import Options
-from autocast.targets.target import Target, target_named
+from autocast.targets.target import Target, target_of
 from autocast.transforms.rescale import Rescaled
 
 
@@ -58,7 +58,7 @@ class Facts:
 
     @property
     def target(self) -> Target:
-        return target_named(self.options.target)
+        return target_of(self.options)
 
     @property
     def activation_limit(self) -> float:
@@ -74,7 +74,7 @@ class Facts:
 
     @cached_property
     def costs(self) -> Costs:
-        return Costs(self.graph, self.work, self.target.objective)
+        return Costs(self.graph, self.work, self.target, self.options)
 
     @cached_property
     def computed(self) -> set[str]:

@@ -7,14 +7,16 @@ from collections.abc import Collection, Container, Mapping
 from dataclasses import replace
 
 from autocast.analysis.cost.costs import Costs
+from autocast.analysis.dependence import feeding_heavy_operators
 from autocast.analysis.patterns.masks import Mask
 from autocast.base.errors import listing
 from autocast.base.log import warn
 from autocast.base.reasons import Heading, Reason
 from autocast.calibration.statistics import Statistics
+from autocast.ir.dataflow import Along, unlabelled, upstream
 from autocast.ir.graph import Graph
 from autocast.ir.node import Node
-from autocast.ir.operators import HEAVY, QUANTIZING, Effect
+from autocast.ir.operators import EXACT, HEAVY, INPUT, OUTPUT, QUANTIZING, Effect
 from autocast.plan import Plan
 from autocast.policy import overrides
 from autocast.policy.facts import Facts
@@ -77,12 +79,38 @@ class Planner:
         still_low = {name: why for name, why in start.fp32_arithmetic.items() if name not in plan.fp32}
         return replace(plan, fp32_arithmetic=still_low)
 
+    def with_only(self, plan: Plan, low_nodes: Collection[Node]) -> Plan:
+        """Return the plan in which just these nodes are 16-bit."""
+        fp32 = {node.name: Reason(Heading.TOLERANCE) for node in self.nodes if node not in low_nodes}
+        rounded_masks = [mask.source for mask in self.facts.masks if any(node in low_nodes for node in mask.nodes)]
+        return replace(plan, fp32=fp32, masks=tuple(mask for mask in plan.masks if mask in rounded_masks))
+
     def _listing(self, reasons: Mapping[Node, Reason]) -> Plan:
         fp32 = self._unsupported.union(reasons)
         masks = [mask.source for mask in self.facts.masks if mask.needs_clamp and self._is_rounded(mask, fp32)]
         # Unsupported nodes are always FP32, so the plan omits them.
         listed = {node.name: reasons[node] for node in self.nodes if node in fp32 and node not in self._unsupported}
         return replace(self._blank, fp32=listed, exponents=self._exponents, masks=tuple(masks))
+
+    def output_tail(self, plan: Plan, outputs: Collection[str]) -> set[Node]:
+        """Return the 16-bit nodes between the last compute-bound node and these outputs, if any of them rounds.
+
+        Moving them to FP32 costs next to nothing, and keeps the outputs' fine differences.
+        """
+        graph = self.facts.graph
+        backbone = feeding_heavy_operators(graph).union(node for node in graph.nodes if node.effect in HEAVY)
+        reach = upstream(
+            graph, unlabelled(outputs), lambda node: node not in backbone and node.op != INPUT, Along.FLOATS
+        )
+        tail = {*reach.nodes, *(node for name in outputs for node in graph.consumers(name) if node.op == OUTPUT)}
+        low = set(self.low_nodes(plan))
+        nodes = {node for group in self.groups if not tail.isdisjoint(group) for node in group} & (low - self.forced)
+
+        def rounds(node: Node) -> bool:
+            only_passes_on = node.effect in EXACT or node.op == OUTPUT
+            return not only_passes_on or any(graph.producers.get(name) not in low for name in graph.floats(node.inputs))
+
+        return nodes if any(map(rounds, nodes)) else set()
 
     def safest_plan(self, reason: Reason) -> Plan:
         """The plan that leaves in FP32 all that the user did not force to 16 bits."""

@@ -118,9 +118,7 @@ class Recorder(Listener):
 
     def _write_what_is_left(self) -> None:
         with self._lock:
-            if self._timer is not None:
-                self._timer.cancel()
-                self._timer = None
+            self._timer = None  # cancelling it takes a lock, on which a signal handler that gets here would deadlock
             try:
                 for writer in list(self._unwritten):
                     writer.write()

@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from autocast.analysis.cost.work import Work, work_of_converted
+from autocast.analysis.cost.work import Work
 from autocast.analysis.numerics.ranges import Ranges, complete
 from autocast.base.errors import listing
 from autocast.base.log import warn, warnings_so_far
 from autocast.calibration.statistics import Statistics
 from autocast.ir.graph import Graph
 from autocast.options import Options
-from autocast.plan import Choice, Plan
+from autocast.plan import Plan
 from autocast.policy.facts import Facts
 from autocast.report import record, speed
-from autocast.report.choices import choices_section
+from autocast.report.choices import Choice, choices_section, targets_section, warn_of_a_costly_search
 from autocast.report.nodes import found_nodes, fp32_reasons, planned_nodes
 from autocast.report.record import Section
 from autocast.report.report import Report
-from autocast.targets.target import target_named
 from autocast.transforms.apply import Applied
 
 _LITTLE = 0.5
@@ -35,10 +34,20 @@ class Subject:
     converted_name: str
     options: Options
     statistics: Statistics | None
+    tf32: bool = True  # false if the result must run with TF32 off
 
     @property
     def work(self) -> Work:
         return Work(self.original, {} if self.statistics is None else self.statistics.shapes)
+
+
+class Alternatives(NamedTuple):
+    """Other conversions of the same model, which the report holds the result against."""
+
+    all_low: Graph  # with every node 16-bit that can be
+    of_rules: Graph | None = None  # the rules' plan, if a search changed it
+    choices: Sequence[Choice] = ()
+    by_target: Mapping[str, Graph] = {}
 
 
 def conversion(
@@ -47,23 +56,27 @@ def conversion(
     plan: Plan,
     applied: Applied,
     facts: Facts,
-    others: Sequence[Choice],
-    model_of: Callable[[Plan], Graph],
+    others: Alternatives,
 ) -> Report:
-    """``model_of`` makes the model of another plan, to hold the result against."""
     converted = applied.converted
-    work = work_of_converted(converted, facts.graph, facts.shapes)
+    work = facts.work.of_converted(converted)
     nodes = planned_nodes(applied, plan, _after_clamping(facts, plan), Work(applied.clamped, facts.shapes))
     totals = record.totals(subject.original, converted, work, plan.options.precision)
     totals["fp32_arithmetic_share"] = sum(node["work"] for node in nodes if node["fp32_arithmetic"])
     original = (subject.original, subject.work)
-    estimates = speed.speed_section(original, (converted, work), facts.target, plan.fp32_arithmetic)
-    at_best = estimates
-    all_low = model_of(replace(plan, fp32={}, fp32_arithmetic={}))
-    if all_low is not converted:
-        all_low_work = work_of_converted(all_low, facts.graph, facts.shapes)
-        at_best = speed.speed_section(original, (all_low, all_low_work), facts.target)
-    choices = choices_section(original, others, plan, model_of, facts)
+    estimates = speed.speed_section(original, (converted, work), plan.options, subject.tf32)
+
+    def speed_of(other: Graph) -> list[Section]:
+        if other is converted:
+            return estimates
+        other_work = facts.work.of_converted(other)
+        return speed.speed_section(original, (other, other_work), plan.options, subject.tf32)
+
+    at_best = speed_of(others.all_low)
+    choices = choices_section(original, others.choices, facts)
+    other_targets = targets_section(original, others.by_target, facts, subject.tf32)
+    if others.of_rules is not None:
+        warn_of_a_costly_search(estimates, speed_of(others.of_rules), choices, other_targets)
     headings = {node: why.heading for node, why in fp32_reasons(facts.constraints, plan).items()}
     reasons = speed.reason_costs(facts, headings, speed.time_lost(estimates, at_best), choices)
     _warn_of_the_interface_and_data(subject, nodes)
@@ -82,6 +95,7 @@ def conversion(
         masks=list(plan.masks),
         fuser=plan.fuser,
         choices=choices,
+        other_targets=other_targets,
         reasons=reasons,
         nodes=nodes,
     )
@@ -91,12 +105,11 @@ def comparison(subject: Subject, verdict: Section, converted: Graph) -> Report:
     """Return the report of a comparison. A part of a folder that no data fits has no statistics."""
     statistics = subject.statistics
     ranges = complete(subject.original, statistics.ranges if statistics else {})
-    work = work_of_converted(converted, subject.original, statistics.shapes if statistics else {})
-    target = target_named(subject.options.target)
+    work = subject.work.of_converted(converted)
     return _report(
         subject,
         "comparison",
-        speed.speed_section((subject.original, subject.work), (converted, work), target),
+        speed.speed_section((subject.original, subject.work), (converted, work), subject.options, subject.tf32),
         verdict,
         totals=record.totals(subject.original, converted, work, subject.options.precision),
         calibration=record.calibration(subject.original, subject.statistics, subject.original, ranges),
@@ -104,6 +117,7 @@ def comparison(subject: Subject, verdict: Section, converted: Graph) -> Report:
         masks=[],
         fuser=None,
         choices=[],
+        other_targets=[],
         reasons=[],
         nodes=found_nodes(converted, ranges, work),
     )

@@ -5,12 +5,12 @@ from __future__ import annotations
 from autocast.base.errors import listing
 from autocast.base.log import warn
 from autocast.ir.graph import Graph
-from autocast.plan import Plan
+from autocast.options import Options
 from autocast.report import trtexec
 from autocast.report.record import Section
 from autocast.runtime.builder import Build
 from autocast.runtime.tensorrt import Profile
-from autocast.targets.target import target_named
+from autocast.targets.target import target_of
 
 
 def build_section(build: Build | None) -> Section:
@@ -29,17 +29,17 @@ def build_section(build: Build | None) -> Section:
     return {"build": details}
 
 
-def command_section(name: str, converted: Graph, plan: Plan, profile: Profile, build: Build | None) -> Section:
-    options = plan.options
-    if not target_named(options.target).includes_tensorrt:
+def command_section(
+    name: str, converted: Graph, options: Options, profile: Profile, build: Build | None, tf32: bool
+) -> Section:
+    if not target_of(options).includes_tensorrt:
         return {}
     is_known_to_build = build is not None and build.refusal is None
     missing = [] if is_known_to_build else trtexec.missing_operators(converted)
     if missing:
         return {"trtexec_note": f"TensorRT lacks {listing(missing)}, so there is no trtexec command"}
 
-    no_tf32 = trtexec.has_fp32_products(converted, list(plan.fp32_arithmetic))
-    command = trtexec.command(name, profile, options.trt_plugins, no_tf32=no_tf32)
+    command = trtexec.command(name, profile, options.trt_plugins, no_tf32=not tf32)
     unknown = [value for value in converted.inputs if converted.static_shape(value) is None and value not in profile]
     note = None
     if unknown:

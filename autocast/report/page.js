@@ -8,6 +8,7 @@ const report = shownPart?.report ?? whole;
 const { verification, totals, nodes, format_limits: limits } = report;
 const LOW = limits.name.toUpperCase();
 const ROWS_AT_ONCE = 100;
+const SERIES = ["low", "fp32"];  // the colours of a target's runtimes
 
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
 const percent = (share) => (share === null ? "–" : `${(100 * share).toFixed(1)}%`);
@@ -46,7 +47,7 @@ function fillTable(id, titles, rows) {
 function explanation() {
   if (report.passed === null) return `${report.not_verified[0].toUpperCase()}${report.not_verified.slice(1)}.`;
   const where = verification.method === "emulation"
-    ? `by ${LOW} emulation, which assumes FP32 accumulation inside each node`
+    ? `by ${LOW} emulation, with ${(verification.accumulation ?? "fp32").toUpperCase()} sums inside MatMul and Conv, and TF32 ${verification.tf32 ? "on" : "off"}`
     : `on ${verification.method}`;
   const inputs = verification.random_inputs ? " of random inputs" : "";
   const count = verification.feeds.length;
@@ -88,6 +89,11 @@ function showVerdict() {
     const card = add(byId("figures"), "div");
     add(card, "dt", label);
     add(card, "dd", value);
+  }
+  const [assumed] = report.speed ?? [];
+  if (assumed) {
+    const batch = assumed.batch_size ? `batch size ${assumed.batch_size}` : "the model's fixed batch size";
+    byId("assumptions").textContent = `The speed-ups are estimates for NVIDIA's ${assumed.device}, at ${batch}.`;
   }
   report.warnings.forEach((warning) => add(byId("warnings"), "li", warning));
 }
@@ -175,10 +181,56 @@ function showChoices() {
       figure(choice.tolerance), (choice.is_verified ? "" : "about ") + figure(choice.error), percent(choice.low_share),
       choice.weight_bytes.toLocaleString("en"), gains(choice), choice.is_chosen ? "this result" : "",
     ]));
-  const bars = choices.map((choice) => ({
-    value: Number(choice.error), colour: choice.is_chosen ? "low" : "fp32", tip: `${figure(choice.tolerance)}: ${gains(choice)}`,
-  }));
-  plotAgainstTolerance("tradeoff", bars);
+  choices[0].speed.forEach((entry, index) => add(byId("tradeoff-legend"), "span", entry.runtime, SERIES[index]));
+  addEventListener("resize", () => plotChoices(choices));
+  plotChoices(choices);
+}
+
+// The error, on a logarithmic axis, against the speed-up. There is a line for each runtime.
+function plotChoices(choices) {
+  const canvas = byId("tradeoff");
+  const { clientWidth: width, clientHeight: height } = canvas;
+  const LEFT = 56, RIGHT = 64, TOP = 16, BOTTOM = 24;
+  Object.assign(canvas, { width: width * devicePixelRatio, height: height * devicePixelRatio });
+  const pen = canvas.getContext("2d");
+  pen.scale(devicePixelRatio, devicePixelRatio);
+  pen.font = "12px system-ui, sans-serif";
+
+  const power = (choice) => Math.log10(Math.max(Number(choice.error), 1e-7));
+  const speeds = choices.flatMap((choice) => choice.speed.map((entry) => entry.estimated_speedup));
+  const first = Math.floor(Math.min(...choices.map(power))), last = Math.floor(Math.max(...choices.map(power))) + 1;
+  const slowest = Math.min(1, ...speeds) - 0.02, fastest = Math.max(1, ...speeds) + 0.02;
+  const x = (speed) => LEFT + (width - LEFT - RIGHT) * (speed - slowest) / (fastest - slowest);
+  const y = (exponent) => TOP + (height - TOP - BOTTOM) * (last - exponent) / (last - first);
+
+  for (let exponent = first; exponent <= last; exponent++) {
+    pen.fillStyle = colour("line");
+    pen.fillRect(LEFT, y(exponent), width - LEFT - RIGHT, 1);
+    Object.assign(pen, { textAlign: "right", fillStyle: colour("faint") });
+    pen.fillText(figure(10 ** exponent), LEFT - 8, y(exponent) + 4);
+  }
+  pen.textAlign = "center";
+  for (let step = 0; step <= 4; step++) {
+    const speed = slowest + (fastest - slowest) * step / 4;
+    pen.fillText(`${speed.toFixed(2)}×`, x(speed), height - 6);
+  }
+  pen.textAlign = "left";
+  choices[0].speed.forEach((_, index) => {
+    const points = choices.map((choice) => [x(choice.speed[index].estimated_speedup), y(power(choice)), choice]);
+    pen.strokeStyle = pen.fillStyle = colour(SERIES[index]);
+    pen.beginPath();
+    points.forEach(([left, top]) => pen.lineTo(left, top));
+    pen.stroke();
+    for (const [left, top, choice] of points) {
+      pen.beginPath();
+      pen.arc(left, top, 3.5, 0, 2 * Math.PI);
+      pen.fill();
+      pen.beginPath();
+      pen.arc(left, top, choice.is_chosen ? 7 : 0, 0, 2 * Math.PI);
+      pen.stroke();
+      pen.fillText(figure(choice.tolerance), left + 10, top + 14);
+    }
+  });
 }
 
 function plotAgainstTolerance(id, bars) {

@@ -14,6 +14,7 @@ from autocast.verify.judge.wording import describe
 _LONGEST_COMMAND = 600
 _MOST_OUTPUTS = 3
 _MOST_DIFFERENCES = 10
+_CLEARLY_MORE = 1.05
 _MUCH = 1.25  # a gain that is worth a hint
 
 
@@ -91,7 +92,7 @@ def _model_lines(record: Record) -> list[str]:
 
 def _choices(record: Record) -> Iterator[str]:
     if record.get("choices"):
-        yield "What each tolerance gives (~ is scaled from a few feeds):"
+        yield "What each tolerance gives:"
     for choice in record.get("choices", []):
         error = f"{'' if choice['is_verified'] else '~'}{float(choice['error']):.2g}"
         gains = " and ".join(f"{entry['estimated_speedup']:.2f}x" for entry in choice["speed"])
@@ -107,16 +108,30 @@ def _gains(estimates: list[Record]) -> str:
     return f"estimated, not measured: {gains}"
 
 
+def _assumptions(estimate: Record) -> str:
+    if estimate.get("batch_size") is None:
+        return f"for NVIDIA's {estimate['device']}, at the model's fixed batch size; --gpu changes that"
+    return (
+        f"for NVIDIA's {estimate['device']}, at batch size {estimate['batch_size']}; --gpu and --batch_size change that"
+    )
+
+
 def _speed(record: Record) -> Iterator[_Row]:
     estimates = record.get("speed")
     if estimates:
         yield _Row("Speed-up", _gains(estimates))
+        yield _Row("", _assumptions(estimates[0]))
     gain = max((entry.get("gain_if_fused", 1) for entry in estimates or ()), default=1)
     if record.get("fuser"):
         yield _Row("Fused", f"by {record['fuser']}, so the result runs on ONNX Runtime alone")
     elif gain >= _MUCH and record["kind"] == "conversion" and not record["options"].get("fuse"):
         flags = "--fuse" if record["options"]["target"] in ("cuda", "webgpu") else "--target cuda --fuse"
         yield _Row("Fusing", f"on ONNX Runtime, {flags} gains up to {gain:.1f}x more, if a fuser knows this attention")
+    ours = {entry["runtime"]: entry["estimated_speedup"] for entry in estimates or ()}
+    for other in record.get("other_targets", []):
+        if other["estimated_speedup"] >= _CLEARLY_MORE * ours.get(other["runtime"], math.inf):
+            gain_there = f"about {other['estimated_speedup']:.2f}x on {other['runtime']}"
+            yield _Row("Target", f"for that runtime alone, --target {other['target']} would give {gain_there}")
     checked = record["verification"] or {}
     times = checked.get("measured_seconds")
     if times:
@@ -140,11 +155,6 @@ def _verdict(record: Record) -> Iterator[_Row]:
     # The steps of a run are no independent draws.
     if record["passed"] and not checked["random_inputs"] and not checked.get("longest_run"):
         yield _Row("Sample", _what_the_sample_shows(len(checked["feeds"])))
-    narrow = checked.get("with_fp16_accumulators")
-    if narrow is not None and float(narrow) > float(record["tolerance"]):
-        estimate = f"kernels that accumulate in FP16 would need a tolerance of about {float(narrow):.2g}"
-        remedies = "TensorRT's may: --verify_on trt finds and mends that. WebGPU's do: give --target webgpu"
-        yield _Row("Caution", f"{estimate}. {remedies}")
     if checked.get("not_loaded"):
         yield _Row("Loading", f"not checked: {checked['not_loaded']}")
     if checked.get("longest_run"):
@@ -210,10 +220,10 @@ def _method(checked: Record) -> str:
         feeds += f" ({checked['repeats']:,} more are repeats)"
     if checked["random_inputs"]:
         feeds += " of RANDOM inputs"
-    if checked.get("accumulation") == "fp16":
-        return f"on {feeds}, by emulation (with a model of FP16 accumulation inside MatMul and Conv)"
     if checked["method"] == "emulation":
-        return f"on {feeds}, by emulation (which assumes FP32 accumulation inside each node)"
+        sums = "FP16" if checked.get("accumulation") == "fp16" else "FP32"
+        tf32 = "on" if checked.get("tf32") else "off"
+        return f"on {feeds}, by emulation, with {sums} sums inside MatMul and Conv, and TF32 {tf32}"
     return f"on {feeds}, on {checked['method']}"
 
 

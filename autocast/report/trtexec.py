@@ -9,7 +9,6 @@ from collections.abc import Sequence
 
 from autocast.ir.constraints import signature_of
 from autocast.ir.graph import Graph
-from autocast.ir.operators import HEAVY
 from autocast.runtime.tensorrt import Profile
 from autocast.targets.target import runtime_named
 
@@ -35,12 +34,6 @@ def missing_operators(graph: Graph) -> list[str]:
         if schema is not None and not (schema.standard and node.op in tensorrt.kernels):
             missing.add(node.op)
     return sorted(missing)
-
-
-def has_fp32_products(graph: Graph, with_fp32_arithmetic: Sequence[str]) -> bool:
-    """Whether TF32, which trtexec turns on, would round operands that verification held in FP32."""
-    products = [node for node in graph.nodes if node.effect in HEAVY and node.name not in with_fp32_arithmetic]
-    return any(graph.floats(node.outputs) for node in products)
 
 
 def _dimensions(shape: Sequence[int]) -> str:

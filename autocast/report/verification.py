@@ -6,11 +6,13 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import asdict
 
+from autocast.base.precision import FP16
 from autocast.data.feeds import Feeds
 from autocast.options import Options
 from autocast.report.record import Section
 from autocast.verify.conclusion import Conclusion
-from autocast.verify.judge.verdict import Finding, SubjectErrors, Verdict, View, root_mean_square
+from autocast.verify.judge.verdict import Finding, SubjectErrors, Verdict, View
+from autocast.verify.verifier import Verifier
 
 _MOST_FINDINGS = 50
 
@@ -19,15 +21,14 @@ def unverified(why: str, tolerance: float) -> Section:
     return {"passed": None, "error": None, "tolerance": tolerance, "not_verified": why, "verification": None}
 
 
-def verified(conclusion: Conclusion, options: Options, reachable_tolerance: float | None = None) -> Section:
-    """``reachable_tolerance`` is that of the most accurate plan that was tried, if that is another."""
+def verified(conclusion: Conclusion, options: Options) -> Section:
     verdict, verifier, times = conclusion.verdict, conclusion.verifier, conclusion.times
     feeds = verifier.reference.feeds
     metric = verifier.criteria.metric
     details = {
         "method": verifier.runner.name,
-        "accumulation": verifier.accumulation,
-        "with_fp16_accumulators": verdict.with_fp16_accumulators,
+        "accumulation": _accumulation(verifier, options),
+        "tf32": verifier.runner.tf32,
         "measured_seconds": times,
         "reference": str(verifier.reference.backend),
         "random_inputs": feeds.random,
@@ -35,7 +36,7 @@ def verified(conclusion: Conclusion, options: Options, reachable_tolerance: floa
         "repeats": verifier.repeats,
         "metric": None if metric is None else metric.name,
         "needed_tolerance": verdict.needed_tolerance,
-        "reachable_tolerance": min(reachable_tolerance or verdict.needed_tolerance, verdict.needed_tolerance),
+        "reachable_tolerance": verdict.needed_tolerance,
         "run_failure": verdict.run_failure,
         "not_loaded": verdict.why_not_loaded,
         "findings": _findings(verdict.findings),
@@ -65,6 +66,13 @@ def verified(conclusion: Conclusion, options: Options, reachable_tolerance: floa
     }
 
 
+def _accumulation(verifier: Verifier, options: Options) -> str | None:
+    """Return the emulated type of the sums inside a 16-bit product. That of a device is not known."""
+    if verifier.is_on_a_device:
+        return None
+    return "fp16" if verifier.runner.arithmetic.terms_per_rounding and options.precision == FP16 else "fp32"
+
+
 def _findings(findings: Sequence[Finding]) -> list[Section]:
     """The worst finding of each view of each subject, worst first."""
     worst: dict[tuple[View, str], Finding] = {}
@@ -79,7 +87,7 @@ def _output(name: str, output: SubjectErrors, verdict: Verdict, feeds: Feeds) ->
     worst_feed = verdict.feeds[output.errors.index(worst_error)]
     return {
         "name": name,
-        "error": root_mean_square(output.errors),
+        "error": output.error,
         "tolerance": output.tolerance,
         "worst_error": worst_error,
         "worst_feed": worst_feed,
@@ -91,5 +99,4 @@ def _output(name: str, output: SubjectErrors, verdict: Verdict, feeds: Feeds) ->
 
 
 def _decision(name: str, found: SubjectErrors) -> Section:
-    input_error = root_mean_square(found.errors)
-    return {"node": name, "flipped": round(found.flipped), "total": found.total, "input_error": input_error}
+    return {"node": name, "flipped": round(found.flipped), "total": found.total, "input_error": found.error}

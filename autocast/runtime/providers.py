@@ -50,19 +50,20 @@ class Backend:
     providers: tuple[Provider, ...] = (CPU,)
     plugins: tuple[str, ...] = ()
     unoptimised: bool = False  # whether every node runs as written, so that equal graphs give equal bits
-    as_deployed: bool = False  # whether it has the default options that an application has, TF32 among them
+    as_deployed: bool = False  # whether its sessions have the default options that an application has
+    tf32: bool = False  # off for a reference, because TF32 would hide the error being measured
 
     def __str__(self) -> str:
         return ", ".join(map(str, self.providers))
 
 
-def provider_options(provider: Provider, plugins: Sequence[str], as_deployed: bool = False) -> dict[str, str]:
+def provider_options(provider: Provider, plugins: Sequence[str], tf32: bool = False) -> dict[str, str]:
     """The options that ONNX Runtime is given for this provider."""
     options = {}
     if provider.kind not in ("cpu", "webgpu"):
         options["device_id"] = str(provider.device)
-    if provider.kind == "cuda" and not as_deployed:
-        options["use_tf32"] = "0"  # TF32 has FP16's 10-bit mantissa, and would hide the error being measured
+    if provider.kind == "cuda" and not tf32:
+        options["use_tf32"] = "0"
     if provider.kind == "trt" and plugins:
         options["trt_extra_plugin_lib_paths"] = ";".join(plugins)
     return options
@@ -83,7 +84,7 @@ def described(provider: Provider) -> dict[str, Any]:
         import onnxruntime_ep_webgpu as plugin
 
         library = plugin.get_library_path()
-    options = provider_options(provider, (), as_deployed=True)
+    options = provider_options(provider, (), tf32=True)
     return {"name": _NAMES[provider.kind], "number": provider.device, "options": options, "library": library}
 
 
@@ -102,7 +103,7 @@ def create_session(model: bytes, settings: Any, backend: Backend) -> Any:
         if provider.kind == "webgpu":
             _add_webgpu(settings, provider)
         else:
-            by_name.append((_NAMES[provider.kind], provider_options(provider, backend.plugins, backend.as_deployed)))
+            by_name.append((_NAMES[provider.kind], provider_options(provider, backend.plugins, backend.tf32)))
     providers = None if settings.has_providers() else by_name
     session = onnxruntime().InferenceSession(model, settings, providers=providers, enable_fallback=0)
     for provider in backend.providers:

@@ -1,1 +1,1 @@
-"""Moving nodes to FP32 until a plan is within the tolerance."""
+"""Finds the fastest plan that is within the tolerance. ``search.py`` describes the method."""

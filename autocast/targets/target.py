@@ -1,4 +1,8 @@
-"""Targets: the runtimes on which a result must run. Each JSON file in this folder describes one runtime."""
+"""Describes the runtimes on which a result must run: their kernels, their arithmetic and their speed.
+
+Each JSON file in this folder describes one runtime. Together with a GPU from ``gpus.py`` it gives a ``Runtime``.
+A ``Target`` is what ``--target`` names: one runtime, or for ``any`` both TensorRT and the CUDA provider.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +11,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib import resources
+from typing import Any
 
 from autocast.base.errors import UsageError, suggestion
-from autocast.base.precision import FP16, Format
+from autocast.base.precision import BFLOAT16, FLOAT, FLOAT16, FP16, TYPE_NAMES, Format
 from autocast.ir.node import Node
+from autocast.options import Options
+from autocast.targets.gpus import DEFAULT_GPU, GPUS, Gpu
 
 ANY = "any"
 _IN_ANY = ("tensorrt", "cuda")
@@ -19,30 +26,35 @@ _FOLDER = resources.files("autocast.targets")
 _CPU = "cpu"  # not a target to choose: it says what `any` must also load on, and what can be measured
 
 
+_GAIN_OF_FP16_SUMS = 1.6  # on a GeForce. An RTX 5090 was measured at 290 TFLOPS, against 180 with FP32 sums
+
+
 @dataclass(frozen=True)
 class Arithmetic:
-    """What 16-bit kernels round inside a node."""
+    """What a runtime's kernels round inside a node. The default is to round nothing."""
 
-    terms_per_rounding: int | None = None  # of the running sum of a MatMul or a Conv; None if that is FP32
+    terms_per_rounding: int | None = None  # of the running sum of an FP16 MatMul or Conv; None if that sum is FP32
     narrow_means: frozenset[str] = frozenset()  # the operators that hold their sum and their count in 16 bits
-    may_sum_in_fp16: bool = False  # whether a compiler may choose such kernels, although FP32 sums are assumed
+    tf32: bool = False  # whether an FP32 MatMul or Conv rounds its operands to 11 significant bits
 
 
 @dataclass(frozen=True)
 class Rates:
-    """How fast a runtime is on one device, for estimates."""
+    """How fast a runtime is on one GPU."""
 
     device: str
-    basis: str
-    compiles: bool  # whether it fuses Casts, light operators and attention into a few kernels
+    compiles: bool  # whether it fuses Casts, elementwise operators and attention into a few kernels
     launch: float  # seconds for each kernel
+    run: float  # seconds for each run, whatever the model
+    launches_in_attention: int  # for one fused attention node
+    launches_in_projections: int  # how many more if that node also multiplies by the weights of its projections
     bytes_per_second: float
-    low_macs_per_second: float
-    fp32_macs_per_second: float
+    multiply_adds_per_second: Mapping[int, float]  # by the operands' ONNX element type
+    with_fp32_sums: float  # multiply-adds per second, for 16-bit operands that are summed in FP32
 
-    def roofline(self, bytes_moved: float, multiply_adds: float, is_low: bool) -> float:
-        """The seconds that a kernel runs for."""
-        rate = self.low_macs_per_second if is_low else self.fp32_macs_per_second
+    def roofline(self, bytes_moved: float, multiply_adds: float, element_type: int, fp32_sums: bool = False) -> float:
+        """Return the seconds that a kernel runs for: the longer of moving its bytes and of its arithmetic."""
+        rate = self.with_fp32_sums if fp32_sums else self.multiply_adds_per_second[element_type]
         return max(bytes_moved / self.bytes_per_second, multiply_adds / rate)
 
 
@@ -63,6 +75,15 @@ class Runtime:
                 return True
         return False
 
+    def runs_on_the_cpu(self, node: Node, element_type: int, opset: int) -> bool:
+        """Whether ONNX Runtime has no kernel for the node on this provider, and so falls back to the CPU."""
+        if self.rates.compiles or node.proto is None or node.is_stand_in:
+            return False
+        op = f"{node.proto.domain}.{node.proto.op_type}".removeprefix(".")
+        # ONNX Runtime expands a function that no provider has a kernel for, and the table omits some contrib operators.
+        is_described = op in self.kernels or op in runtime_named(_CPU).kernels
+        return is_described and not self.has_kernel(op, TYPE_NAMES[element_type], opset)
+
     def refuses(self, op: str, type_name: str, node: Node) -> bool:
         """Whether it fails on the node in spite of a kernel: with one of the listed features, or with none listed."""
         features = self.refused.get(op, {}).get(type_name)
@@ -81,6 +102,7 @@ class Target:
 
     name: str
     runtimes: tuple[Runtime, ...]
+    gpu: str
 
     @property
     def arithmetic(self) -> Arithmetic:
@@ -88,14 +110,14 @@ class Target:
         kinds = [runtime.arithmetic for runtime in self.runtimes]
         steps = [kind.terms_per_rounding for kind in kinds if kind.terms_per_rounding]
         narrow_means = frozenset().union(*(kind.narrow_means for kind in kinds))
-        return Arithmetic(min(steps, default=None), narrow_means, self.includes_tensorrt and not steps)
+        return Arithmetic(min(steps, default=None), narrow_means, any(kind.tf32 for kind in kinds))
 
     @property
     def objective(self) -> tuple[tuple[Runtime, float], ...]:
         """The runtimes whose time a plan minimises, with their weights."""
         if self.name != "tensorrt":
             return tuple((runtime, 1.0) for runtime in self.runtimes)
-        return (self.runtimes[0], 1.0), (runtime_named("cuda"), _TIE_BREAK)
+        return (self.runtimes[0], 1.0), (runtime_named("cuda", self.gpu, self.arithmetic.tf32), _TIE_BREAK)
 
     @property
     def includes_tensorrt(self) -> bool:
@@ -124,27 +146,72 @@ class Target:
         return None
 
 
+def target_of(options: Options, tf32: bool = True) -> Target:
+    """Return the target that the options name. With ``tf32`` false, its runtimes have TF32 turned off."""
+    return target_named(options.target, options.gpu or DEFAULT_GPU, tf32)
+
+
 @cache
-def target_named(name: str) -> Target:
-    if name == ANY:
-        return Target(name, tuple(map(runtime_named, _IN_ANY)))
+def target_named(name: str, gpu: str = DEFAULT_GPU, tf32: bool = True) -> Target:
     files = sorted(file.name for file in _FOLDER.iterdir() if file.name.endswith(".json"))
-    known = [file.removesuffix(".json") for file in files]
+    known = [ANY, *(file.removesuffix(".json") for file in files)]
     known.remove(_CPU)
-    if name not in known:
-        raise UsageError(f"--target must be one of any, {', '.join(known)}, not '{name}'.{suggestion(name, known)}")
-    return Target(name, (runtime_named(name),))
+    for flag, given, names in (("--target", name, known), ("--gpu", gpu, GPUS)):
+        if given not in names:
+            raise UsageError(f"{flag} must be one of {', '.join(names)}, not '{given}'.{suggestion(given, names)}")
+    runtimes = _IN_ANY if name == ANY else [name]
+    return Target(name, tuple(runtime_named(each, gpu, tf32) for each in runtimes), gpu)
 
 
 @cache
-def runtime_named(name: str) -> Runtime:
-    table = json.loads((_FOLDER / f"{name}.json").read_text(encoding="utf-8"))
-    inside = table.get("arithmetic", {})
+def runtime_named(name: str, gpu: str = DEFAULT_GPU, tf32: bool = True) -> Runtime:
+    table = _table(name)
+    behaviour = _table("cuda") if name == _CPU else table  # of the CPU provider, only the kernels are ever read
+    arithmetic = _arithmetic(behaviour["arithmetic"], GPUS[gpu], tf32)
     return Runtime(
         title=table["title"],
         runs_contrib=table["contrib"],
         kernels=table["kernels"] | table.get("added", {}),
         refused=table.get("refused", {}),
-        arithmetic=Arithmetic(inside.get("terms_per_rounding"), frozenset(inside.get("narrow_means", ()))),
-        rates=Rates(**table["rates"]) if "rates" in table else runtime_named("cuda").rates,
+        arithmetic=arithmetic,
+        rates=_rates(behaviour, GPUS[gpu], arithmetic),
+    )
+
+
+@cache
+def _table(name: str) -> Any:
+    return json.loads((_FOLDER / f"{name}.json").read_text(encoding="utf-8"))
+
+
+def _arithmetic(described: Mapping[str, Any], gpu: Gpu, tf32: bool) -> Arithmetic:
+    terms_per_rounding = gpu.terms_per_rounding if described["tensor_cores"] else 1
+    return Arithmetic(
+        terms_per_rounding=terms_per_rounding if described["fp16_sums"] else None,
+        narrow_means=frozenset(described["narrow_means"]),
+        tf32=tf32 and described["tensor_cores"] and gpu.tf32_teraflops is not None,
+    )
+
+
+def _rates(table: Mapping[str, Any], gpu: Gpu, arithmetic: Arithmetic) -> Rates:
+    teraflops = dict.fromkeys((FLOAT, FLOAT16, BFLOAT16), gpu.fp32_teraflops)
+    with_fp32_sums = gpu.fp32_teraflops
+    if table["arithmetic"]["tensor_cores"]:
+        teraflops[FLOAT16] = with_fp32_sums = gpu.fp16_teraflops
+        if arithmetic.terms_per_rounding and gpu.is_geforce:
+            teraflops[FLOAT16] *= _GAIN_OF_FP16_SUMS
+        if gpu.tf32_teraflops is not None:
+            teraflops[BFLOAT16] = gpu.fp16_teraflops
+            teraflops[FLOAT] = gpu.tf32_teraflops if arithmetic.tf32 else gpu.fp32_teraflops
+    multiply_adds_in_a_teraflop = 1e12 / 2
+    overheads = table["overheads"]
+    return Rates(
+        device=gpu.title,
+        compiles=overheads["compiles"],
+        launch=overheads["node_seconds"],
+        run=overheads["run_seconds"],
+        launches_in_attention=overheads["launches_in_attention"],
+        launches_in_projections=overheads["launches_in_projections"],
+        bytes_per_second=gpu.gigabytes_per_second * 1e9,
+        multiply_adds_per_second={kind: rate * multiply_adds_in_a_teraflop for kind, rate in teraflops.items()},
+        with_fp32_sums=with_fp32_sums * multiply_adds_in_a_teraflop,
     )

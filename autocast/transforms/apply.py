@@ -11,7 +11,7 @@ from autocast.ir.constraints import NodeConstraints, type_constraints
 from autocast.ir.graph import Graph
 from autocast.ir.operators import HEAVY, TOTALLING
 from autocast.plan import Plan
-from autocast.targets.target import target_named
+from autocast.targets.target import target_of
 from autocast.transforms.clamp import clamp_masks
 from autocast.transforms.fold_biases import fold_integer_biases
 from autocast.transforms.fp32_arithmetic import with_fp32_arithmetic
@@ -51,7 +51,7 @@ def apply(source: Graph, plan: Plan) -> Applied:
     _require_names(plan, "fp32_arithmetic", plan.fp32_arithmetic, heavy, "product or sum")
     clamped = clamp_masks(graph, plan.masks, options.precision.mask_limit)
 
-    target = target_named(options.target)
+    target = target_of(options)
     constraints = type_constraints(clamped, options, target)
     converted = insert_casts(clamped, constraints, plan.fp32, options)
     converted = fold_integer_biases(converted, options.precision.onnx_type)

@@ -40,7 +40,7 @@ class Divergence:
 
 def first_divergence(verifier: Verifier, converted: Graph, verdict: Verdict) -> Divergence | None:
     """The first tensor that overflows on the worst feed, or is as far off as the outputs are."""
-    (index,) = verdict.worst_feeds(1)
+    index = verdict.worst_first[0]
     # Inner tensors are often a little off without harm.
     threshold = max(verdict.tolerance, min(max(verdict.feed_errors), 1.0) / 4)
     reference = verifier.reference

@@ -145,10 +145,9 @@ class Reference:
                 errors += map(relative_error, self.tensors(index, name), members(outputs[name]))
         return max(errors)
 
-    def disable_optimisations(self) -> None:
-        """Run every node as it is written from here on, so that equal graphs give equal bits."""
-        self.original = replace(self.original, backend=replace(self.backend, unoptimised=True))
-        self._stored.clear()
+    def without_optimisations(self) -> Reference:
+        """Return a reference that runs every node as it is written, so that equal graphs give equal bits."""
+        return Reference(self.graph, self.feeds, replace(self.backend, unoptimised=True), self.seed)
 
     def _tapped(self, index: int, name: str) -> Array:
         return self._stored[index][name][0].read()

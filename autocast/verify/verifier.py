@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 
 from autocast.base.arrays import Feed
 from autocast.base.errors import ModelError, RunError
-from autocast.base.log import progress, warn
+from autocast.base.log import progress
 from autocast.emulation.decisions import Replay, Replaying
 from autocast.emulation.randomness import with_fixed_draws
 from autocast.ir.graph import Graph
@@ -17,73 +17,46 @@ from autocast.verify.feed_choice import without_repeats
 from autocast.verify.judge.baseline import Baseline
 from autocast.verify.judge.criteria import Criteria
 from autocast.verify.judge.judge import Judge
-from autocast.verify.judge.margin import margin
 from autocast.verify.judge.verdict import Verdict, failed_run
 from autocast.verify.own_state import FeedOutcome, on_its_own_state
 from autocast.verify.reference import Reference
-from autocast.verify.runners import Runner, Workload
-
-_HARMLESS_DRIFT = 1 / 4  # of the tolerance
-_FAR_BELOW = 0.5  # of the limit, for the confidence bound of the error
+from autocast.verify.runners import Device, Runner, Workload
 
 
+@dataclass(frozen=True)
 class Verifier:
     """Judges models against a reference, on the feeds with these ``indices``.
 
-    The ``reserve`` takes their place as soon as a verdict is not far below its limit.
+    A verifier never changes, so all its verdicts are comparable. ``settle.py`` chooses the one that a search uses.
     """
 
-    def __init__(
-        self,
-        reference: Reference,
-        indices: Sequence[int],
-        runner: Runner,
-        criteria: Criteria,
-        reserve: Sequence[int] = (),
-    ) -> None:
-        self.reference = reference
-        self.runner = runner
-        self.criteria = criteria
-        self._take(indices)
-        self._reserve = reserve
-        self._has_measured_drift = False
+    reference: Reference
+    runner: Runner
+    criteria: Criteria
+    indices: Sequence[int]
+    baseline: Baseline
+    repeats: int  # how many feeds were left out as equal to another
+    reserve: Sequence[int]  # a larger set of feeds, for a verdict that these leave in doubt
+
+    @staticmethod
+    def of(
+        reference: Reference, indices: Sequence[int], runner: Runner, criteria: Criteria, reserve: Sequence[int] = ()
+    ) -> Verifier:
+        distinct = without_repeats(reference.feeds, indices)
+        baseline = Baseline(reference, distinct)
+        return Verifier(reference, runner, criteria, distinct, baseline, len(indices) - len(distinct), reserve)
 
     @property
     def is_on_a_device(self) -> bool:
-        return self.runner.arithmetic is None
-
-    @property
-    def accumulation(self) -> str | None:
-        """The emulated type of the sums inside a product: "fp16" or "fp32". That of a device is not known."""
-        if self.runner.arithmetic is None:
-            return None
-        return "fp16" if self.runner.arithmetic.terms_per_rounding else "fp32"
-
-    def with_criteria(self, criteria: Criteria) -> Verifier:
-        other = copy.copy(self)
-        other.criteria = criteria
-        return other
+        return isinstance(self.runner, Device)
 
     def verify(self, converted: Graph) -> Verdict:
-        verdict = self.verify_once(converted)
-        if self._reserve and not verdict.run_failure and verdict.worst.severity > _FAR_BELOW * margin(verdict):
-            self._take(self._reserve)
-            self._reserve = ()
-            verdict = self.verify_once(converted)
-        if verdict.passed or verdict.run_failure or self._has_measured_drift:
-            return verdict
-        # Quantized models and vocoders amplify even FP32's last digit, which must not be blamed on 16 bits.
-        self._has_measured_drift = True
-        drift = self.reference.optimiser_drift(verdict.worst_feeds(1)[0])
-        if drift <= _HARMLESS_DRIFT * min(self.criteria.tolerances.values()):
-            return verdict
-        warn(
-            f"The model amplifies the smallest rounding, as quantized ones do: in FP32, ONNX Runtime's optimisations "
-            f"alone move its outputs by {drift:.2g}. A tolerance below that keeps much of it in FP32."
-        )
-        self.reference.disable_optimisations()
-        self.baseline = Baseline(self.reference, self.indices)
-        return self.verify_once(converted)
+        graph, replays = self.replaying(converted)
+        try:
+            with self.load(graph, replays) as loaded, progress("Verifying", len(self.indices), "feed") as step:
+                return self.measure(loaded, replays, self.indices, step=step)
+        except ModelError as error:
+            return failed_run(self.indices, self.criteria.tolerance, str(error).rstrip("."))
 
     def replaying(self, graph: Graph) -> Replaying:
         """The graph on the reference's random draws and decisions. A user's metric sees the model's own decisions."""
@@ -127,25 +100,6 @@ class Verifier:
         """Return so many of the feeds, chosen by their content and not by their position."""
         return sorted(self.indices, key=self.reference.feeds.fingerprint)[:count]
 
-    def on_some(self, count: int) -> Verifier:
-        """Return a verifier for so many of the feeds."""
-        return self.on(sorted(self.sample(count)))
-
-    def _take(self, indices: Sequence[int]) -> None:
-        self.indices = without_repeats(self.reference.feeds, indices)
-        self.repeats = len(indices) - len(self.indices)
-        self.baseline = Baseline(self.reference, self.indices)
-
     def on(self, indices: Sequence[int]) -> Verifier:
-        other = copy.copy(self)
-        other.indices = indices
-        return other
-
-    def verify_once(self, converted: Graph) -> Verdict:
-        """The verdict, with no second look at whether the original is to blame for a failure."""
-        graph, replays = self.replaying(converted)
-        try:
-            with self.load(graph, replays) as loaded, progress("Verifying", len(self.indices), "feed") as step:
-                return self.measure(loaded, replays, self.indices, step=step)
-        except ModelError as error:
-            return failed_run(self.indices, self.criteria.tolerance, str(error).rstrip("."))
+        """Return a verifier for some of the feeds. Their errors keep the scale of all the feeds."""
+        return replace(self, indices=sorted(indices))

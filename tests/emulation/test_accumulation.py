@@ -18,11 +18,11 @@ from tests.support.graphs import chain, inputs
 from tests.support.models import SAMPLE, SAMPLE_DATA, STORED, halved, low_nodes, parse, reasons, run
 
 
-def summed_in_fp16(rows, columns):
-    """The product with its running sum rounded after every term."""
+def summed_in_fp16(rows, columns, step=1):
+    """The product with its running sum rounded after every ``step`` terms."""
     total = np.zeros((len(rows), columns.shape[1]), np.float16)
-    for k in range(rows.shape[1]):
-        total = (total + np.float32(rows[:, k, None]) * np.float32(columns[k])).astype(np.float16)
+    for k in range(0, rows.shape[1], step):
+        total = (total + np.float32(rows[:, k : k + step]) @ np.float32(columns[k : k + step])).astype(np.float16)
     return total.astype(np.float64)
 
 
@@ -65,11 +65,11 @@ def test_compare_sees_a_mean_whose_sum_overflows_on_the_target(target, overflows
 
 def test_the_search_gives_fp32_arithmetic_where_accumulation_is_the_cause(tmp_path):
     model = chain()
-    result = autocast.convert(model, inputs(16, 1), target="webgpu", tolerance=0.004, save_plan=tmp_path / "p.json")
+    result = autocast.convert(model, inputs(16, 1), target="tensorrt", tolerance=0.002, save_plan=tmp_path / "p.json")
     converted = result.to_proto()
     assert result.report.passed and not reasons(result) and 0 < len(result.plan.fp32_arithmetic) < 24
     assert {tensor.data_type for tensor in converted.graph.initializer if tensor.dims} == {onnx.TensorProto.FLOAT16}
-    assert autocast.compare(model, converted, inputs(16, 2), target="webgpu", tolerance=0.004).passed
+    assert autocast.compare(model, converted, inputs(16, 2), target="tensorrt", tolerance=0.002).passed
     assert autocast.convert(model, plan=tmp_path / "p.json").to_proto() == converted
     assert "compute in FP32 on 16-bit tensors" in str(result.report)
 
@@ -83,9 +83,36 @@ def test_a_plan_may_be_edited_to_ask_for_fp32_arithmetic(tmp_path):
         autocast.convert(SAMPLE, plan=tmp_path / "p.json")
 
 
-def test_the_summary_gives_the_error_of_fp16_accumulators_only_where_it_is_beyond_the_tolerance():
-    assert "accumulate in FP16 would need" in str(autocast.convert(chain(), inputs(16, 1), tolerance=0.003).report)
-    assert "accumulate in FP16 would need" not in str(autocast.convert(chain(), inputs(16, 1)).report)
+@pytest.mark.parametrize("terms_per_rounding", [8, 16])
+def test_the_noise_follows_channels_of_very_different_sizes_and_ignores_the_bias(terms_per_rounding):
+    sizes = np.where(np.arange(512) % 64 == 0, 30, 1)
+    x, w = np.float16(Draw().normal(64, 512) * sizes), np.float16(Draw(1).matrix(512, 48) / sizes[:, None])
+    exact = np.float64(x) @ np.float64(w)
+    true_error = np.linalg.norm(summed_in_fp16(x, w, terms_per_rounding) - exact)
+    text = "g (float16[64,512] x) => (float16[64,48] y) { y = Gemm (x, w, bias) }"
+    graph = load_graph(parse(text, {"w": w, "bias": np.float16([2] * 48)}))
+    emulated = emulate(graph, Arithmetic(terms_per_rounding))
+    (result,) = run(to_proto(emulated.proto, emulated.weights), {"x": np.float32(x)})
+    assert 0.75 < np.linalg.norm(result - 2 - exact) / true_error < 1.3
+
+
+def test_peaked_attention_has_as_few_roundings_as_it_has_large_weights():
+    scores = np.float32(-(((np.arange(1024)[None] - np.arange(0, 1024, 8)[:, None]) / 4) ** 2))
+    values = np.float16(Draw().normal(1024, 16, scale=0.3) + 1)
+    weights = np.float16(np.exp(scores) / np.exp(scores).sum(-1, keepdims=True))
+    real = relative_error(np.float64(weights) @ np.float64(values), summed_in_fp16(weights, values, 8))
+    text = "g (float[128,1024] x) => (float[128,16] y) { p = Softmax (x)  y = MatMul (p, v) }"
+    model = parse(text, {"v": np.float32(values)})
+    predicted = autocast.compare(model, halved(model), {"x": scores.clip(-100)}, target="tensorrt").error
+    assert real < predicted < 3 * real
+
+
+def test_the_sums_are_those_of_the_target_the_gpu_and_the_format():
+    def error(**options):
+        return autocast.convert(chain(), inputs(16, 1), tolerance=1, **options).report.error
+
+    assert error(target="cuda") < error(gpu="h100") < error(target="tensorrt") == error() < error(target="webgpu")
+    assert error(low_precision_type="bf16") == error(low_precision_type="bf16", target="cuda")
 
 
 def test_attention_over_many_keys_loses_its_smallest_terms():

@@ -53,7 +53,7 @@ def test_a_sampler_whose_errors_compound_fails_although_each_step_passes(tmp_pat
     ended = cli("compare", "--report", tmp_path / "report.json", *sampler(tmp_path, gain=4))
     report = json.loads((tmp_path / "report.json").read_bytes())
     assert ended.code == 3 and report["error"] > 0.1 and 0 < report["first_parting"]["call"] < 30
-    assert report["differences"][0]["original"] in ended.out
+    assert (report["differences"][0]["original"] or report["differences"][0]["converted"]) in ended.out
     assert str(autocast.Report.load(tmp_path / "report.json")) == ended.out.strip()
 
 

@@ -24,7 +24,7 @@ def test_it_overflows_on_the_cpu_where_the_result_itself_does_not():
 def test_it_gives_what_an_independent_emulator_does(options):
     result, feed = autocast.convert(dense(), rows(), **options), rows(1)
     (expected,) = outputs(result, [feed])[0]
-    assert np.array_equal(run(autocast.emulate(result), feed)[0], expected)
+    assert np.array_equal(run(autocast.emulate(result, target="cuda", gpu="t4"), feed)[0], expected)
 
 
 def test_the_target_decides_the_arithmetic():

@@ -77,8 +77,8 @@ def test_what_a_quantized_graph_shows_of_its_ranges_is_heeded_without_data(kind,
 def test_a_model_that_amplifies_the_last_digit_is_still_equal_to_itself(caplog):
     # Fusing the Mul into a MatMul changes the last digit, and the Sin makes that the first.
     text = """g (float[1,16] x) => (float[1,16] y) <float a = {1.2345e6}> {
-        h = MatMul (x, w)  m = Mul (h, a)  p = MatMul (m, w)  s = Sin (p)  [head] y = MatMul (s, w) }"""
-    model = parse(text, {"w": Draw().matrix()})
+        h = MatMul (x, w)  m = Mul (h, a)  p = MatMul (m, w)  s = Sin (p)  [head] y = MatMul (s, v) }"""
+    model = parse(text, {"w": Draw().matrix(), "v": Draw(1).matrix()})
     assert autocast.compare(model, model, rows()).error == 0
     result = autocast.convert(model, rows())
     assert result.report.passed and "head" in low_nodes(result)

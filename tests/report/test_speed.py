@@ -76,3 +76,35 @@ def test_a_spelled_out_layer_norm_is_one_kernel_with_its_casts():
         g = Add (v, eps)  r = Sqrt (g)  n = Div (z, r)  s = Mul (n, gain)  t = Add (s, gain)  y = MatMul (t, w) }"""
     model = parse(text, {"w": Draw().matrix(), "gain": Draw().uniform(0.5, 1, 16)}, opset=13)
     assert record(model, rows(), target="cuda")["speed"][0]["kernels"] == {"before": 3, "after": 3}
+
+
+def wide_model(op="Relu"):
+    text = f"g (float[batch,256] x) => (float[batch,256] y) {{ h = MatMul (x, w)  a = {op} (h)  y = MatMul (a, w) }}"
+    return parse(text, {"w": Draw().matrix(256, 256, gain=0.2)})
+
+
+def test_the_summary_names_the_gpu_and_the_batch_size_and_both_count():
+    data = {"x": Draw().normal(40, 256)}
+    usual = autocast.convert(wide_model(), data).report
+    assert "GeForce RTX 4090, at batch size 1" in str(usual)
+    on_t4, on_h100 = (autocast.convert(wide_model(), data, gpu=gpu, batch_size=8192).report for gpu in ("T4", "h100"))
+    assert "T4, at batch size 8192" in str(on_t4)
+    assert "--minShapes=x:1x256 --optShapes=x:8192x256 --maxShapes=x:8192x256" in str(on_t4)
+    gains = [report.to_dict()["speed"][0]["estimated_speedup"] for report in (usual, on_h100, on_t4)]
+    assert gains == sorted(gains)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"gpu": "a10"}, "Did you mean 'a100'"), ({"batch_size": 0}, "1 or more")]
+)
+def test_a_wrong_gpu_or_batch_size_is_refused(options, message):
+    with pytest.raises(autocast.UsageError, match=message):
+        autocast.convert(wide_model(), **options)
+
+
+def test_a_node_without_a_cuda_kernel_costs_its_trip_to_the_cpu():
+    def seconds(op):
+        result = autocast.convert(wide_model(op), {"x": Draw().normal(4, 256)}, target="cuda", batch_size=8192)
+        return result.report.to_dict()["speed"][0]["estimated_seconds"]["after"]
+
+    assert seconds("Atan") > 5 * seconds("Tanh")

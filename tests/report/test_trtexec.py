@@ -60,11 +60,6 @@ def test_wrong_profile_shapes_are_refused(entry, message):
         autocast.convert(PAIR, pairs((1, 13)), profile_shapes=entry)
 
 
-def test_tf32_is_off_only_where_a_product_was_verified_in_fp32():
-    assert "--noTF32" not in flags_of(autocast.convert(dense(), rows()))
-    assert "--noTF32" in flags_of(autocast.convert(dense(), rows(), nodes_to_exclude="first"))
-
-
 def test_there_is_no_command_for_operators_that_tensorrt_lacks_and_none_from_compare():
     model = parse(
         "g (float[1,16] x) => (float[1,16] y) { h = MatMul (x, w)  y = com.microsoft.Gelu (h) }",

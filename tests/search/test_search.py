@@ -15,7 +15,7 @@ from tests.support.models import dense, low_nodes, measure, parse, reasons, rows
 
 def test_the_search_promotes_the_culprit_and_nothing_heavy():
     model = chain(culprit=13)
-    result = autocast.convert(model, inputs(16, 1))
+    result = autocast.convert(model, inputs(16, 1), target="tensorrt")
     assert {name for name, why in reasons(result).items() if why.startswith("tolerance")} <= {"up", "down"}
     verdict = measure(model, result, split(inputs(16, 2)))
     assert verdict.low_macs == 1 and verdict.error < 0.01
@@ -34,7 +34,7 @@ def test_a_heavy_culprit_is_found_among_its_like():
 def test_tighter_tolerances_hold_on_unseen_data_with_ever_less_in_16_bits():
     model, shares = chain(), []
     for tolerance in (2e-3, 1.2e-3, 8e-4):
-        result = autocast.convert(model, inputs(32, 1), tolerance=tolerance, target="tensorrt")
+        result = autocast.convert(model, inputs(32, 1), tolerance=tolerance, target="cuda", gpu="t4")
         verdict = measure(model, result, split(inputs(32, 2)))
         assert verdict.error <= tolerance
         shares.append(verdict.low_macs)
@@ -124,3 +124,43 @@ def test_a_plan_without_margin_stands_where_every_rounding_touches_a_forced_node
     data = {"x": Draw(1).normal(8, 16)}
     error = autocast.convert(model, data, op_types_to_include="MatMul").report.error
     assert autocast.convert(model, data, op_types_to_include="MatMul", tolerance=error * 1.05).report.passed
+
+
+def test_a_product_goes_to_fp32_with_its_bias_where_a_cast_would_split_their_kernel():
+    result = autocast.convert(chain(culprit=13), inputs(16, 1), target="cuda")
+    assert set(reasons(result)) == {"layer12", "up", "down"}
+
+
+def test_one_plan_mends_a_long_sum_and_a_sensitive_add_and_moves_nothing_else():
+    d = Draw()
+    layers = " ".join(f"m{i} = MatMul (x{i}, w{i})  x{i + 1} = Tanh (m{i})" for i in range(8))
+    text = f"""g (float[1,256,64] x0) => (float[1,256,64] y) <float big = {{300}}> {{ {layers}
+        [up] u = Add (x8, big)  [down] s = Sub (u, big)  h = MatMul (s, wide)  r = Relu (h)
+        [long] t = MatMul (r, narrow)  n = LayerNormalization (t, gain)  y = MatMul (n, w0) }}"""
+    weights = {f"w{i}": d.matrix(64, 64, gain=1.3) for i in range(8)}
+    weights |= {"wide": d.matrix(64, 4096), "narrow": d.normal(4096, 64, scale=0.01) + 0.003, "gain": np.ones(64, "f")}
+    result = autocast.convert(parse(text, weights), {"x0": d.normal(4, 256, 64)})
+    assert result.report.passed and set(result.plan.fp32_arithmetic) == {"long"}
+    assert {"up", "down"} <= set(reasons(result)) <= {"up", "down", "make_x8"}
+
+
+def test_a_search_that_costs_most_of_the_gain_names_what_would_be_faster():
+    data = {"x0": Draw(1).normal(4, 4096, 256)}
+    model = chain(8, width=256)
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 4096
+    model.graph.output[0].type.tensor_type.shape.dim[0].dim_value = 4096
+    report = autocast.convert(model, data, tolerance=0.0012).report.to_dict()
+    (advice,) = [warning for warning in report["warnings"] if "over half of the gain" in warning]
+    assert f"--tolerance {report['choices'][0]['tolerance']:g} gives" in advice and "--metric" in advice
+    assert "--target cuda would give about" in advice
+    said = next(entry["estimated_speedup"] for entry in report["other_targets"] if entry["target"] == "cuda")
+    got = autocast.convert(model, data, tolerance=0.0012, target="cuda").report.to_dict()["speed"][0]
+    assert got["estimated_speedup"] == pytest.approx(said, rel=0.1)
+
+
+def test_the_progress_of_a_search_has_a_total(caplog, monkeypatch):
+    monkeypatch.setattr("autocast.base.log.SECONDS_BETWEEN_LINES", 0)
+    with caplog.at_level("INFO", "autocast"):
+        autocast.convert(chain(), inputs(16, 1), tolerance=0.002)
+    lines = [line.split() for line in caplog.messages if line.startswith("Searching")]
+    assert len({words[3] for words in lines}) == 1 and int(lines[-1][1]) == len(lines) <= int(lines[0][3])

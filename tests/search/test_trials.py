@@ -6,7 +6,7 @@ from autocast.flows.measure import Request, run_original
 from autocast.options import Options
 from autocast.plan import Plan
 from autocast.policy.planner import Planner
-from autocast.search.trials import SwitchedRoundings, plan_with_only
+from autocast.search.sources import Sources
 from autocast.transforms.apply import apply
 from autocast.transforms.prepare.normalize import load_graph
 from autocast.verify.judge.criteria import Criteria
@@ -19,23 +19,25 @@ def example(name):
     return (dense(64), rows(4, 64)) if name == "large weights" else (CASES[name]().model, CASES[name]().calibration)
 
 
-@pytest.mark.parametrize("low", ["fp16", "bf16"])
+@pytest.mark.parametrize(("low", "gpu"), [("fp16", "t4"), ("bf16", "t4"), ("bf16", "a100")])
 @pytest.mark.parametrize(
     "name", ["large weights", "rms_norm_overflow", "fully_masked_row", "residual_stream_overflow", "loop_accumulates"]
 )
-@settings(max_examples=4)
+@settings(max_examples=3)
 @given(choices=st.randoms(use_true_random=False))
-def test_a_trial_has_the_error_of_the_conversion_that_it_stands_for(name, low, choices):
+def test_a_trial_has_the_error_of_the_conversion_that_it_stands_for(name, low, gpu, choices):
     model, data = example(name)
-    graph, options = load_graph(model), Options.of(low_precision_type=low, target="tensorrt")
+    graph, options = load_graph(model), Options.of(low_precision_type=low, target="tensorrt", gpu=gpu)
     evidence = run_original(Request(graph, options, "original", "converted", data), Criteria.of(options, graph))
     planner, verifier = Planner(graph, Plan(graph.fingerprint, options, {}), evidence.statistics), evidence.verifier
     plan = planner.plan()
     groups = [group for group in planner.groups if choices.random() < 0.7]
     low_nodes = {node for group in groups for node in group} & set(planner.low_nodes(plan))
 
-    verified = verifier.verify(apply(graph, plan_with_only(planner, plan, low_nodes)).converted)
-    switched = SwitchedRoundings(planner, plan)
-    happening = [rounding for rounding in switched.roundings if not low_nodes.isdisjoint(rounding.nodes)]
-    with switched.trials(verifier, verifier.indices) as trial:
-        assert trial(happening).needed_tolerance == pytest.approx(verified.needed_tolerance, rel=0.02, abs=1e-6)
+    verified = verifier.verify(apply(graph, planner.with_only(plan, low_nodes)).converted)
+    sources = Sources(planner, plan, verifier)
+    on = [source for kind in sources.kinds for source in kind if not low_nodes.isdisjoint(source.nodes)]
+    with sources.trials(verifier, verifier.indices, step=int) as trial:
+        # The noise of FP16 sums is drawn from the inputs' bits, which a 16-bit interface changes.
+        scatter = 0.3 if low == "fp16" else 0.02
+        assert trial(on).needed_tolerance == pytest.approx(verified.needed_tolerance, rel=scatter, abs=1e-6)

@@ -30,7 +30,7 @@ def test_the_emulation_rounds_bf16_and_inside_subgraphs():
 @pytest.mark.parametrize("keep_io_types", [True, False])
 def test_the_reported_error_is_the_yardsticks(low, keep_io_types):
     data = rows(16, 64)
-    result = autocast.convert(dense(64), data, low_precision_type=low, keep_io_types=keep_io_types)
+    result = autocast.convert(dense(64), data, low_precision_type=low, keep_io_types=keep_io_types, target="cuda")
     assert result.report.error == pytest.approx(measure(dense(64), result, split(data)).error, rel=0.05)
 
 

@@ -44,6 +44,18 @@ def optimiser_fusions(graph: Graph) -> Iterator[list[Node]]:
             yield gelu.nodes + _bias_before(graph, gelu.argument, gelu.nodes)
 
 
+def skip_norms(graph: Graph) -> Iterator[list[Node]]:
+    """Yield each norm with the residual Add and the bias before it, which a fuser makes one node of at any shape."""
+    single = [([node], node.inputs[0]) for node in graph.nodes if node.op in ("LayerNormalization", "RMSNormalization")]
+    spelled_out = [(norm.nodes, before_casts(graph, norm.inputs[0])) for norm in spelled_out_norms(graph)]
+    group_of = {node: group for group in optimiser_fusions(graph) for node in group}
+    for nodes, value in (*single, *spelled_out):
+        skip = graph.real_producer(value)
+        if skip is not None and skip.op == "Add":
+            biases = [bias for summand in skip.inputs for bias in _bias_before(graph, summand, [skip])]
+            yield [*group_of.get(nodes[0], nodes), skip, *biases]
+
+
 def _has_fixed_shape(graph: Graph, value: str) -> bool:
     """The optimiser folds shapes and infers again, so from fixed inputs it finds all that ONNX's inference loses."""
     return graph.static_shape(value) is not None or graph.has_fixed_inputs

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from autocast.analysis.cost.fusions import optimiser_fusions
 from autocast.analysis.dependence import reads_values
 from autocast.analysis.patterns.attention import attention_blocks
+from autocast.base.precision import FLOAT, LOW_TYPES
 from autocast.ir.dataflow import downstream, once_per_graph, outputs_of, unlabelled
 from autocast.ir.graph import Graph
 from autocast.ir.node import Node
@@ -47,6 +48,16 @@ def compiled_kernels(graph: Graph, fused_attention: Sequence[Sequence[Node]]) ->
     return _compiled(graph, fused_attention)
 
 
+def has_fp32_arithmetic(graph: Graph, node: Node) -> bool:
+    """Whether a product is FP32 between Casts from and to 16 bits. TensorRT makes one 16-bit kernel of that."""
+    if node.effect not in HEAVY or graph.float_type(node) != FLOAT:
+        return False
+    sources = [graph.producers.get(value) for value in graph.floats(node.inputs)]
+    readers = graph.consumers(node.outputs[0])
+    is_widened = all(cast and cast.op == "Cast" and graph.types.get(cast.inputs[0]) in LOW_TYPES for cast in sources)
+    return is_widened and all(cast.op == "Cast" and graph.float_type(cast) in LOW_TYPES for cast in readers)
+
+
 @once_per_graph
 def _with_all_attention_fused(graph: Graph) -> list[Kernel]:
     return _compiled(graph, attention_blocks(graph))
@@ -54,13 +65,15 @@ def _with_all_attention_fused(graph: Graph) -> list[Kernel]:
 
 def _compiled(graph: Graph, fused_attention: Iterable[Sequence[Node]]) -> list[Kernel]:
     first_of_block = {node: block[0] for block in fused_attention for node in block}
-    grouping = _Grouping(graph)
-    by_operand: dict[str, Kernel] = {}
+    widened = [value for node in graph.nodes if has_fp32_arithmetic(graph, node) for value in graph.floats(node.inputs)]
+    grouping = _Grouping(graph, free_casts={graph.producers[value] for value in widened})
+    by_operand: dict[tuple[str, int | None], Kernel] = {}
     for node in grouping.launched:
         if node in first_of_block:
             grouping.put(node, grouping.kernel_of.get(first_of_block[node]))
         elif node.op == "MatMul" and graph.is_foldable(node.inputs[1]):
-            by_operand[node.inputs[0]] = grouping.put(node, by_operand.get(node.inputs[0]))
+            operand = grouping.buffer(node.inputs[0]), graph.float_type(node)
+            by_operand[operand] = grouping.put(node, by_operand.get(operand))
         elif node.effect in HEAVY:
             grouping.put(node, None)
         else:
@@ -86,16 +99,16 @@ def _is_a_view(graph: Graph, node: Node) -> bool:
 
 
 class _Grouping:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, free_casts: Container[Node] = ()) -> None:
         self._graph = graph
         self._kernels: list[Kernel] = []
         self._places: dict[Kernel, int] = {}
         self._buffers: dict[str, str] = {}  # for a view, the value whose memory it shares
         self.kernel_of: dict[Node, Kernel] = {}
-        self.launched = _launched(graph)
+        self.launched = [node for node in _launched(graph) if node not in free_casts]
         for node in graph.nodes:
-            if _is_a_view(graph, node):
-                self._buffers[node.outputs[0]] = self._buffer(node.inputs[0])
+            if _is_a_view(graph, node) or node in free_casts:
+                self._buffers[node.outputs[0]] = self.buffer(node.inputs[0])
 
     def latest_kernel_before(self, node: Node) -> Kernel | None:
         kernels = [self._producing_kernel(value) for value in node.inputs]
@@ -114,7 +127,7 @@ class _Grouping:
     def finish(self) -> list[Kernel]:
         leaving = [node for node in self._graph.nodes if node.is_boundary]
         for node in (*self.launched, *leaving):
-            self._note_reads(self.kernel_of.get(node), set(map(self._buffer, filter(None, node.inputs))))
+            self._note_reads(self.kernel_of.get(node), set(map(self.buffer, filter(None, node.inputs))))
         for kernel in self._kernels:
             kernel.reads = sorted(set(kernel.reads))
             kernel.writes = sorted(set(kernel.writes))
@@ -130,9 +143,9 @@ class _Grouping:
             if kernel is not None:
                 kernel.reads.append(value)
 
-    def _buffer(self, value: str) -> str:
+    def buffer(self, value: str) -> str:
         return self._buffers.get(value, value)
 
     def _producing_kernel(self, value: str) -> Kernel | None:
-        producer = self._graph.producers.get(self._buffer(value))
+        producer = self._graph.producers.get(self.buffer(value))
         return None if producer is None else self.kernel_of.get(producer)

@@ -1,25 +1,33 @@
-"""Estimates how long a model takes on a runtime. It is a roofline model, and no measurement.
+"""Estimates how long a model takes on a runtime. This is a roofline model, and not a measurement.
 
-Each kernel costs a launch, plus the longer of moving its bytes and doing its multiply-adds.
+    seconds = cost of a run + sum over the kernels of (launch + max(bytes / bandwidth, multiply-adds / rate))
+
+The costs of a run and of a launch were fitted to published times, which ``docs/benchmarks.md`` lists.
 """
 
 from __future__ import annotations
 
-from collections.abc import Container
 from dataclasses import dataclass
 from functools import cache
 
-from autocast.analysis.cost.kernels import Kernel, compiled_kernels, separate_kernels
-from autocast.analysis.cost.work import Work
+from autocast.analysis.cost.fusions import skip_norms
+from autocast.analysis.cost.kernels import Kernel, compiled_kernels, has_fp32_arithmetic, separate_kernels
+from autocast.analysis.cost.work import ATTENTION, Work
 from autocast.analysis.patterns.attention import attention_blocks, with_projections
-from autocast.base.precision import FLOAT, LOW_TYPES
+from autocast.base.precision import FLOAT, LOW_TYPES, TYPE_NAMES
 from autocast.ir.graph import Graph
 from autocast.ir.node import Node
-from autocast.ir.operators import Effect
+from autocast.ir.operators import HEAVY, WEIGHT, Effect
 from autocast.ir.weights import numpy_type
-from autocast.targets.target import Rates
+from autocast.targets.target import Runtime
 
 LOW_BYTES, FP32_BYTES = 2, 4
+
+# A node without a GPU kernel waits for the GPU, copies its operands to the host and back, and runs on the CPU.
+# These are typical figures for PCIe 4 and a few cores. They were not fitted.
+_SECONDS_TO_SYNCHRONIZE = 30e-6
+_HOST_BYTES_PER_SECOND = 6e9  # a copy at 12 GB/s, and as long again for the CPU's own pass
+_CPU_MULTIPLY_ADDS_PER_SECOND = 1e11
 
 
 @dataclass(frozen=True)
@@ -29,31 +37,54 @@ class Estimate:
     activation_bytes: float  # written in one run
 
 
-def estimate(
-    graph: Graph, work: Work, rates: Rates, with_fp32_arithmetic: Container[str] = (), as_if_fused: bool = False
-) -> Estimate:
-    """With ``as_if_fused``, each attention block and the reshaping around it is one kernel, as after ``--fuse``."""
+def estimate(graph: Graph, work: Work, runtime: Runtime, as_if_fused: bool = False) -> Estimate:
+    """Estimate one run. With ``as_if_fused``, attention blocks and skip norms count as after ``--fuse``."""
+    rates = runtime.rates
     if rates.compiles:
-        # Casts around a product, with 16-bit weights, compile to a 16-bit kernel.
-        low = {node for node in graph.nodes if graph.float_type(node) in LOW_TYPES or node.name in with_fp32_arithmetic}
-        blocks = [block for block in attention_blocks(graph) if _is_all_low(graph, block, low)]
+        blocks = [block for block in attention_blocks(graph) if _can_fuse(graph, block)]
         kernels = compiled_kernels(graph, blocks)
     else:
-        low = {node for node in graph.nodes if graph.float_type(node) in LOW_TYPES}
         blocks = [with_projections(graph, block) for block in attention_blocks(graph)] if as_if_fused else []
-        kernels = separate_kernels(graph, blocks)
+        kernels = separate_kernels(graph, [*blocks, *(skip_norms(graph) if as_if_fused else [])])
+    in_attention = {node for block in blocks for node in block}
 
-    seconds = written = 0.0
+    seconds, written = rates.run, 0.0
     for kernel in kernels:
-        is_low = kernel.nodes[0] in low
-        read, wrote = _traffic(graph, work, kernel, is_low_product=is_low and kernel.is_heavy)
-        seconds += rates.launch + rates.roofline(read + wrote, sum(map(work.multiply_adds, kernel.nodes)), is_low)
+        first = kernel.nodes[0]
+        fp32_sums = rates.compiles and has_fp32_arithmetic(graph, first)
+        element_type = graph.float_type(first) or FLOAT
+        is_low_product = kernel.is_heavy and (fp32_sums or element_type in LOW_TYPES)
+        read, wrote = _traffic(graph, work, kernel, is_low_product)
+        multiply_adds = sum(map(work.multiply_adds, kernel.nodes))
         written += wrote
+        if len(kernel.nodes) == 1 and _falls_back(graph, first, runtime):
+            seconds += seconds_on_the_cpu(read + wrote, multiply_adds)
+            continue
+        launches = 1
+        if first.op in ATTENTION or first in in_attention:
+            has_projections = any(
+                graph.is_foldable(node.input(WEIGHT)) for node in kernel.nodes if node.effect in HEAVY
+            )
+            launches = rates.launches_in_attention + has_projections * rates.launches_in_projections
+        seconds += launches * rates.launch + rates.roofline(read + wrote, multiply_adds, element_type, fp32_sums)
     return Estimate(seconds, len(kernels), written)
 
 
-def _is_all_low(graph: Graph, block: list[Node], low: Container[Node]) -> bool:
-    return all(node in low or graph.float_type(node) != FLOAT or node.effect is Effect.CAST for node in block)
+def seconds_on_the_cpu(bytes_moved: float, multiply_adds: float) -> float:
+    """Return what a node costs when it falls back from the GPU to the CPU."""
+    return (
+        _SECONDS_TO_SYNCHRONIZE + bytes_moved / _HOST_BYTES_PER_SECOND + multiply_adds / _CPU_MULTIPLY_ADDS_PER_SECOND
+    )
+
+
+def _falls_back(graph: Graph, node: Node, runtime: Runtime) -> bool:
+    types = [graph.types[value] for value in node.operands if graph.types.get(value) in TYPE_NAMES]
+    return bool(types) and runtime.runs_on_the_cpu(node, types[0], graph.opset)
+
+
+def _can_fuse(graph: Graph, block: list[Node]) -> bool:
+    """TensorRT 11.4 fuses an attention block only if all of it is 16-bit. FP32 arithmetic inside undoes that too."""
+    return all(graph.float_type(node) != FLOAT or node.effect is Effect.CAST for node in block)
 
 
 @cache

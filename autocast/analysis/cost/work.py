@@ -12,9 +12,8 @@ from autocast.ir.node import Node
 from autocast.ir.operators import HEAVY, WEIGHT, Effect
 
 _GUESSED_CHANNELS = 64  # for a tensor of which not even the rank is known
-_BATCHES = (1, 32)  # a request's, and a server's
 _MOST_UPSAMPLING = 1e6
-_ATTENTION = ("Attention", "MultiHeadAttention", "GroupQueryAttention")
+ATTENTION = ("Attention", "MultiHeadAttention", "GroupQueryAttention")
 
 Sizes = Sequence[int | None]  # None for a size that is not known
 
@@ -31,14 +30,36 @@ class Work:
         static = self._graph.static_shape(value)
         return self._shapes.get(value) if static is None else static
 
-    def batch_sizes(self) -> list[Work]:
-        """This work, or where the model's batch axis is free, that at a batch of one and at a large one."""
-        declared = {name: self._graph.shape(name) for name in self._graph.required_inputs}
-        free = [name for name, shape in declared.items() if shape and len(shape) > 1 and not isinstance(shape[0], int)]
-        seen = self.known_shape(free[0]) if free else None
-        if not seen or not seen[0]:
-            return [self]
-        return [Work(self._graph, self._shapes, batch / seen[0]) for batch in _BATCHES]
+    @property
+    def batch_size(self) -> int | None:
+        """The size of the model's free batch axis in this work, or ``None`` if the model has no such axis."""
+        axes = free_batch_axes(self._graph)
+        if not axes:
+            return None
+        name, axis = next(iter(axes.items()))
+        shape = self.known_shape(name)
+        measured = shape[axis] if shape and len(shape) > axis else 1
+        return max(round(max(measured, 1) * self._batch_factor), 1)
+
+    def at_batch_size(self, size: int | None) -> Work:
+        """Return the work at another size of the free batch axis. Every activation is taken to grow with it."""
+        if size is None or self.batch_size is None:
+            return self
+        return Work(self._graph, self._shapes, self._batch_factor * size / self.batch_size)
+
+    def of_converted(self, converted: Graph) -> Work:
+        """Return the work of a converted form of this graph. Its nodes have the same names, and so the same shapes."""
+        known = dict(self._shapes)
+        for node in converted.nodes:
+            counterpart = self._graph.by_name.get(node.name)
+            if counterpart is not None and len(counterpart.operands) == len(node.operands):
+                for value, original in zip(node.operands, counterpart.operands, strict=True):
+                    shape = self.known_shape(original)
+                    if shape is not None:
+                        known[value] = shape
+            elif node.inputs and node.outputs and node.inputs[0] in known:  # a new node, which keeps its input's shape
+                known.setdefault(node.outputs[0], known[node.inputs[0]])
+        return Work(converted, known)
 
     def elements(self, value: str) -> float:
         """The value's number of elements, or a guess at it."""
@@ -66,13 +87,13 @@ class Work:
         return self._multiply_adds[node]
 
     def _count_multiply_adds(self, node: Node) -> float:
-        if node.op in _ATTENTION and self.known_shape(node.outputs[0]):
+        if node.op in ATTENTION and self.known_shape(node.outputs[0]):
             return self._multiply_adds_of_attention(node)
         is_transposed = node.op == "ConvTranspose"  # its work goes by its input, and not by its result
         counted = node.inputs[0] if is_transposed else next(filter(None, node.outputs), "")
         weight = self.known_shape(node.input(WEIGHT) or node.inputs[0])
         if self.known_shape(counted) is None and weight is not None:
-            return math.prod(weight) * self._upsampling.get(counted, 1.0)
+            return math.prod(weight) * self._upsampling.get(counted, 1.0) * self._batch_factor
         if is_transposed:
             return self.elements(counted) * math.prod((weight or ())[1:])
         return self.elements(counted) * (self.depth(node) or 1)
@@ -160,6 +181,24 @@ class Work:
         return [by_letter[letter] for letter in summed]
 
 
+def free_batch_axes(graph: Graph) -> dict[str, int]:
+    """Return the free batch axis of each input that has one.
+
+    Axes with "batch" in their name come first. Without any, the batch axis is the free first axis of the first input
+    of rank 2 or more, and every axis that has the same name.
+    """
+    shapes = {name: graph.shape(name) or () for name in graph.required_inputs}
+    symbols = [size for shape in shapes.values() for size in shape if isinstance(size, str) and "batch" in size.lower()]
+    symbols += [shape[0] for shape in shapes.values() if len(shape) > 1 and isinstance(shape[0], str)]
+    axes = {}
+    for name, shape in shapes.items():
+        if symbols and symbols[0] in shape:
+            axes[name] = shape.index(symbols[0])
+        elif len(shape) > 1 and shape[0] is None:
+            axes[name] = 0
+    return axes
+
+
 def reduced_axes(graph: Graph, reduction: Node) -> list[int] | None:
     """The axes that a Reduce operator names; ``None`` if it names none, or they are not constant."""
     axes = graph.small_constant(reduction.input(1)) if reduction.input(1) else reduction.attribute("axes")
@@ -168,19 +207,3 @@ def reduced_axes(graph: Graph, reduction: Node) -> list[int] | None:
 
 def _at(sizes: Sizes, axis: int) -> int | None:
     return sizes[axis] if -len(sizes) <= axis < len(sizes) else None
-
-
-def work_of_converted(converted: Graph, graph: Graph, shapes: Mapping[str, Shape]) -> Work:
-    """The work of a converted graph, from the shapes of the graph whose node names it shares."""
-    original_work = Work(graph, shapes)
-    known = dict(shapes)
-    for node in converted.nodes:
-        counterpart = graph.by_name.get(node.name)
-        if counterpart is not None and len(counterpart.operands) == len(node.operands):
-            for value, original in zip(node.operands, counterpart.operands, strict=True):
-                shape = original_work.known_shape(original)
-                if shape is not None:
-                    known[value] = shape
-        elif node.inputs and node.outputs and node.inputs[0] in known:  # a new node, which keeps its input's shape
-            known.setdefault(node.outputs[0], known[node.inputs[0]])
-    return Work(converted, known)

@@ -31,7 +31,7 @@ from autocast.recorder.index import PROCESS_PREFIX, Index
 from autocast.recorder.swapping import DECIDE_TIES, NOTE_TIES, SCREEN, SWAP, Orders
 from autocast.report.report import Report
 from autocast.runtime.providers import described, select
-from autocast.targets.target import target_named
+from autocast.targets.target import target_of
 from autocast.transforms.interface import with_interface_of
 from autocast.transforms.prepare.normalize import load_graph
 from autocast.transforms.prepare.settle import load_original
@@ -132,7 +132,7 @@ def _replacement(pair: Pair, path: Path, options: Options) -> str:
     """Write the model that the application gets: the converted one, or its emulation with the same interface."""
     graph = pair.converted
     if options.device is None:
-        graph = emulate(pair.converted, target_named(options.target).arithmetic, options.seed)
+        graph = emulate(pair.converted, target_of(options).arithmetic, options.seed)
         graph = with_interface_of(graph, pair.converted)
     save.save(graph.proto, graph.weights, path, external_data=False)
     return str(path)

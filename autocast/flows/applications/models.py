@@ -22,6 +22,7 @@ from autocast.verify.judge.verdict import View
 from autocast.verify.judge.wording import describe_finding
 from autocast.verify.reference import Reference
 from autocast.verify.runners import choose_runner
+from autocast.verify.settle import settle
 from autocast.verify.verifier import Verifier
 
 # These findings fail an application. The others are means over the feeds, which here include the very worst calls.
@@ -67,8 +68,8 @@ def _zeros_for(graph: Graph) -> Feed:
 
 def _gross_error(pair: Pair, feeds: Feeds, options: Options) -> str | None:
     reference = Reference(pair.original, feeds, Backend(), options.seed)
-    verifier = Verifier(reference, range(len(feeds)), choose_runner(options), Criteria.of(options, pair.original))
-    verdict = verifier.verify(pair.converted)
+    verifier = Verifier.of(reference, range(len(feeds)), choose_runner(options), Criteria.of(options, pair.original))
+    verdict = settle(verifier, pair.converted).final.verdict
     if verdict.run_failure is not None:
         return f"the converted {pair.name} does not run: {verdict.run_failure}"
     for finding in verdict.findings:

@@ -16,7 +16,7 @@ from autocast.ir.graph import FIRST_IR_WITH_OVERRIDES, Graph
 from autocast.ir.node import Node
 from autocast.ir.operators import HEAVY, QUANTIZING, Effect
 from autocast.options import Options
-from autocast.targets.target import target_named
+from autocast.targets.target import target_of
 from autocast.transforms.prepare.normalize import normalize
 
 # The opsets that brought BF16, Q/DQ with 16-bit scales, and BF16 convolutions.
@@ -105,7 +105,7 @@ def _change_of_meaning(graph: Graph, opset: int) -> str | None:
 
 
 def _loss_of_kernels(graph: Graph, options: Options, opset: int) -> str | None:
-    target = target_named(options.target)
+    target = target_of(options)
     ops = dict.fromkeys(node.op for node in graph.nodes)
     losers = {op: title for op in ops if (title := target.losing_kernel(op, graph.opset, opset))}
     if not losers:
@@ -125,14 +125,14 @@ def harmless_milestones(graph: Graph, options: Options) -> list[int]:
 
 def _lacks_fp16(graph: Graph, node: Node, options: Options) -> bool:
     """Whether the target has an FP16 kernel from the first milestone on, as for Clip, but not at the model's opset."""
-    runtimes = target_named(options.target).runtimes if options.precision == FP16 else ()
+    runtimes = target_of(options).runtimes if options.precision == FP16 else ()
     has_kernel = [partial(runtime.has_kernel, node.op, FP16.name) for runtime in runtimes]
     return any(has(_MILESTONES[0]) and not has(graph.opset) for has in has_kernel)
 
 
 def _best_opset(graph: Graph, options: Options) -> int:
     """The opset that lets the most heavy operators and Q/DQ nodes be 16-bit without doing harm."""
-    target = target_named(options.target)
+    target = target_of(options)
     floats = [node for node in graph.nodes if graph.floats(node.operands)]
     wanted = [node for node in floats if node.effect in _WORTH_RAISING_FOR or _lacks_fp16(graph, node, options)]
 

@@ -11,7 +11,7 @@ from autocast.base.precision import BF16
 from autocast.ir.graph import Graph
 from autocast.options import Options
 from autocast.plan import Plan
-from autocast.targets.target import target_named
+from autocast.targets.target import target_of
 from autocast.transforms.prepare import opset
 from autocast.transforms.prepare.channels import channel_arithmetic
 from autocast.transforms.prepare.constants import constant_subgraphs
@@ -71,7 +71,7 @@ def _fold_and_join(graph: Graph, options: Options, rewriter: Rewriter, changes_w
 
 
 def _has_kernel(options: Options, op: str, version: int) -> bool:
-    runtimes = target_named(options.target).runtimes
+    runtimes = target_of(options).runtimes
     return all(runtime.has_kernel(op, options.precision.name, version) for runtime in runtimes)
 
 
@@ -84,5 +84,5 @@ def _pays_to_take_apart(graph: Graph, options: Options, op: str) -> bool:
 
 def _opset_for_gelus(graph: Graph, options: Options) -> int | None:
     """ONNX Runtime fuses no GELU in BF16, so there it needs the operator. TensorRT needs no opset for that."""
-    is_needed = options.precision == BF16 and not target_named(options.target).includes_tensorrt
+    is_needed = options.precision == BF16 and not target_of(options).includes_tensorrt
     return _FIRST_OPSET_WITH_GELU if is_needed and spelled_out_gelus(graph) else None

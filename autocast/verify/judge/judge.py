@@ -66,14 +66,15 @@ class Judge:
         outputs = {name: tally.result for name, tally in self._outputs.items()}
         decisions = {tally.name: tally.result for tally in self._decisions.values()}
         tolerance = self._criteria.tolerance
-        doubts = []
+        weakest = []
         if self._criteria.metric is None:
             feed_errors = list(map(max, zip(*(tally.result.errors for tally in self._tallies), strict=True)))
-            error = root_mean_square(feed_errors)
+            l2_errors = list(map(max, zip(*(tally.result.l2_errors for tally in self._tallies), strict=True)))
+            error = max(root_mean_square(l2_errors), *(tally.result.moved for tally in self._tallies))
             findings = [*self._faults(), *self._overall_findings()]
             findings += [finding for tally in self._tallies for finding in tally.findings()]
             for tally in self._outputs.values():
-                doubts += heapq.nlargest(1, tally.doubts(), key=lambda doubt: doubt.severity)
+                weakest += heapq.nlargest(1, tally.weak_parts(), key=lambda part: part.severity)
         else:
             feed_errors = self._metric_values
             error = math.inf if math.inf in feed_errors else max(statistics.fmean(feed_errors), 0.0)
@@ -82,7 +83,7 @@ class Judge:
         severities = dict(zip(self._feeds, self._severities, strict=True))
         fingerprint = self._reference.feeds.fingerprint
         worst_first = sorted(self._feeds, key=lambda feed: (-severities[feed], fingerprint(feed)))
-        return Verdict(self._feeds, tolerance, outputs, decisions, feed_errors, worst_first, error, findings, doubts)
+        return Verdict(self._feeds, tolerance, outputs, decisions, feed_errors, worst_first, error, findings, weakest)
 
     def _add_decision(self, feed: int, replay: Replay, tally: Tally, outputs: Outputs) -> None:
         decision, _, taps = replay
@@ -130,9 +131,11 @@ class Judge:
         tally = self._tallies[row]
         view, _, where = tally.piece_errors[errors[row].argmax()]
         overall = root_mean_square(shares.max(axis=0).tolist()) * float(tolerances[row])
-        yield Finding(view, tally.name, overall, tally.result.tolerance, where if view is View.SCALE else "")
+        if overall or not any(each.result.moved for each in self._tallies):  # probabilities have their own finding
+            yield Finding(view, tally.name, overall, tally.result.tolerance, where if view is View.SCALE else "")
 
-        row, place = map(int, np.unravel_index(shares.argmax(), shares.shape))
+        errors = np.array([tally.worst_errors for tally in self._tallies])
+        row, place = map(int, np.unravel_index((errors / tolerances[:, None]).argmax(), errors.shape))
         tally, label = self._tallies[row], self._reference.feeds.label(self._feeds[place])
         limit = PART_MULTIPLE * tally.result.tolerance
         yield Finding(View.WORST_FEED, tally.name, float(errors[row, place]), limit, label)

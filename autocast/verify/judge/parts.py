@@ -18,6 +18,7 @@ from autocast.verify.judge.signal import BOUNDED_FLOOR, FEW_VALUES, Signal, coun
 from autocast.verify.judge.verdict import View
 
 _MANY_PARTS, _SHARE_OF_PARTS = 32, 0.95  # measured: among more parts, the least spread is small by chance
+_CONFIDENT = 0.8  # chosen: to cross one half, such a score's logit must move by 1.4, which no near tie does
 _TOP_SCORES = 100  # chosen: about as many as a user looks at
 _FP32_SQUARES = 1e12  # derived: between this mean square and its inverse, FP32 holds the squares of errors
 _FP32_NOISE = 2 * float(np.finfo(np.float32).eps)  # chosen: two FP32 kernels differ by this much in a score near 1
@@ -69,6 +70,9 @@ class Errors:
     top_scores: Array = field(default_factory=lambda: np.zeros((2, 0)))  # those near 1: the original's, and these
     overlap: float = 0.0  # the sum of each error times the original's value
     squares_of_original: float = 0.0
+    feeds: int = 0
+    moved: float = 0.0  # for probabilities, the sum of their absolute changes
+    changed_side: tuple[float, float] | None = None  # a confident score that crossed one half, before and after
 
     @staticmethod
     def of(signal: Signal, expected: Array, actual: Array, real: Array | None) -> Errors:
@@ -79,7 +83,11 @@ class Errors:
         error = np.asarray(actual - expected)
         if signal.piece.is_whole and _rounds_whole_numbers(expected, error):
             raise Fault("a whole number is rounded to another")
-        errors = Errors(signal, overlap=_dot(expected, error), squares_of_original=_dot(expected, expected))
+        errors = Errors(signal, overlap=_dot(expected, error), squares_of_original=_dot(expected, expected), feeds=1)
+        if signal.piece.is_probability:
+            # In a Softmax, what one class loses another gains, and that is one move.
+            errors.moved = float(np.abs(error).sum(dtype=np.float64)) / (2 if signal.piece.sums_to_one else 1)
+            errors.changed_side = _change_of_side(expected, actual)
         error *= error
         for axis in signal.slices:
             errors.slices[axis] = np.stack([count_by_slice(error.shape, real, axis), sum_by_slice(error, axis)])
@@ -91,6 +99,8 @@ class Errors:
 
     def add(self, other: Errors) -> None:
         self.slices = {axis: self.slices.get(axis, 0) + sums for axis, sums in other.slices.items()}
+        self.feeds += other.feeds
+        self.moved += other.moved
         if other.top_scores.size:
             self.top_scores = _highest(np.concatenate([self.top_scores, other.top_scores], axis=1))
 
@@ -101,6 +111,11 @@ class Errors:
     @property
     def squares(self) -> float:
         return float(self.slices[None][1, 0])
+
+    @property
+    def moved_share(self) -> float:
+        """The share of the probability that moves, pooled over the feeds."""
+        return self.moved / self.feeds / self.signal.mean_mass
 
     def parts(self, for_doubts: bool = False) -> Iterator[PartError]:
         """The error of the worst part of each kind. A doubt is cheap, so it also looks at a field's finest spread."""
@@ -136,6 +151,13 @@ def _slice_at(quantile: float, ratios: Array, view: View, axis: int) -> PartErro
     rank = math.ceil(quantile * len(ratios)) - 1
     entry = np.argpartition(ratios, rank)[rank]
     return PartError(view, math.sqrt(ratios[entry]), f"entry {entry} of axis {axis}")
+
+
+def _change_of_side(expected: Array, actual: Array) -> tuple[float, float] | None:
+    has_fallen = (expected >= _CONFIDENT) & (actual < 0.5)
+    has_risen = (expected <= 1 - _CONFIDENT) & (actual > 0.5)
+    places = np.flatnonzero(has_fallen | has_risen)
+    return (float(expected.flat[places[0]]), float(actual.flat[places[0]])) if places.size else None
 
 
 def _is_ranked(piece: Piece, values: Array) -> bool:

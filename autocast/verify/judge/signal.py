@@ -67,6 +67,7 @@ class Signal:
     def __init__(self, piece: Piece, diversity: float) -> None:
         self.piece = piece
         self.count = self.squares = 0.0
+        self._masses: dict[int, float] = {}  # for probabilities, their sum on each feed
         self.spreads: dict[int | None, float] = {}  # variances: along each axis, and under None from feed to feed
         self._diversity = diversity or 1.0
         self._shape: Shape = ()  # on the first feed
@@ -91,6 +92,9 @@ class Signal:
         self._add_slices(values, real, squares)
         self._add_elements(values, real)
         self._feeds[feed] = count, total_squares / count
+        if self.piece.is_probability:
+            # Scores that are all near zero count as one hit at most, and never as less than 0.02 each.
+            self._masses[feed] = max(float(np.abs(values).sum()), min(BOUNDED_FLOOR * count, 1.0))
         self.count += count
         self.squares += total_squares
 
@@ -99,9 +103,16 @@ class Signal:
         count, own = self._feeds[feed]
         # A few values may be near zero by chance. Many are so only if the feed holds nothing, as a blank page does.
         floor = self._usual_size * max(1 / (4 * count), _PIECE_FLOOR**2)
-        if self.piece.is_probability and not self.piece.sums_to_one:
-            floor = max(floor, min(BOUNDED_FLOOR**2, 1 / count))  # all scores together count as one hit at most
         return max(own, floor)
+
+    @cached_property
+    def mean_mass(self) -> float:
+        """The sum of a feed's probabilities, on average over the feeds."""
+        return math.fsum(self._masses.values()) / len(self._masses)
+
+    def mass_on(self, feed: int) -> float:
+        """Return the sum of one feed's probabilities, but at least the average. A feed may hold next to nothing."""
+        return max(self._masses[feed], self.mean_mass)
 
     def finish(self) -> None:
         """Set ``spreads`` after the last feed, and drop the sums for each element."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,12 @@ from autocast.verify.reference import PieceKey, Reference, Subject
 PART_MULTIPLE = 10  # of the tolerance. Measured: parts of sound models stay below 5, and those of broken ones pass 50
 
 
+class _FeedErrors(NamedTuple):
+    of_worst_member: float  # relative L2 errors, which leave probabilities out
+    of_worst_piece: PartError
+    moved: float  # the share of the probability that moves, in the worst piece that holds probabilities
+
+
 class Tally:
     """With ``is_final`` it also gathers the figures that only the report and the choice of steering feeds need."""
 
@@ -30,7 +37,8 @@ class Tally:
     ) -> None:
         self.name = subject if isinstance(subject, str) else subject.node.name
         self.result = SubjectErrors(tolerance)
-        self.piece_errors: list[PartError] = []  # for each feed, that of its worst piece
+        self.piece_errors: list[PartError] = []  # for each feed, the relative L2 error of its worst piece
+        self.worst_errors: list[float] = []  # the same, or the share of its probability that moves if that is more
         self.last_severity = 0.0  # of the latest feed on its own
         self._subject = subject
         self._reference = reference
@@ -39,19 +47,22 @@ class Tally:
         self._is_final = is_final
         self._pooled: dict[PieceKey, Errors] = {}
         self._fill_error = 0.0
+        self._changed_side: str | None = None
 
     def add(self, feed: int, expected: Sequence[Array], actual: Sequence[Array]) -> None:
         self.last_severity = 0.0
         try:
             _require_same_shapes(expected, actual)
             with np.errstate(all="ignore"):
-                error, worst_piece = self._compare(feed, expected, actual)
+                error, worst_piece, moved = self._compare(feed, expected, actual)
         except Fault as fault:
             self.result.faults[feed] = str(fault)
-            error, worst_piece = math.inf, PartError(View.OVERALL, math.inf, "")
-        self.result.errors.append(error)
+            error, worst_piece, moved = math.inf, PartError(View.OVERALL, math.inf, ""), 0.0
+        self.result.l2_errors.append(error)
+        self.result.errors.append(max(error, moved))
         self.piece_errors.append(worst_piece)
-        self.last_severity = max(self.last_severity, worst_piece.error / self.result.tolerance)
+        self.worst_errors.append(max(worst_piece.error, moved))
+        self.last_severity = max(self.last_severity, self.worst_errors[-1] / self.result.tolerance)
 
     def add_flips(self, flips: Flips) -> None:
         self.result.flipped += flips.flipped
@@ -62,6 +73,12 @@ class Tally:
         limit = PART_MULTIPLE * self.result.tolerance
         for errors in self._pooled.values():
             yield from (self._finding(part, limit, errors.signal.piece) for part in errors.parts())
+            if errors.signal.piece.is_probability:
+                view = View.OVERALL if len(self._pooled) == 1 else View.SCALE
+                where = f"'{errors.signal.piece.value}'" if view is View.SCALE else ""
+                yield Finding(view, self.name, errors.moved_share, self.result.tolerance, where)
+        if self._changed_side is not None:
+            yield Finding(View.SIDE, self.name, math.inf, limit, self._changed_side)
         if self._fill_error:
             yield Finding(View.FILLS, self.name, self._fill_error, limit)
         flips = Flips(self.result.flipped, self.result.total)
@@ -75,13 +92,13 @@ class Tally:
         if flips.total:
             yield Finding(View.FLIPS, self.name, flip_rate(flips, self._rare_share), limit, detail)
 
-    def doubts(self) -> Iterator[Finding]:
-        """The parts that are above the tolerance, and the ties among the highest scores."""
+    def weak_parts(self) -> Iterator[Finding]:
+        """Yield the parts against the tolerance itself, and the ties among the highest scores."""
         for errors in self._pooled.values():
-            parts = [part for part in errors.parts(for_doubts=True) if part.error > self.result.tolerance]
+            parts = errors.parts(for_doubts=True)
             yield from (self._finding(part, self.result.tolerance, errors.signal.piece) for part in parts)
             ties, limit = errors.ties(), PART_MULTIPLE * self.result.tolerance
-            if flip_rate(ties, 1) > limit:
+            if ties.flipped:
                 detail = f"{ties.flipped} of its {ties.total} highest scores"
                 yield Finding(View.TIES, self.name, flip_rate(ties, 1), limit, detail)
 
@@ -89,9 +106,8 @@ class Tally:
         where = part.where if piece.value == self.name else f"{part.where} of '{piece.value}'".removeprefix(" of ")
         return Finding(part.view, self.name, part.error, limit, where)
 
-    def _compare(self, feed: int, expected: Sequence[Array], actual: Sequence[Array]) -> tuple[float, PartError]:
-        """The error of the worst member, and that of the worst piece."""
-        error = 0.0
+    def _compare(self, feed: int, expected: Sequence[Array], actual: Sequence[Array]) -> _FeedErrors:
+        error = moved = 0.0
         for wanted, found in zip(expected, actual, strict=True):
             if wanted.dtype.kind != "f":
                 self.add_flips(Flips(int(np.count_nonzero(wanted != found)), wanted.size))
@@ -101,15 +117,27 @@ class Tally:
         by_member: dict[int, Array] = {}  # the squares of the error, and the size that they are measured against
         pieces = self._compare_pieces(feed, expected, actual)
         for key, errors in pieces.items():
+            self._pooled.setdefault(key, Errors(errors.signal)).add(errors)
+            if errors.signal.piece.is_probability:
+                moved = max(moved, errors.moved / errors.signal.mass_on(feed))
+                self._note_change_of_side(feed, errors)
+                continue
             size = errors.signal.size_on(feed) * errors.count
             by_member[key.member] = by_member.get(key.member, 0) + np.array([errors.squares, size])
             if relative(errors.squares, size) > worst.error:
                 view = View.OVERALL if len(pieces) == 1 else View.SCALE
                 worst = PartError(view, relative(errors.squares, size), f"'{errors.signal.piece.value}'")
-            self._pooled.setdefault(key, Errors(errors.signal)).add(errors)
+        self.result.moved = max((errors.moved_share for errors in self._pooled.values() if errors.moved), default=0.0)
         if self._is_final:
             self._add_figures(list(pieces.values()))
-        return max([error, *(relative(*sums) for sums in by_member.values())]), worst
+        return _FeedErrors(max([error, *(relative(*sums) for sums in by_member.values())]), worst, moved)
+
+    def _note_change_of_side(self, feed: int, errors: Errors) -> None:
+        if errors.changed_side is not None:
+            before, after = errors.changed_side
+            label = self._reference.feeds.label(feed)
+            self._changed_side = f"a confident score changes side, from {before:.2g} to {after:.2g} ({label})"
+            self.last_severity = math.inf
 
     def _compare_pieces(self, feed: int, expected: Sequence[Array], actual: Sequence[Array]) -> dict[PieceKey, Errors]:
         found = self._reference.unpack(feed, self._subject, actual)
@@ -138,7 +166,7 @@ class Tally:
     def _add_figures(self, pieces: Sequence[Errors]) -> None:
         """Note the feed's worst part, and its cosine similarity."""
         worst = max((part.error for errors in pieces for part in errors.parts()), default=0)
-        self.last_severity = worst / PART_MULTIPLE / self.result.tolerance
+        self.last_severity = max(self.last_severity, worst / PART_MULTIPLE / self.result.tolerance)
         size = sum(errors.squares_of_original for errors in pieces)
         overlap = sum(errors.overlap for errors in pieces)
         size_of_result = size + 2 * overlap + sum(errors.squares for errors in pieces)

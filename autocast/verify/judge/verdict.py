@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 
@@ -19,6 +19,7 @@ class View(StrEnum):
     VARIATION = "variation"
     CHANGE = "change"
     FLIPS = "flips"
+    SIDE = "side"
     TIES = "ties"
     ELEMENTS = "elements"
     METRIC = "metric"
@@ -47,12 +48,18 @@ class SubjectErrors:
 
     tolerance: float
     errors: list[float] = field(default_factory=list)  # for each feed
+    l2_errors: list[float] = field(default_factory=list)  # the same, without the pieces that hold probabilities
+    moved: float = 0.0  # the share of the probability that moves over all feeds, in the worst such piece
     faults: dict[int, str] = field(default_factory=dict)  # by feed: what went wrong beyond any tolerance
     cosines: list[float] = field(default_factory=list)
     same_top: int = 0  # the rows whose largest entry stays in place
     rows: int = 0
     flipped: float = 0  # of its choices, or of an output's integers
     total: int = 0
+
+    @property
+    def error(self) -> float:
+        return max(root_mean_square(self.l2_errors), self.moved)
 
 
 @dataclass(frozen=True)
@@ -65,10 +72,9 @@ class Verdict:
     worst_first: Sequence[int]  # the feeds, by the worst view of each on its own
     error: float
     findings: Sequence[Finding]
-    doubts: Sequence[Finding] = ()  # the worst of each output that has any. They fail nothing
+    weakest_parts: Sequence[Finding] = ()  # of each output, against a tighter limit that fails nothing
     run_failure: str | None = None  # the runtime's own words, if the model does not load or run
     why_not_loaded: str | None = None  # why the real model could not be tried
-    with_fp16_accumulators: float | None = None  # the tolerance that such kernels would need
 
     @property
     def worst(self) -> Finding:
@@ -82,15 +88,27 @@ class Verdict:
     @property
     def squared_error(self) -> float:
         """The sum of the squared severities that are means of squares. Separate roundings add up in it."""
-        means = [finding for finding in self.findings if finding.view not in (View.WORST_FEED, View.FLIPS)]
+        means = [finding for finding in self.findings if finding.view not in (View.WORST_FEED, View.FLIPS, View.SIDE)]
         return sum(finding.severity * finding.severity for finding in means)
 
     @property
     def passed(self) -> bool:
         return self.run_failure is None and self.worst.severity <= 1 + 1e-9
 
-    def worst_feeds(self, count: int) -> list[int]:
-        return list(self.worst_first[:count])
+    @property
+    def doubts(self) -> list[Finding]:
+        return [finding for finding in self.weakest_parts if finding.severity > 1]
+
+    def at(self, tolerance: float) -> Verdict:
+        """Return the verdict on the same measurements at another tolerance, with all limits scaled alike."""
+        if tolerance == self.tolerance:
+            return self
+
+        def scaled(findings: Sequence[Finding]) -> list[Finding]:
+            return [replace(finding, limit=finding.limit / self.tolerance * tolerance) for finding in findings]
+
+        findings, weakest_parts = scaled(self.findings), scaled(self.weakest_parts)
+        return replace(self, tolerance=tolerance, findings=findings, weakest_parts=weakest_parts)
 
 
 def failed_run(feeds: Sequence[int], tolerance: float, message: str, failing_feed: int | None = None) -> Verdict:

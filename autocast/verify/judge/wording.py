@@ -26,7 +26,7 @@ _PHRASES = {
 def describe(finding: Mapping[str, Any]) -> str:
     """The words for a finding as a report stores it."""
     view, subject, detail = View(finding["view"]), finding["subject"], finding["detail"]
-    if view is View.FAULT:
+    if view in (View.FAULT, View.SIDE):
         return f"in '{subject}' {detail}"
     if view is View.ELEMENTS:
         return f"in '{subject}' {detail}, which is {float(finding['error']):.3g} times what --atol and --rtol allow"

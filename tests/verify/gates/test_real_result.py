@@ -27,6 +27,7 @@ NORM = """g (float[1,4,16] x) => (float[1,4,16] y) <float two = {2}, float epsil
     variance = ReduceMean <axes = [-1]> (p)  e = Add (variance, epsilon)  s = Sqrt (e)  [divide] n = Div (c, s)
     [gain] scaled = Mul (n, g)  [bias] shifted = Add (scaled, b)  y = MatMul (shifted, w) }"""
 WEIGHTS = {"g": Draw().uniform(0.5, 1.5, 16), "b": Draw().normal(16), "w": Draw(1).matrix(), "v": Draw(2).matrix()}
+SPLIT = {"nodes_to_exclude": ["dense", "make_p"], "nodes_to_include": ["gain", "bias"]}
 TOKENS = {"x": Draw(3).normal(1, 4, 16)}
 
 
@@ -91,14 +92,14 @@ def test_compare_replays_a_choice_that_another_converter_gives_another_type():
 def test_compare_fails_a_model_that_onnx_runtime_cannot_load(monkeypatch):
     model = parse(NORM, WEIGHTS, opset=17)
     monkeypatch.setattr("autocast.transforms.apply.block_broken_fusions", lambda graph: graph)
-    split_norm = autocast.convert(model, TOKENS, nodes_to_exclude=["dense", "make_p"], verify_samples=0).to_proto()
+    split_norm = autocast.convert(model, TOKENS, verify_samples=0, **SPLIT).to_proto()
     report = autocast.compare(model, split_norm, TOKENS)
     assert report.passed is False and "LayerNormalization" in str(report) and "--tolerance" not in str(report)
 
 
 def test_a_node_that_the_runtime_refuses_stays_fp32_and_no_tolerance_is_blamed(monkeypatch, caplog):
     monkeypatch.setattr("autocast.transforms.apply.block_broken_fusions", lambda graph: graph)
-    result = autocast.convert(parse(NORM, WEIGHTS, opset=17), TOKENS, nodes_to_exclude=["dense", "make_p"])
+    result = autocast.convert(parse(NORM, WEIGHTS, opset=17), TOKENS, **SPLIT)
     assert result.report.passed and session(result.to_proto()) and "make_y" in low_nodes(result)
     assert "LayerNormalization" in caplog.text and not any(
         why.startswith("tolerance") for why in reasons(result).values()
@@ -259,7 +260,7 @@ def test_finding_the_node_that_fails_to_load_runs_no_more_than_one_feed_at_each_
     monkeypatch.setattr(
         Verifier, "measure", lambda *given, **more: lengths.append(len(given[3])) or measure(*given, **more)
     )
-    assert autocast.convert(model, data, nodes_to_exclude=["dense", "make_p"]).report.passed
+    assert autocast.convert(model, data, **SPLIT).report.passed
     assert lengths.count(40) == 2  # before the repair, and after it
 
 

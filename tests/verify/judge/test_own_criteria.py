@@ -82,7 +82,7 @@ def test_a_metric_that_counts_answers_still_leads_to_the_cause():
     def wrong_answers(expected, actual, feed):
         return float(expected["x24"].argmax() != actual["x24"].argmax())
 
-    result = autocast.convert(chain(culprit=13), inputs(64, 1), metric=wrong_answers, tolerance=0.02)
+    result = autocast.convert(chain(culprit=13), inputs(64, 1), metric=wrong_answers, tolerance=0.02, target="tensorrt")
     assert (
         result.report.passed and result.report.to_dict()["totals"]["low_share"] == 1 and "up" not in low_nodes(result)
     )

@@ -105,7 +105,7 @@ def test_a_model_that_gives_only_its_anchors_fails():
 
 def test_small_boxes_in_a_large_frame_keep_their_movement():
     model, data, anchors = anchored(1280)
-    want, got = convert(model, data, low_precision_type="bf16")
+    want, got = convert(model, data, low_precision_type="bf16", target="tensorrt")
     assert relative_error(want - anchors, got - anchors) < 0.1
 
 
@@ -167,7 +167,9 @@ def test_compare_sees_lost_scores_and_says_where():
     weights = {"wb": d.matrix(32, 4), "wc": d.matrix(32, 8, 3), "grid": d.uniform(0, 20, 400, 4).round()}
     model = parse(text, {**weights, "stride": np.array(32, F), "bias": np.array(6, F)})
     report = broken(model, {"x": d.normal(8, 400, 32)}, bias=1000)
-    assert worst_finding(report)["view"] == "scale" and "'scores'" in str(report)
+    findings = report.to_dict()["verification"]["findings"]
+    assert any(each["view"] == "scale" and each["detail"] == "'scores'" and each["error"] > 0.9 for each in findings)
+    assert "a confident score changes side" in str(report)
 
 
 def test_the_members_of_a_sequence_are_judged_apart():

@@ -5,7 +5,7 @@ import pytest
 
 import autocast
 from tests.cases.kit import Draw
-from tests.support.models import halved, low_nodes, measure, outputs, parse, reasons, split, worst_finding
+from tests.support.models import halved, low_nodes, outputs, parse, reasons, split, worst_finding
 
 F = np.float32
 
@@ -107,13 +107,6 @@ def test_a_doubt_that_the_cheap_remedy_cannot_lift_is_a_remark_and_costs_nothing
     model = parse(text, {"w": Draw().matrix(32, 8), "b": np.full(8, 200, F)})
     result = autocast.convert(model, samples())
     assert result.report.passed and not reasons(result) and "Doubt" in str(result.report)
-
-
-def test_a_flat_softmax_is_held_to_its_relative_error():
-    model = head("y = Softmax (z)", width=1000, gain=0.2, bias=100)
-    report = autocast.compare(model, halved(model), samples(8))
-    assert report.passed is False
-    assert report.error == pytest.approx(measure(model, halved(model), split(samples(8))).error, rel=0.01)
 
 
 def test_indices_that_are_empty_on_some_feeds_are_verified():

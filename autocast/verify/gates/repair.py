@@ -14,7 +14,6 @@ from autocast.ir.graph import Graph
 from autocast.ir.node import Node
 from autocast.plan import Plan
 from autocast.policy.planner import Planner
-from autocast.search.trials import plan_with_only
 from autocast.transforms.apply import apply
 
 
@@ -56,7 +55,7 @@ def _refused_nodes(planner: Planner, plan: Plan, gate: Gate, refusal: Refusal) -
             return group
 
     def is_refused_with(count: int) -> bool:
-        fewer = plan_with_only(planner, plan, {node for group in groups[:count] for node in group})
+        fewer = planner.with_only(plan, {node for group in groups[:count] for node in group})
         return gate.refusal(apply(planner.graph, fewer).converted) is not None
 
     count = bisect.bisect_left(range(len(groups)), True, key=is_refused_with)
