@@ -11,7 +11,7 @@ WINDOWS := $(CURDIR)/.venv-windows
 # Later wheels of safetensors need a library that Wine 8 lacks.
 WINDOWS_WHEELS := colorama distributed filelock hypothesis 'ml_dtypes!=0.7.0' numpy onnx onnxruntime onnxscript pillow \
 	polygraphy psutil pytest pytest-xdist safetensors==0.4.3 scipy sympy tqdm
-WINDOWS_TESTS ?= tests/batch tests/recorder tests/flows tests/ir/test_save.py
+WINDOWS_TESTS ?= tests/apps tests/recorder tests/graph/test_save.py
 WINE := WINEPREFIX=$(WINDOWS)/prefix WINEDEBUG=-all WINEDLLOVERRIDES="mscoree,mshtml=;ucrtbase=n,b;winedbg.exe=d" wine
 
 .PHONY: demo test lint test-webgpu test-tensorrt test-cuda test-windows benchmark

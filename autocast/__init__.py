@@ -3,7 +3,7 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from autocast.base.errors import (
+from autocast.errors import (
     AutocastError,
     CalibrationDataError,
     ModelError,
@@ -12,18 +12,18 @@ from autocast.base.errors import (
     ToleranceError,
     UsageError,
 )
-from autocast.base.log import configure_logging
-from autocast.base.version import VERSION as __version__
+from autocast.log import configure_logging
+from autocast.stored import VERSION as __version__
 
 if _TYPE_CHECKING:
     from autocast.api import calibrate, compare, convert, emulate
+    from autocast.apps.record import record
     from autocast.calibration.statistics import Statistics
-    from autocast.flows.record import record
-    from autocast.flows.result import Result
     from autocast.modelopt.convert import convert_to_f16, convert_to_mixed_precision
     from autocast.modelopt.nodeclassifier import NodeRuleBase
     from autocast.plan import Plan
     from autocast.report.report import Report
+    from autocast.result import Result
 
 __all__ = [
     "AutocastError",
@@ -52,12 +52,12 @@ __all__ = [
 # Imported on first use, so that `--help` does not wait for ONNX.
 _MODULES = {
     **dict.fromkeys(("calibrate", "compare", "convert", "emulate"), "api"),
-    "record": "flows.record",
+    "record": "apps.record",
     **dict.fromkeys(("convert_to_f16", "convert_to_mixed_precision"), "modelopt.convert"),
     "NodeRuleBase": "modelopt.nodeclassifier",
     "Plan": "plan",
     "Report": "report.report",
-    "Result": "flows.result",
+    "Result": "result",
     "Statistics": "calibration.statistics",
 }
 

@@ -8,6 +8,6 @@ if __name__ == "__main__":
         current_folder = sys.path.pop(0)
         sys.path.append(current_folder)
 
-    from autocast.cli.main import main
+    from autocast.cli import main
 
     sys.exit(main())

@@ -2,34 +2,215 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeGuard
 
 from onnx import ModelProto
 
-from autocast.base import syntax
-from autocast.base.errors import UsageError
-from autocast.base.files import AnyPath, check_outputs
-from autocast.base.log import keeping_warnings
+from autocast import parsing
+from autocast.apps.folder_files import Contents, check_folder, documents_within, write_folder
+from autocast.apps.folders import compare_folders, convert_folder, paired_parts
 from autocast.calibration.statistics import Statistics, incomplete_shards
-from autocast.flows import files
-from autocast.flows.arguments import (
-    file_path,
-    folder_path,
-    input_files,
-    is_folder,
-    report_paths,
-    several,
-)
-from autocast.flows.calibrate import calibrate_here, calibrate_on_workers
-from autocast.flows.result import FolderResult, Result
-from autocast.ir.load import ModelSource
-from autocast.options import MetricFunction, NodeRule, Options
+from autocast.comparison import compare_models, emulated_model
+from autocast.config import MetricFunction, NodeRule, Options
+from autocast.conversion import convert_model, reporting_refusals
+from autocast.data.images import settings_files
+from autocast.data.sources import data_files
+from autocast.errors import UsageError, listing
+from autocast.files import AnyPath, check_outputs, default_output, require_room
+from autocast.graph import save
+from autocast.graph.graph import Graph
+from autocast.graph.load import ModelSource, name_of
+from autocast.graph.save import data_path
+from autocast.log import keeping_warnings, warn
+from autocast.measure import Request, calibrate_here, calibrate_on_workers
+from autocast.passes.retype import load_original
 from autocast.plan import FolderPlan, Plan
-from autocast.report.report import Report
-from autocast.transforms.prepare.settle import load_original
+from autocast.report.report import Report, check_suffix
+from autocast.result import FolderResult, Result, converted_graph
+
+# Checks and opens the arguments of the public functions that name files.
+
+
+def several(given: Any) -> list[Any]:
+    """An argument that may be none, one or many, as a list."""
+    if given is None:
+        return []
+    if isinstance(given, Iterable) and not isinstance(given, str):
+        return list(given)
+    return [given]
+
+
+def paths_among(*given: object) -> list[Path]:
+    return [Path(item) for item in given if isinstance(item, str | os.PathLike)]
+
+
+def file_path(given: object, noun: str) -> Path:
+    if not isinstance(given, str | os.PathLike) or not os.fspath(given):
+        raise UsageError(f"The path of {noun} cannot be {given!r:.60}.")
+    if os.fspath(given).endswith(("/", os.sep)):
+        raise UsageError(f"{given}: this names a folder. Give the name of a file.")
+    return Path(given)
+
+
+def is_folder(model: object) -> TypeGuard[AnyPath]:
+    return isinstance(model, str | os.PathLike) and os.path.isdir(model)
+
+
+def folder_path(given: object) -> Path:
+    if not isinstance(given, str | os.PathLike) or not os.fspath(given):
+        raise UsageError(f"A folder of models needs an output_path that names a folder, not {given!r:.60}.")
+    if Path(given).suffix.lower() == ".onnx":
+        raise UsageError(
+            f"{given}: a folder of models gives a folder. Name one, or give a single .onnx file as the model."
+        )
+    return Path(given)
+
+
+def report_paths(given: Any) -> list[Path]:
+    paths = [file_path(item, "a report") for item in several(given)]
+    for path in paths:
+        check_suffix(path)
+    return paths
+
+
+def merged_statistics(given: list[Any]) -> Statistics | None:
+    parts = []
+    for part in given:
+        parts.append(part if isinstance(part, Statistics) else Statistics.load(file_path(part, "statistics")))
+    if not parts:
+        return None
+    merged = Statistics.merge(*parts)
+    if not merged.feeds:
+        raise UsageError(f"{merged.origin} covers no feed. Give the statistics of the other shards too.")
+    if merged.shards:
+        shards = listing(f"{first}/{step}" for first, step in merged.shards)
+        warn(f"The statistics are not of whole runs: {shards} is left over. Is a shard missing, or given twice?")
+    return merged
+
+
+def input_files(model: object, graph: Graph, data: Any = None) -> list[Path]:
+    """Every file of a model and its data, none of which may be overwritten."""
+    return [*paths_among(model), *graph.weights.files, *data_files(data)]
+
+
+# Handles the files of each command: checks the outputs before any slow work, and writes them last.
+
+
+class Destinations(NamedTuple):
+    """Where a conversion is to be written, as the user gave it."""
+
+    model: AnyPath | None
+    plan: AnyPath | None
+    reports: list[Path]
+
+    @property
+    def documents(self) -> list[Path]:
+        return self.reports if self.plan is None else [file_path(self.plan, "an output"), *self.reports]
+
+    def save_documents(self, result: Result) -> None:
+        if self.plan is not None:
+            result.plan.save(self.plan)
+        for path in self.reports:
+            result.report.save(path)
+
+
+def convert_one(
+    model: ModelSource, data: Any, options: Options, outputs: Destinations, given_plan: object, statistics: list[Any]
+) -> Result:
+    plan = given_plan
+    if plan is not None:
+        plan = plan if isinstance(plan, Plan) else Plan.load(file_path(plan, "plan"))
+        options = plan.applied_to(options)
+    with keeping_warnings(), reporting_refusals(outputs.reports):
+        source = load_original(model)
+        inputs = [*input_files(model, source, data), *paths_among(given_plan, *statistics)]
+        written = [] if outputs.model is None else _files_of(outputs.model, source, options.external_data)
+        check_outputs([*written, *outputs.documents], inputs)
+        if written:
+            size = save.weight_bytes(source.proto, source.weights) / 2
+            require_room(written[0].parent, size, "the result", "Choose another --output_path.")
+        source_path = model if isinstance(model, str | os.PathLike) else "model"
+        output_name = os.fspath(outputs.model or default_output(source_path, options.precision.name))
+        request = Request(source, options, name_of(model), output_name, data, merged_statistics(statistics), plan)
+        result = Result(*convert_model(request), inputs)
+    if outputs.model is not None:
+        result.save(outputs.model)
+    outputs.save_documents(result)
+    return result
+
+
+def convert_all(folder: Path, data: Any, options: Options, outputs: Destinations, given_plan: object) -> Result:
+    plan = given_plan
+    if plan is not None and not isinstance(plan, FolderPlan):
+        plan = FolderPlan.load(file_path(plan, "a folder's plan"))
+    precision = (plan.options if plan else options).precision
+    is_written = outputs.model is not None
+    output = folder_path(outputs.model) if is_written else default_output(folder, precision.name)
+    with keeping_warnings(), reporting_refusals(outputs.reports):
+        contents = Contents.read(folder)
+        inputs = [*contents.files, *data_files(data), *paths_among(given_plan)]
+        inputs += [] if options.preprocess is None else settings_files(options.preprocess)
+        documents = outputs.documents
+        if is_written:
+            check_folder(contents, output, documents)
+            to_be_made = [path for path in documents_within(output, documents) if not path.parent.exists()]
+            documents = [path for path in documents if path not in to_be_made]
+        check_outputs(documents, inputs)
+        conversion = convert_folder(contents, data, options, output, plan)
+        result = FolderResult(contents, conversion, options.external_data)
+        if is_written:
+            write_folder(contents, conversion.models, output, options.external_data, outputs.documents)
+    outputs.save_documents(result)
+    return result
+
+
+def compare_one(
+    original: ModelSource, converted: ModelSource | Result, data: Any, options: Options, reports: list[Path]
+) -> Report:
+    source = load_original(original)
+    candidate, name = converted_graph(converted)
+    check_outputs(reports, [*input_files(original, source, data), *input_files(converted, candidate)])
+    return compare_models(Request(source, options, name_of(original), name, data), candidate)
+
+
+def compare_all(original: Path, converted: object, data: Any, options: Options, reports: list[Path]) -> Report:
+    contents = Contents.read(original)
+    folder = Path(converted) if is_folder(converted) else Path("the result")
+    results = converted._models if isinstance(converted, FolderResult) else paired_parts(contents, folder)
+    counterparts = [folder / name for name in (*results, *contents.others)]
+    check_outputs(reports, [*contents.files, *counterparts, *data_files(data)])
+    return compare_folders(contents, folder, results, data, options)
+
+
+def emulate_one(model: ModelSource | Result, output: AnyPath | None, options: Options) -> ModelProto | None:
+    converted, name = converted_graph(model)
+    emulated = emulated_model(converted, name, options)
+    if output is None:
+        return save.to_proto(emulated.proto, emulated.weights)
+    written = _files_of(output, emulated, external_data=False)
+    check_outputs(written, input_files(model, converted))
+    save.save(emulated.proto, emulated.weights, written[0], external_data=False)
+    return None
+
+
+def emulate_all(folder: Path, output: Path, options: Options) -> None:
+    contents = Contents.read(folder)
+    check_folder(contents, output)
+    models = {name: emulated_model(graph, name, options) for name, graph in contents.models.items()}
+    write_folder(contents, models, output, external_data=False)
+
+
+def _files_of(output: AnyPath, graph: Graph, external_data: bool) -> list[Path]:
+    """The model's file, and its data file if it may need one."""
+    path = file_path(output, "an output")
+    return [path, data_path(path)] if external_data or save.is_too_large(graph.proto, graph.weights) else [path]
+
+
+# The public functions. Keyword arguments are named as the flags are, and ``None`` means the default.
 
 Texts = str | Sequence[str]
 Limits = float | Mapping[str, float] | Texts
@@ -153,12 +334,12 @@ def convert(
         AutocastError: The model, the data or an argument is wrong. The subclass says which.
     """
     options = Options.among(locals())
-    outputs = files.Destinations(output_path, save_plan, report_paths(report))
+    outputs = Destinations(output_path, save_plan, report_paths(report))
     if not is_folder(model):
-        return files.convert_one(model, calibration_data, options, outputs, plan, several(statistics))
+        return convert_one(model, calibration_data, options, outputs, plan, several(statistics))
     if several(statistics):
         raise UsageError("--statistics belongs to one model, so a folder does not take it.")
-    return files.convert_all(Path(model), calibration_data, options, outputs, plan)
+    return convert_all(Path(model), calibration_data, options, outputs, plan)
 
 
 def calibrate(
@@ -198,7 +379,7 @@ def calibrate(
         scheduler: Use the workers of the Dask scheduler at this address.
     """
     options = Options.among(locals())
-    first, step = (0, 1) if shard is None else syntax.parse_shard(str(shard))
+    first, step = (0, 1) if shard is None else parsing.parse_shard(str(shard))
     graph = load_original(model)
     if output_path is not None:
         check_outputs([file_path(output_path, "output_path")], input_files(model, graph, calibration_data))
@@ -278,9 +459,9 @@ def compare(
 
     with keeping_warnings():
         if is_folder(original):
-            result = files.compare_all(Path(original), converted, calibration_data, options, reports)
+            result = compare_all(Path(original), converted, calibration_data, options, reports)
         else:
-            result = files.compare_one(original, converted, calibration_data, options, reports)
+            result = compare_one(original, converted, calibration_data, options, reports)
     for path in reports:
         result.save(path)
     return result
@@ -307,6 +488,6 @@ def emulate(
     """
     options = Options.among(locals())
     if is_folder(model):
-        files.emulate_all(Path(model), folder_path(output_path), options)
+        emulate_all(Path(model), folder_path(output_path), options)
         return None
-    return files.emulate_one(model, output_path, options)
+    return emulate_one(model, output_path, options)

@@ -4,15 +4,65 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from enum import StrEnum
 from typing import Any
 
-from autocast.base import stored
-from autocast.base.declarations import InPlan
-from autocast.base.errors import UsageError
-from autocast.base.files import AnyPath
-from autocast.base.precision import FORMATS
-from autocast.base.reasons import Reason
-from autocast.options import FUSERS, Options, option_names
+from autocast import stored
+from autocast.arrays import FORMATS
+from autocast.config import FUSERS, InPlan, Options, option_names
+from autocast.errors import UsageError
+from autocast.files import AnyPath
+
+# Why a node is FP32. Plans and reports store a reason as ``heading: detail``.
+
+
+class Heading(StrEnum):
+    """The kinds of reason, which ``docs/verdict.md`` explains. Their texts are public."""
+
+    UNSUPPORTED = "cannot be low"
+    INTERFACE = "interface"
+    EXCLUDED = "excluded"
+    DEEP_REDUCTION = "deep reduction"
+    TOO_LARGE = "too large"
+    TOO_SMALL = "too small"
+    RANGE_UNKNOWN = "range unknown"
+    VARIANCE = "variance"
+    GUARD = "guard"
+    RUNNING_SUM = "running sum"
+    DECISION = "decision"
+    LENGTH = "length"
+    ANGLE = "angle"
+    COORDINATES = "coordinates"
+    POSITION = "position"
+    WHOLE_NUMBER = "whole number"
+    QUANTIZATION_SCALE = "quantization scale"
+    TOLERANCE = "tolerance"
+    TIED = "tied"
+    FEWER_BYTES = "fewer bytes"
+    BY_PLAN = "by plan"
+
+
+@dataclass(frozen=True)
+class Reason:
+    heading: Heading | str  # a user who edits a plan may write any text
+    detail: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.heading}: {self.detail}" if self.detail else str(self.heading)
+
+    @staticmethod
+    def from_stored(text: str) -> Reason:
+        """The reason that a plan or a report holds as this text."""
+        heading, _, detail = text.partition(": ")
+        if not detail:
+            return Reason(text)
+        return Reason(_HEADINGS.get(heading, heading), detail)
+
+
+_HEADINGS = {str(heading): heading for heading in Heading}
+
+
+# A plan: every decision of a conversion, and nothing that depends on the weights' values.
 
 VERSION = 4
 _MAX_STORED_EXPONENT = 60

@@ -5,12 +5,11 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from benchmarks import accumulation, cuda, engines, growth, large, peers, published, quantized, release, tolerances
+from benchmarks import accumulation, cuda, engines, growth, large, peers, published, quantized, tolerances
 from benchmarks.workspace import Workspace
 
 _PARTS = {
     "peers": peers.run,
-    "release": release.run,
     "published": published.run,
     "engines": engines.run,
     "cuda": cuda.run,

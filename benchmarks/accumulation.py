@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import autocast
-from benchmarks.judge import samples
 from benchmarks.tables import table
 from benchmarks.workspace import Workspace, data
+from tests.support.judge import samples
 
 _MODELS = ("minilm", "flan_t5_encoder", "resnet50", "whisper_decoder")
 _UNSEEN_SAMPLES = 4  # a software driver takes seconds for each

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 import onnx
 
-from benchmarks import judge
+from tests.support import judge
 
 LAUNCH = 2e-6
 BYTES_PER_SECOND = 1008e9

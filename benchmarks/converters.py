@@ -76,7 +76,7 @@ def convert(space: Workspace, converter: str, model: str, *more: str) -> Run:
 
 
 def _judge(home: Path, converted: Path) -> tuple[dict[str, float], str | None, str]:
-    command = [sys.executable, "-m", "benchmarks.judge", home / "model.onnx", converted, data(home, "eval")]
+    command = [sys.executable, "-m", "tests.support.judge", home / "model.onnx", converted, data(home, "eval")]
     judged = subprocess.run([*command, _TASKS[home.name]], capture_output=True, text=True, cwd=HERE.parent)
     if judged.returncode:
         return {}, "invalid model", ""

@@ -18,9 +18,9 @@ from pathlib import Path
 
 import onnx
 
-from benchmarks import judge
 from benchmarks.compiled import BYTES_PER_SECOND, LAUNCH, MACS_PER_SECOND
-from benchmarks.judge import Feed, ort
+from tests.support import judge
+from tests.support.judge import Feed, ort
 
 VIEWS = ("Constant", "Flatten", "Identity", "Reshape", "Shape", "Size", "Squeeze", "Unsqueeze")
 ATTENTION = ("Attention", "MultiHeadAttention", "GroupQueryAttention")

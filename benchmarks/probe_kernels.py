@@ -181,9 +181,8 @@ def webgpu_opsets(first_opset: int) -> tuple[str, dict[str, dict[str, list[int]]
 
 
 def _loads_on_webgpu(model: onnx.ModelProto) -> bool:
-    from autocast.base.syntax import Provider
-    from autocast.runtime.library import FATAL_ONLY, onnxruntime
-    from autocast.runtime.providers import Backend, create_session
+    from autocast.parsing import Provider
+    from autocast.runtime.providers import FATAL_ONLY, Backend, create_session, onnxruntime
 
     settings = onnxruntime().SessionOptions()
     settings.log_severity_level = FATAL_ONLY

@@ -13,9 +13,9 @@ import numpy as np
 import onnx
 
 import autocast
-from benchmarks import judge
 from benchmarks.tables import table
 from benchmarks.workspace import Workspace, data
+from tests.support import judge
 
 
 class Row(NamedTuple):

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import onnx
 
-from benchmarks import judge
 from benchmarks.converters import MODELOPT, OURS
 from benchmarks.engines import compile_model
 from benchmarks.tables import table
 from benchmarks.workspace import HERE, Workspace, data
+from tests.support import judge
 
 _MODELS = ("resnet50", "minilm")
 _FIGURES = ("groups in 16 bits", "MB", "kernels", "error")
@@ -59,6 +59,6 @@ def _groups(path: Path) -> str:
 
 
 def _error(home: Path, path: Path) -> str:
-    command = [sys.executable, "-m", "benchmarks.judge", home / "model.onnx", path, data(home, "eval")]
+    command = [sys.executable, "-m", "tests.support.judge", home / "model.onnx", path, data(home, "eval")]
     judged = subprocess.run(command, capture_output=True, text=True, cwd=HERE.parent)
     return "does not run" if judged.returncode else f"{json.loads(judged.stdout)['error']:.3g}"

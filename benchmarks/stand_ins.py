@@ -13,7 +13,7 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from benchmarks.judge import ort
+from tests.support.judge import ort
 
 HANDLE = "(void **p) { *p = malloc(8); return 0; }"
 MEMORY = "(void **p, size_t n) { *p = calloc(1, n + 256); return 0; }"

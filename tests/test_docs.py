@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import autocast
-from autocast.cli.flags import flags_of
+from autocast.cli import flags_of
 from tests.support.commands import cli
 
 ROOT = Path(__file__).parents[1]

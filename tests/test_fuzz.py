@@ -19,10 +19,10 @@ from PIL import Image
 from safetensors.numpy import save as safetensors_bytes
 
 import autocast
-from autocast.base.errors import explain
-from autocast.batch.jobs import KEYS, read_jobs
-from autocast.options import Options
-from autocast.transforms.prepare.normalize import load_graph
+from autocast.apps.jobs import KEYS, read_jobs
+from autocast.config import Options
+from autocast.errors import explain
+from autocast.passes.normalize import load_graph
 from tests.cases import flow
 from tests.support.graphs import PIXELS, taking
 from tests.support.models import SAMPLE, STORED, dense, read_feeds, rows

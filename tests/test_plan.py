@@ -27,7 +27,7 @@ def edit(path, change):
 def test_a_plan_gives_the_same_bytes_with_no_data_and_no_run(here, model, data, options, monkeypatch):
     onnx.save(model, "m.onnx")
     autocast.convert("m.onnx", data, output_path="first.onnx", save_plan="p.json", **options)
-    monkeypatch.setattr("autocast.ir.running.sessions.Session", None)
+    monkeypatch.setattr("autocast.graph.sessions.Session", None)
     ended = cli("--onnx_path", "m.onnx", "--plan", "p.json")
     assert ended.code == 0 and "NOT VERIFIED" in ended.out
     replayed = here / f"m.{options.get('low_precision_type', 'fp16')}.onnx"

@@ -6,9 +6,9 @@ import pickle
 import pytest
 
 import autocast
-from autocast.base.errors import explain
-from autocast.cli.flags import flags_of
-from autocast.options import DECLARATIONS
+from autocast.cli import flags_of
+from autocast.config import DECLARATIONS
+from autocast.errors import explain
 from tests.support.models import dense, rows
 
 RANDOM = "preprocess steps state input_shapes val_range seed"

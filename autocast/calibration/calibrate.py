@@ -3,25 +3,171 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from onnx import ModelProto, NodeProto, ValueInfoProto
 
-from autocast.analysis.dependence import inputs_that_steer
-from autocast.analysis.numerics.ranges import FeedId, Range, Response
-from autocast.base.arrays import Feed, Outputs, Shape
-from autocast.base.errors import ModelError, RunError
-from autocast.calibration.filters import filters_after, with_results_as_inputs, with_results_as_outputs
-from autocast.calibration.original import Original, ProbeError
+from autocast.arrays import Feed, Outputs, Shape
 from autocast.calibration.probes import SHAPE_END, Probes, add_probes
 from autocast.calibration.profile import InputTally
 from autocast.calibration.statistics import NO_FEED, FeedSize, Statistics, larger
-from autocast.data.derived import derived_feeds, signals_in
-from autocast.ir.editor import Editor
-from autocast.ir.running.sessions import LoadedModel, on_runtime
-from autocast.ir.weights import Array
+from autocast.data.columns import show
+from autocast.data.feeds import Feeds
+from autocast.errors import ModelError, RunError
+from autocast.graph import protos
+from autocast.graph.dataflow import downstream, inputs_that_steer, reads_values, unlabelled
+from autocast.graph.editor import Editor
+from autocast.graph.graph import Graph
+from autocast.graph.ranges import HEADROOM, FeedId, Range, Response
+from autocast.graph.sessions import LoadedModel, on_runtime
+from autocast.graph.weights import Array
+from autocast.log import progress
+from autocast.runtime.providers import Backend
+
+# The original model, ready to run on the user's feeds.
+
+_MOST_SHAPES_IN_A_MESSAGE = 8
+
+
+class ProbeError(RuntimeError):
+    """A failure of what autocast added to the model, and so no fault of the user's."""
+
+
+@dataclass(frozen=True)
+class Original:
+    graph: Graph
+    feeds: Feeds
+    backend: Backend
+    shape_inputs: Collection[str]  # the inputs whose values set sizes
+
+    def run(self, model: ModelProto, indices: Sequence[int], title: str) -> Iterator[tuple[int, Outputs]]:
+        """The outputs of ``model``, an instrumented copy of the graph, for each feed. A failed run is an error."""
+        with self.load(model) as loaded:
+            yield from self.run_on(loaded, indices, title)
+
+    def load(self, model: ModelProto) -> AbstractContextManager[LoadedModel]:
+        # Tuning changes the last digit, so a shard is tuned as the whole run would be.
+        return on_runtime(model, self.graph.weights, self.backend, len(self.feeds))
+
+    def run_on(self, loaded: LoadedModel, indices: Sequence[int], title: str) -> Iterator[tuple[int, Outputs]]:
+        with progress(title, len(indices), "feed") as step:
+            runs = loaded.run_each(self.feeds[index] for index in indices)
+            for index, outputs in zip(indices, runs, strict=True):
+                if isinstance(outputs, RunError):
+                    self._require_a_plain_run(index)
+                    raise ProbeError(f"the original runs on {self.feeds.label(index)}, but not with probes: {outputs}")
+                yield index, outputs
+                step()
+
+    def _require_a_plain_run(self, index: int) -> None:
+        with on_runtime(self.graph.proto, self.graph.weights, self.backend) as plain:
+            try:
+                plain.run(self.feeds[index])
+            except RunError as error:
+                raise self._failure(index, error) from error
+
+    def _failure(self, index: int, error: RunError) -> RunError:
+        feed = self.feeds[index]
+        shapes = [f"'{name}' {show(array.shape)}" for name, array in feed.items() if isinstance(array, np.ndarray)]
+        shown = ", ".join(shapes[:_MOST_SHAPES_IN_A_MESSAGE])
+        if self.feeds.random:
+            fix = "Set --input_shapes and --val_range, or give --calibration_data."
+        else:
+            fix = "Check its sizes and values. If the data's first axis does not count samples, add one that does."
+        return RunError(f"{self.feeds.label(index)}: the original model fails on {shown}: {error}. {fix}")
+
+
+# Feeds that are derived from one of the user's, to see how the model answers inputs that calibration lacks.
+
+SMALLER = 1 / 1024  # chosen: 60 dB, from speech to the noise floor of a recording
+_ALIKE = 1 / 64  # chosen: the share of their differences that rows keep
+
+
+class DerivedFeeds(NamedTuple):
+    larger: Feed
+    smaller: Feed
+    alike: Feed  # each row is near the first, and inputs of one shape are near each other
+    flat: Feed  # each value is near the first of its row
+
+
+def signals_in(feed: Feed, inputs: Container[str]) -> dict[str, Array]:
+    """Return those of these inputs that hold a float signal. Masks of zeros and ones are not signals."""
+    return {name: array for name, array in feed.items() if name in inputs and _is_a_signal(array)}
+
+
+def derived_feeds(feed: Feed, signals: dict[str, Array]) -> DerivedFeeds:
+    """Return four copies of the feed, each with its ``signals`` varied in one way."""
+    first_rows = {array.shape: array[(0,) * (array.ndim - 1)] for array in reversed(signals.values())}
+    with np.errstate(all="ignore"):
+        return DerivedFeeds(
+            larger=feed | {name: array * np.float32(HEADROOM) for name, array in signals.items()},
+            smaller=feed | {name: array * np.float32(SMALLER) for name, array in signals.items()},
+            alike=feed | {name: _towards(first_rows[array.shape], array) for name, array in signals.items()},
+            flat=feed | {name: _towards(array[..., :1], array) for name, array in signals.items()},
+        )
+
+
+def _is_a_signal(array: object) -> bool:
+    if not isinstance(array, np.ndarray) or array.dtype != np.float32 or not array.ndim:
+        return False
+    return bool(np.isfinite(array).all() and not np.isin(array, (0, 1)).all())
+
+
+def _towards(goal: Array, array: Array) -> Array:
+    nearer: Array = goal + (array - goal) * np.float32(_ALIKE)
+    return nearer
+
+
+# Holds the results of a model's filters fixed, so that a derived feed costs no more than the user's own.
+#
+# A filter is an operator such as NonZero or NonMaxSuppression, whose output has a size that depends on the data. One
+# model gives the filters' results as outputs. A second model takes them as inputs, in place of the filters.
+
+
+def filters_after(graph: Graph, inputs: Iterable[str]) -> list[NodeProto]:
+    """Return the nodes of the main graph that are, or contain, a filter which depends on these inputs."""
+    names = set()
+    for node in downstream(graph, unlabelled(inputs), reads_values).nodes:
+        if node.operator.is_filter:
+            outermost = [node, *graph.owners_of(node.scope)][-1]
+            names.add(outermost.name)
+    return [node for node in graph.proto.graph.node if node.name in names]
+
+
+def with_results_as_outputs(graph: Graph, nodes: Sequence[NodeProto]) -> ModelProto:
+    """Return a copy of the model whose only outputs are the results of these nodes."""
+    model = protos.copy_of(graph.proto)
+    del model.graph.output[:]
+    model.graph.output.extend(_results(graph, nodes))
+    return model
+
+
+def with_results_as_inputs(graph: Graph, nodes: Sequence[NodeProto]) -> Graph:
+    """Return a copy of the graph that lacks these nodes, and takes their results as inputs."""
+    model = protos.copy_of(graph.proto)
+    results = _results(graph, nodes)
+    protos.remove_named(model.graph.node, {node.name for node in nodes})
+    protos.remove_named(model.graph.value_info, {value.name for value in results})
+    model.graph.input.extend(results)
+    return Graph(model, graph.weights)
+
+
+def _results(graph: Graph, nodes: Sequence[NodeProto]) -> list[ValueInfoProto]:
+    """Declare the nodes' outputs by type alone, because a declared shape may be wrong."""
+    results = []
+    for node in nodes:
+        for name in filter(None, node.output):
+            result = ValueInfoProto(name=name, type=graph.declared.get(name))
+            protos.innermost(result.type).tensor_type.ClearField("shape")
+            results.append(result)
+    return results
+
+
+# Runs every feed through the probed model, and keeps the extremes.
 
 _TINY_PEAK = float(np.finfo(np.float32).tiny)
 

@@ -8,14 +8,14 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from autocast.analysis.cost.work import free_batch_axes
-from autocast.base import syntax
-from autocast.base.arrays import Feed, Shape
-from autocast.base.errors import UsageError
-from autocast.calibration.inputs import InputStatistics, TypicalFeed
-from autocast.data.inputs import show
+from autocast import parsing
+from autocast.arrays import Feed, Shape
+from autocast.calibration.statistics import InputStatistics, TypicalFeed
+from autocast.data.columns import show
 from autocast.data.layout import fits
-from autocast.ir.graph import Graph
+from autocast.errors import UsageError
+from autocast.graph.graph import Graph
+from autocast.graph.work import free_batch_axes
 from autocast.runtime.tensorrt import ShapeRange
 
 _MAX_RANK = 8
@@ -96,8 +96,8 @@ def wanted_shapes(graph: Graph, entries: Iterable[str]) -> list[tuple[str, Shape
     """Each input that ``--profile_shapes`` names, with a shape that fits it."""
     found = []
     for entry in entries:
-        for pattern, shape in syntax.parse_shapes([entry], "--profile_shapes").items():
-            for name in syntax.inputs_matching(pattern, graph.inputs, "--profile_shapes"):
+        for pattern, shape in parsing.parse_shapes([entry], "--profile_shapes").items():
+            for name in parsing.inputs_matching(pattern, graph.inputs, "--profile_shapes"):
                 _require_fit(graph, name, shape)
                 found.append((name, shape))
     return found

@@ -6,21 +6,53 @@ import bisect
 import hashlib
 import itertools
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from autocast.base.arrays import Feed
-from autocast.base.errors import AutocastError, CalibrationDataError, brief, listing, suggestion
-from autocast.base.log import logger, progress
-from autocast.data.columns import READ_ERRORS, Column, Source
-from autocast.data.inputs import Input, Misfit, coerce, inputs_of, show
+from autocast.arrays import Feed
+from autocast.data.columns import READ_ERRORS, Column, Input, Misfit, Source, coerce, inputs_of, show
 from autocast.data.layout import Layout, Mode, Reading, Splitter
-from autocast.data.runs import Runs
-from autocast.ir.graph import Graph
-from autocast.ir.weights import Array, as_bytes
+from autocast.errors import AutocastError, CalibrationDataError, brief, listing, suggestion
+from autocast.graph.graph import Graph
+from autocast.graph.weights import Array, as_bytes
+from autocast.log import logger, progress
+
+# Runs: stretches of consecutive feeds, each of which takes its state from the outputs of the one before.
+
+Pairs = Sequence[tuple[str, str]]  # each input, with the output that it takes
+
+
+@dataclass(frozen=True)
+class Runs:
+    pairs: Pairs
+    starts: Sequence[int]  # the first feed of each run
+    total: int  # of the feeds
+
+    def each(self) -> list[range]:
+        return [range(start, stop) for start, stop in zip(self.starts, [*self.starts[1:], self.total], strict=True)]
+
+    def start_of(self, feed: int) -> int:
+        return self.starts[bisect.bisect_right(self.starts, feed) - 1]
+
+    def leading_to(self, feeds: Iterable[int], verified: Iterable[int]) -> list[range]:
+        """The stretches of consecutive ``verified`` steps that end in these feeds."""
+        first_of: dict[int, int] = {}
+        for feed in sorted(verified):
+            continues = feed - 1 in first_of and feed != self.start_of(feed)
+            first_of[feed] = first_of[feed - 1] if continues else feed
+        last_of = {first_of[feed]: feed for feed in sorted(feeds)}
+        return [range(first, last + 1) for first, last in last_of.items()]
+
+
+def next_state(pairs: Pairs, previous: Feed, outputs: Mapping[str, Any]) -> Feed:
+    """An empty output leaves its state as it was: a merged decoder gives its encoder's cache only once."""
+    return {name: outputs[output] if outputs[output].size else previous[name] for name, output in pairs}
+
+
+# Feeds: all of a user's samples, as batches that the model takes, read on demand.
 
 # More rows than this are a data set, and no batch. A lone source is usually one.
 _LARGEST_BATCH, _LARGEST_LONE_BATCH = 1024, 32

@@ -10,10 +10,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from autocast.base.arrays import Shape
-from autocast.base.errors import CalibrationDataError
-from autocast.data.inputs import Input, show
-from autocast.ir.protos import DeclaredShape, Dimension
+from autocast.arrays import Shape
+from autocast.data.columns import Input, show
+from autocast.errors import CalibrationDataError
+from autocast.graph.protos import DeclaredShape, Dimension
 
 # Beyond this many tiny rows, several share a feed, because a run would cost more than its arithmetic.
 _MAX_FEEDS_OF_ONE_ROW = 256

@@ -11,19 +11,108 @@ import numpy as np
 from polygraphy.common import TensorMetadata
 from polygraphy.comparator import DataLoader
 
-from autocast.analysis.dependence import InputHints
-from autocast.base import syntax
-from autocast.base.arrays import Shape
-from autocast.base.errors import UsageError
-from autocast.base.files import Spool
-from autocast.base.log import warn
-from autocast.data.columns import Column, Source, spooled
-from autocast.data.feeds import Feeds
-from autocast.data.inputs import Input, inputs_of
-from autocast.data.random_shapes import DEFAULT_LENGTH, choose_shapes
-from autocast.ir.graph import Graph
-from autocast.ir.weights import Array
-from autocast.options import Options
+from autocast import parsing
+from autocast.arrays import Shape
+from autocast.config import Options
+from autocast.data.columns import Column, Input, Source, inputs_of, show, spooled
+from autocast.data.feeds import MAX_FEED_BYTES, Feeds
+from autocast.data.layout import Splitter, fits
+from autocast.errors import UsageError
+from autocast.files import Spool
+from autocast.graph.dataflow import InputHints
+from autocast.graph.graph import Graph
+from autocast.graph.protos import Dimension
+from autocast.graph.weights import Array
+from autocast.log import warn
+
+# Chooses the shapes of random inputs: those that the user gives, and plausible sizes for the other free axes.
+
+DEFAULT_LENGTH = 32
+IMAGE_SIDE = 224
+WAVEFORM_LENGTH = 16_000
+_LARGEST_ELEMENT_BYTES = 8
+_MOST_GUESSES_SHOWN = 12
+
+
+def choose_shapes(inputs: Sequence[Input], given: Mapping[str, Shape]) -> dict[str, Shape]:
+    sizes = _Sizes(inputs)
+    for spec in inputs:
+        if spec.name in given:
+            sizes.learn_from(spec, given[spec.name])
+    shapes = {}
+    for spec in inputs:
+        shapes[spec.name] = given[spec.name] if spec.name in given else sizes.guess_shape(spec)
+
+    if sizes.guesses:
+        warn(f"Using default sizes: {', '.join(sizes.guesses[:_MOST_GUESSES_SHOWN])}. Set them with --input_shapes.")
+    for name, shape in shapes.items():
+        if math.prod(shape) * _LARGEST_ELEMENT_BYTES > MAX_FEED_BYTES:
+            raise UsageError(f"'{name}' would have the shape {show(shape)}, which is too large to make up.")
+    return shapes
+
+
+class _Sizes:
+    """Gives a symbolic dimension the same size wherever it appears."""
+
+    def __init__(self, inputs: Sequence[Input]) -> None:
+        self.guesses: list[str] = []
+        self._splitter = Splitter(inputs)
+        self._by_symbol: dict[Dimension, int] = {}
+
+    def learn_from(self, spec: Input, shape: Shape) -> None:
+        declared = shape if spec.shape is None else spec.shape
+        if not fits(shape, declared):
+            raise UsageError(
+                f"--input_shapes gives '{spec.name}' the shape {show(shape)}, but the model takes {show(declared)}."
+            )
+        pairs = zip(declared, shape, strict=True)
+        self._by_symbol |= {symbol: size for symbol, size in pairs if isinstance(symbol, str)}
+
+    def guess_shape(self, spec: Input) -> Shape:
+        if spec.shape is None:
+            raise UsageError(f"The model does not declare the rank of '{spec.name}'. Give --input_shapes.")
+        shape = []
+        for axis, dimension in enumerate(spec.shape):
+            if isinstance(dimension, int):
+                size = dimension
+            elif dimension in self._by_symbol:
+                size = self._by_symbol[dimension]
+            else:
+                size = self._plausible_size(spec, axis)
+                self.guesses.append(f"{size} for '{dimension or f'axis {axis}'}' of '{spec.name}'")
+                if dimension is not None:
+                    self._by_symbol[dimension] = size
+            shape.append(size)
+        return tuple(shape)
+
+    def _plausible_size(self, spec: Input, axis: int) -> int:
+        shape = spec.shape or ()
+        symbol = str(shape[axis]).lower()
+        is_float = spec.dtype.kind == "f"
+        may_be_image = is_float and len(shape) == 4
+        if "batch" in symbol or (axis == self._splitter.batch_axis(shape) and len(shape) > 1):
+            return 1
+        if symbol.startswith("past") and "+" not in symbol:
+            return 0  # an empty cache, so that a mask has the length of the tokens
+        if "channel" in symbol or (may_be_image and axis == 1 and not isinstance(shape[3], int)):
+            return 3
+        if may_be_image and not any(isinstance(size, int) and size > 4 for size in shape[1:]):
+            return IMAGE_SIDE
+        if is_float and len(shape) <= 2 and axis == len(shape) - 1 and "mask" not in spec.name:
+            return WAVEFORM_LENGTH
+        if "+" in symbol or "total" in symbol:
+            return self._total_length()
+        return DEFAULT_LENGTH
+
+    def _total_length(self) -> int:
+        """The size of a dimension such as ``past_length + length``."""
+        lengths = {str(symbol): size for symbol, size in self._by_symbol.items() if "batch" not in str(symbol).lower()}
+        past = max((size for symbol, size in lengths.items() if "past" in symbol), default=0)
+        new = next((size for symbol, size in lengths.items() if "past" not in symbol), DEFAULT_LENGTH)
+        return past + new
+
+
+# Seeded random feeds, for when there is no calibration data.
 
 FEEDS = 8
 _PIXEL_FEEDS = 4  # these come on top, because many vision models take raw pixels and normalize them themselves
@@ -47,7 +136,7 @@ def _by_input(given: Mapping[str, T], inputs: Sequence[Input], flag: str) -> dic
     names = [spec.name for spec in inputs]
     found = {name: given[name] for name in names if name in given}
     for pattern, setting in given.items():
-        found = dict.fromkeys(syntax.inputs_matching(pattern, names, flag), setting) | found
+        found = dict.fromkeys(parsing.inputs_matching(pattern, names, flag), setting) | found
     return found
 
 
@@ -55,8 +144,8 @@ class _Generator:
     def __init__(self, inputs: Sequence[Input], options: Options, hints: InputHints) -> None:
         self._inputs = inputs
         self._hints = hints
-        shapes = _by_input(syntax.parse_shapes(options.input_shapes), inputs, "--input_shapes")
-        ranges = syntax.parse_ranges(options.val_range)
+        shapes = _by_input(parsing.parse_shapes(options.input_shapes), inputs, "--input_shapes")
+        ranges = parsing.parse_ranges(options.val_range)
         self._default_bounds = ranges.pop("", None)
         self._bounds = _by_input(ranges, inputs, "--val_range")
         warn(

@@ -9,18 +9,18 @@ from typing import Any
 from onnx import ModelProto
 
 from autocast import api
-from autocast.base.files import AnyPath
-from autocast.base.log import keeping_warnings, warn
-from autocast.base.precision import BF16
-from autocast.flows.convert import convert_model
-from autocast.flows.measure import Request
-from autocast.ir.load import ModelSource, name_of
-from autocast.ir.operators import QUANTIZING
-from autocast.ir.save import to_proto
-from autocast.modelopt.internals import not_mirrored
-from autocast.options import NodeRule, Options
+from autocast.arrays import BF16
+from autocast.config import NodeRule, Options
+from autocast.conversion import convert_model
+from autocast.errors import not_mirrored
+from autocast.files import AnyPath
+from autocast.graph.load import ModelSource, name_of
+from autocast.graph.operators import QUANTIZING
+from autocast.graph.save import to_proto
+from autocast.log import keeping_warnings, warn
+from autocast.measure import Request
+from autocast.passes.retype import load_original
 from autocast.runtime.providers import plugin_paths
-from autocast.transforms.prepare.settle import load_original
 
 __getattr__ = not_mirrored(
     "DEFAULT_(DATA|INIT)_MAX|PrecisionConverter|NodeClassifier",

@@ -1,5 +1,5 @@
 """The package's logger."""
 
-from autocast.base.log import configure_logging, logger
+from autocast.log import configure_logging, logger
 
 __all__ = ["configure_logging", "logger"]

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 
 from onnx import NodeProto
 
-from autocast.modelopt.internals import not_mirrored
+from autocast.errors import not_mirrored
 
 __getattr__ = not_mirrored(
     "NodeClassifier|.+Rule|.+OpTypes",

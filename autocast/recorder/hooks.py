@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .digests import session_digest
+from .index import session_digest
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "str"}
 _WITH_DEVICE_MEMORY = {f"{name}ExecutionProvider" for name in ("CUDA", "Tensorrt", "ROCM", "Dml", "WebGpu")}

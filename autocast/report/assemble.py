@@ -6,21 +6,32 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from autocast.analysis.cost.work import Work
-from autocast.analysis.numerics.ranges import Ranges, complete
-from autocast.base.errors import listing
-from autocast.base.log import warn, warnings_so_far
 from autocast.calibration.statistics import Statistics
-from autocast.ir.graph import Graph
-from autocast.options import Options
+from autocast.config import Options
+from autocast.errors import listing
+from autocast.graph.graph import Graph
+from autocast.graph.ranges import Ranges, complete
+from autocast.graph.work import Work
+from autocast.log import warn, warnings_so_far
+from autocast.passes.apply import Applied
 from autocast.plan import Plan
-from autocast.policy.facts import Facts
-from autocast.report import record, speed
-from autocast.report.choices import Choice, choices_section, targets_section, warn_of_a_costly_search
-from autocast.report.nodes import found_nodes, fp32_reasons, planned_nodes
-from autocast.report.record import Section
+from autocast.recorder.index import Link
+from autocast.report import speed
 from autocast.report.report import Report
-from autocast.transforms.apply import Applied
+from autocast.report.sections import (
+    Section,
+    calibration,
+    found_nodes,
+    fp32_reasons,
+    planned_nodes,
+    rescaling,
+    totals,
+    versions,
+)
+from autocast.report.speed import Choice, choices_section, targets_section, warn_of_a_costly_search
+from autocast.rules.facts import Facts
+
+# Puts the sections of a conversion's or a comparison's report together.
 
 _LITTLE = 0.5
 
@@ -61,8 +72,8 @@ def conversion(
     converted = applied.converted
     work = facts.work.of_converted(converted)
     nodes = planned_nodes(applied, plan, _after_clamping(facts, plan), Work(applied.clamped, facts.shapes))
-    totals = record.totals(subject.original, converted, work, plan.options.precision)
-    totals["fp32_arithmetic_share"] = sum(node["work"] for node in nodes if node["fp32_arithmetic"])
+    sums = totals(subject.original, converted, work, plan.options.precision)
+    sums["fp32_arithmetic_share"] = sum(node["work"] for node in nodes if node["fp32_arithmetic"])
     original = (subject.original, subject.work)
     estimates = speed.speed_section(original, (converted, work), plan.options, subject.tf32)
 
@@ -80,7 +91,7 @@ def conversion(
     headings = {node: why.heading for node, why in fp32_reasons(facts.constraints, plan).items()}
     reasons = speed.reason_costs(facts, headings, speed.time_lost(estimates, at_best), choices)
     _warn_of_the_interface_and_data(subject, nodes)
-    if not _warn_of_little_converted(subject, totals, nodes, reasons) and subject.statistics is not None:
+    if not _warn_of_little_converted(subject, sums, nodes, reasons) and subject.statistics is not None:
         speed.warn_of_little_gain(estimates, reasons)
     if subject.statistics is not None:
         speed.warn_of_a_loss(estimates)
@@ -89,9 +100,9 @@ def conversion(
         "conversion",
         estimates,
         verdict,
-        totals=totals,
-        calibration=record.calibration(subject.original, subject.statistics, facts.graph, facts.ranges_with_masks),
-        rescaling=record.rescaling(plan, applied.rescaled.weights),
+        totals=sums,
+        calibration=calibration(subject.original, subject.statistics, facts.graph, facts.ranges_with_masks),
+        rescaling=rescaling(plan, applied.rescaled.weights),
         masks=list(plan.masks),
         fuser=plan.fuser,
         choices=choices,
@@ -111,8 +122,8 @@ def comparison(subject: Subject, verdict: Section, converted: Graph) -> Report:
         "comparison",
         speed.speed_section((subject.original, subject.work), (converted, work), subject.options, subject.tf32),
         verdict,
-        totals=record.totals(subject.original, converted, work, subject.options.precision),
-        calibration=record.calibration(subject.original, subject.statistics, subject.original, ranges),
+        totals=totals(subject.original, converted, work, subject.options.precision),
+        calibration=calibration(subject.original, subject.statistics, subject.original, ranges),
         rescaling=None,
         masks=[],
         fuser=None,
@@ -138,7 +149,7 @@ def _report(subject: Subject, kind: str, estimates: list[Section], verdict: Sect
             "warnings": warnings_so_far(),
             "format_limits": limits,
             "options": subject.options.to_dict(),
-            "versions": record.versions(),
+            "versions": versions(),
             **sections,
         }
     )
@@ -182,3 +193,47 @@ def _warn_of_little_converted(subject: Subject, totals: Section, nodes: list[Sec
     if share < _LITTLE:
         warn(f"Only {share:.0%} of the multiply-adds went to {label}, so expect little gain.{advice}")
     return share < _LITTLE
+
+
+# The report of a folder: one verdict, and each part's own report.
+
+
+def folder_record(
+    original: str, converted: str, parts: Sequence[Section], links: Sequence[Link], warnings: Sequence[str]
+) -> Section:
+    """A folder passes only if every part does."""
+    reports = [part["report"] for part in parts]
+    unverified = [part["name"] for part in parts if part["report"]["passed"] is None]
+    errors = [float(report["error"]) for report in reports if report["error"] is not None]
+    passed = None if unverified else True
+    if any(report["passed"] is False for report in reports):
+        passed = False
+    own_warnings = [f"{part['name']}: {text}" for part in parts for text in part["report"]["warnings"]]
+    return {
+        "kind": "folder",
+        "original": original,
+        "converted": converted,
+        "speed": _speed(parts),
+        "passed": passed,
+        "error": None if passed is None else max(errors),
+        "tolerance": reports[0]["tolerance"],
+        "not_verified": f"{', '.join(unverified)} could not be verified" if unverified else None,
+        "warnings": [*warnings, *own_warnings],
+        "links": [link._asdict() for link in links],
+        "parts": parts,
+    }
+
+
+def _speed(parts: Sequence[Section]) -> list[Section]:
+    """The whole application's, on the runtimes that have every part. Without a recording each part counts once."""
+    is_recorded = any(part["calls"] for part in parts)
+    counts = [part["calls"] if is_recorded else 1 for part in parts]
+    seconds = [{entry["runtime"]: entry["estimated_seconds"] for entry in part["report"]["speed"]} for part in parts]
+    entries = []
+    for runtime in (name for name in seconds[0] if all(name in own for own in seconds)):
+        before, after = (
+            sum(count * own[runtime][side] for count, own in zip(counts, seconds, strict=True))
+            for side in ("before", "after")
+        )
+        entries.append({"runtime": runtime, "estimated_speedup": before / after if after else 1.0})
+    return entries

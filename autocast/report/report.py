@@ -3,15 +3,30 @@
 from __future__ import annotations
 
 import copy
+import json
 from collections.abc import Mapping
+from importlib import resources
 from pathlib import Path
+from string import Template
 from typing import Any
 
-from autocast.base import stored
-from autocast.base.errors import UsageError
-from autocast.base.files import AnyPath
-from autocast.report.page import render
+from autocast import stored
+from autocast.errors import UsageError
+from autocast.files import AnyPath
 from autocast.report.summary import summary
+
+# A report as one offline HTML page.
+
+
+def render(record: Mapping[str, Any]) -> str:
+    files = resources.files("autocast.report")
+    page, style, script = ((files / f"page.{kind}").read_text(encoding="utf-8") for kind in ("html", "css", "js"))
+    # With no "<" in the data, no name from the model can end the script element that holds it.
+    data = json.dumps(record, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+    return Template(page).substitute(style=style, script=script, data=data)
+
+
+# The record of a conversion or a comparison. ``docs/formats.md`` describes its keys.
 
 VERSION = 2
 _PAGE_SUFFIXES = (".html", ".htm")

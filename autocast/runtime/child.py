@@ -30,8 +30,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, TypeVar, cast
 
-from autocast.base.errors import EXIT_SIGNALLED, AutocastError, ProviderError
-from autocast.base.signals import deferring_interrupts
+from autocast.errors import EXIT_SIGNALLED, AutocastError, ProviderError
+from autocast.system import deferring_interrupts
 
 T = TypeVar("T")
 

@@ -12,10 +12,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from autocast.base.errors import AutocastError, ProviderError, UsageError, brief
-from autocast.base.log import logger
+from autocast.errors import AutocastError, ProviderError, UsageError, brief
+from autocast.log import logger
 from autocast.runtime.child import Child
-from autocast.runtime.gpus import visible_gpus
+from autocast.runtime.providers import visible_gpus
 
 T = TypeVar("T")
 

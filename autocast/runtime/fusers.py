@@ -15,9 +15,9 @@ from typing import cast
 import onnx
 from onnx import ModelProto
 
-from autocast.base.errors import ModelError, UsageError, brief
+from autocast.errors import ModelError, UsageError, brief
 from autocast.runtime.child import Child, ChildCrashError
-from autocast.runtime.library import onnxruntime
+from autocast.runtime.providers import onnxruntime
 
 _child = Child()  # it stays alive between models, because the fusers take seconds to import
 

@@ -6,18 +6,75 @@ import ctypes
 import io
 import os
 import platform
+import shutil
+import subprocess
 import sys
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import cache
+from importlib import metadata
 from typing import Any
 
-from autocast.base.errors import ProviderError, brief
-from autocast.base.log import warn
-from autocast.base.precision import FLOAT
-from autocast.base.syntax import Provider
-from autocast.runtime.library import FATAL_ONLY, one_node_model, onnxruntime, wheel_clash
+import onnx.defs
+from onnx import helper
+
+from autocast.arrays import FLOAT
+from autocast.errors import ProviderError, brief
+from autocast.log import warn
+from autocast.parsing import Provider
+from autocast.system import deferring_interrupts
+
+# Imports ONNX Runtime, without telemetry, and explains a broken installation.
+
+_CPU_AND_GPU_WHEELS = ("onnxruntime", "onnxruntime-gpu")
+WHEELS = (*_CPU_AND_GPU_WHEELS, "onnxruntime-directml")
+FATAL_ONLY = 4  # ONNX Runtime's highest log severity
+
+
+@cache
+def onnxruntime() -> Any:
+    """The ``onnxruntime`` module, imported on first use."""
+    # Official builds send telemetry unless this is set before they start.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    try:
+        with deferring_interrupts():
+            import onnxruntime as module
+
+        module.InferenceSession  # noqa: B018  (removing one of two wheels leaves an empty package)
+    except (ImportError, AttributeError) as error:
+        advice = _reinstall_advice(_CPU_AND_GPU_WHEELS)
+        raise ProviderError(f"ONNX Runtime does not import: {brief(error)}. {advice}") from error
+    return module
+
+
+def one_node_model(op: str, source: int, target: int, **attributes: Any) -> bytes:
+    """A serialised model from a vector x to a vector y, of these element types."""
+    x = helper.make_tensor_value_info("x", source, [None])
+    y = helper.make_tensor_value_info("y", target, [None])
+    node = helper.make_node(op, ["x"], ["y"], **attributes)
+    graph = helper.make_graph([node], op, [x], [y])
+    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)])
+    return model.SerializeToString()
+
+
+def _reinstall_advice(wheels: tuple[str, ...]) -> str:
+    return (
+        f"Run 'pip uninstall -y {' '.join(wheels)}', then install one of them: "
+        "onnxruntime-gpu for NVIDIA GPUs (it runs on the CPU too), else onnxruntime."
+    )
+
+
+def wheel_clash() -> str | None:
+    """An explanation, if several ONNX Runtime wheels are installed."""
+    installed = tuple(wheel for wheel in WHEELS if any(metadata.distributions(name=wheel)))
+    if len(installed) < 2:
+        return None
+    return f"{' and '.join(installed)} are both installed, and overwrite each other. {_reinstall_advice(installed)}"
+
+
+# Execution providers. One that was asked for either loads or is reported.
 
 CPU = Provider("cpu")
 _NAMES = {
@@ -169,3 +226,81 @@ def select(providers: Sequence[Provider], plugins: Sequence[str] = ()) -> Backen
     if any(provider.kind == "trt" for provider in usable):
         load_plugins(libraries)
     return Backend(tuple(usable), libraries)
+
+
+# The NVIDIA GPUs of this machine.
+
+
+def visible_gpus() -> list[str]:
+    """The GPUs that this process may use, as ``CUDA_VISIBLE_DEVICES`` would name them."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is not None:
+        return [device for device in listed.split(",") if device.strip() not in ("", "-1")]
+    if shutil.which("nvidia-smi") is None:
+        return []
+    query = subprocess.run(["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"], capture_output=True, text=True)
+    return query.stdout.split() if query.returncode == 0 else []
+
+
+# Operator signatures, from ONNX or, for operators that only it knows, from ONNX Runtime.
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The type variable of each operand, and the types that each variable allows."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    allowed: Mapping[str, frozenset[str]]
+    standard: bool  # whether ONNX defines the operator, rather than ONNX Runtime
+
+    def input(self, index: int) -> str:
+        return _variable_at(self.inputs, index)
+
+    def output(self, index: int) -> str:
+        return _variable_at(self.outputs, index)
+
+    def types(self, variable: str) -> frozenset[str]:
+        """The types that a variable allows. A fixed type, such as ``tensor(int64)``, allows only itself."""
+        return self.allowed.get(variable, frozenset([variable]))
+
+
+def _variable_at(variables: tuple[str, ...], index: int) -> str:
+    """The type variable of an operand. Operands past the last parameter repeat it, as variadic ones do."""
+    if not variables:
+        return ""
+    return variables[min(index, len(variables) - 1)]
+
+
+@cache
+def _runtime_schemas() -> dict[tuple[str, str], list[Any]]:
+    by_name = defaultdict(list)
+    # ONNX Runtime has no public way to list its own operators.
+    for schema in onnxruntime().capi._pybind_state.get_all_operator_schema():
+        by_name[schema.domain, schema.name].append(schema)
+    return dict(by_name)
+
+
+def _runtime_schema(domain: str, op_type: str, opset: int) -> Any:
+    """ONNX Runtime's newest schema of the operator that this opset has, or ``None``."""
+    versions = _runtime_schemas().get((domain, op_type), ())
+    available = [schema for schema in versions if schema.since_version <= opset]
+    return max(available, key=lambda schema: schema.since_version, default=None)
+
+
+@cache
+def signature(domain: str, op_type: str, opset: int) -> Signature | None:
+    """The operator's signature, or ``None`` if neither library knows it, as with a TensorRT plugin."""
+    schema: Any
+    standard = onnx.defs.has(op_type, opset, domain)
+    if standard:
+        schema = onnx.defs.get_schema(op_type, opset, domain)
+    else:
+        schema = _runtime_schema(domain, op_type, opset)
+    if schema is None:
+        return None
+    type_field = "type_str" if standard else "typeStr"  # the two libraries spell it differently
+    inputs = tuple(getattr(parameter, type_field) for parameter in schema.inputs)
+    outputs = tuple(getattr(parameter, type_field) for parameter in schema.outputs)
+    allowed = {rule.type_param_str: frozenset(rule.allowed_type_strs) for rule in schema.type_constraints}
+    return Signature(inputs, outputs, allowed, standard)

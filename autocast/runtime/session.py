@@ -5,15 +5,20 @@ from __future__ import annotations
 import os
 import re
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+from numpy.typing import NDArray
 from polygraphy.backend.onnxrt import OnnxrtRunner
 
-from autocast.base.errors import AutocastError, ModelError, NoKernelError, ProviderError, RunError, brief
-from autocast.base.log import logger
-from autocast.runtime.library import FATAL_ONLY, onnxruntime
-from autocast.runtime.providers import INSTALL_CUDA, Backend, create_session
+from autocast.arrays import Feed, Outputs
+from autocast.errors import AutocastError, ModelError, NoKernelError, ProviderError, RunError, brief
+from autocast.log import logger
+from autocast.runtime.child import Child, ChildCrashError
+from autocast.runtime.providers import FATAL_ONLY, INSTALL_CUDA, Backend, create_session, one_node_model, onnxruntime
+
+# Runs a model through Polygraphy's runner, on a session that is built here.
 
 _NO_KERNEL = re.compile(r"NOT_IMPLEMENTED|not a registered function/op|No Op registered|Provider type for")
 _NO_CUDNN = re.compile(r"cuDNN is unavailable|libcudnn\S*: cannot open|cudnn64_\d+\.dll")
@@ -172,3 +177,42 @@ class Session:
 
     def close(self) -> None:
         self._runner.deactivate()
+
+
+# Loads and runs models with ONNX Runtime's default options, in a child process that a faulty optimiser may crash.
+#
+# The child takes a while to start, so all the models of this process share one.
+
+_child = Child(warm_up=onnxruntime)
+
+
+def start() -> None:
+    """Start the child now, so that it imports ONNX Runtime while this process does other work."""
+    _child.start()
+
+
+def run_isolated(model: bytes, folder: Path | None, feed: Feed, optimise: bool) -> Outputs:
+    """Load a model as an application would, and run one feed. A crash raises ``ModelError``."""
+    try:
+        return _child.call(run_with_defaults, model, folder and folder.absolute(), feed, optimise)
+    except ChildCrashError as crash:
+        raise ModelError(f"ONNX Runtime crashes on the model, with exit code {crash.exit_code}.") from None
+
+
+# Converts between FP32 and FP16 with ONNX Runtime, which uses the processor's instructions for it.
+#
+# NumPy gives the same bits, but on most processors takes over five times as long.
+
+
+@cache
+def _session(source: int, target: int) -> Any:
+    settings = onnxruntime().SessionOptions()
+    settings.intra_op_num_threads = 1
+    model = one_node_model("Cast", source, target, to=target)
+    return onnxruntime().InferenceSession(model, settings, providers=["CPUExecutionProvider"])
+
+
+def cast(values: NDArray[Any], source: int, target: int) -> NDArray[Any]:
+    """The flat array ``values``, cast from the ONNX element type ``source`` to ``target``."""
+    result: NDArray[Any] = _session(source, target).run(None, {"x": values})[0]
+    return result

@@ -10,13 +10,163 @@ The tolerance plays no part here, so one attribution serves every tolerance.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from autocast.ir.weights import Array
-from autocast.search.sources import Source, Trial
+from autocast.arrays import FP16
+from autocast.graph.constraints import Constraint
+from autocast.graph.node import Node
+from autocast.graph.operators import ADDING, EXACT, HEAVY, MOVING, QUANTIZING, Effect
+from autocast.graph.sessions import on_runtime
+from autocast.graph.weights import Array
+from autocast.passes.apply import apply
+from autocast.passes.norms import spell_out
+from autocast.plan import Heading, Plan, Reason
+from autocast.rules.facts import Facts
+from autocast.rules.partition import merge_groups
+from autocast.rules.planner import Planner
+from autocast.verify.arithmetic import tf32_operands
+from autocast.verify.emulation import Edge, Rounding, rounds_inside, switched
+from autocast.verify.verdict import Verdict
+from autocast.verify.verifier import Verifier
+
+# Lists the sources of a plan's error, and runs trials in which only some of them are on.
+#
+# A source is one rounding: of a tensor on its way between nodes, or of the running sum inside a product.
+
+
+class Source(NamedTuple):
+    """One source of error. It is gone once all its nodes are FP32."""
+
+    nodes: tuple[Node, ...]
+    roundings: tuple[Rounding, ...] = ()  # its switches in the emulated model
+    is_sum: bool = False  # FP32 arithmetic on 16-bit tensors removes it too
+
+
+Trial = Callable[[Collection[Source]], Verdict]
+
+
+class Sources:
+    """The sources of error in the rules' plan, sorted into ``kinds`` that differ widely in error and in cost."""
+
+    def __init__(self, planner: Planner, plan: Plan, verifier: Verifier) -> None:
+        self._planner, self._plan, self._verifier = planner, plan, verifier
+        self._facts = facts = planner.facts
+        self._low = planner.low_nodes(plan)
+        self._always_on: list[Rounding] = []
+        for node in facts.constraints:
+            self._always_on += _rounded_edges(facts, node, Constraint.LOW)
+
+        kinds: dict[str, list[Source]] = defaultdict(list)
+        for source in sorted([*self._tensors(), *self._kernels()], key=lambda each: min(n.index for n in each.nodes)):
+            if planner.forced.isdisjoint(source.nodes):
+                kinds[self._kind_of(source)].append(source)
+            else:
+                self._always_on += source.roundings
+        self.kinds = list(kinds.values())
+
+    @contextmanager
+    def trials(self, verifier: Verifier, feeds: Sequence[int], step: Callable[[], object]) -> Iterator[Trial]:
+        """Yield a function that gives the verdict on these feeds when just the given sources are on."""
+
+        def on_the_device(on: Collection[Source]) -> Verdict:
+            """A device's error arises inside real kernels, so each trial is a real conversion."""
+            step()
+            return verifier.on(feeds).verify(apply(self._planner.graph, self._plan_with(on)).converted)
+
+        if verifier.is_on_a_device:
+            yield on_the_device
+            return
+        facts, reference = self._facts, verifier.reference
+        roundings = [*self._always_on, *(each for kind in self.kinds for source in kind for each in source.roundings)]
+        arithmetic, precision = verifier.runner.arithmetic, facts.options.precision
+        model, switches = switched(facts.graph, arithmetic, reference.seed, precision, roundings, self._plan.masks)
+        graph, replays = verifier.replaying(spell_out(model))
+        with on_runtime(graph.proto, graph.weights, reference.backend, len(feeds)) as loaded:
+
+            def trial(on: Collection[Source]) -> Verdict:
+                step()
+                inputs = switches.inputs_for(set(self._always_on).union(*(source.roundings for source in on)))
+                return verifier.measure(loaded, replays, feeds, inputs)
+
+            yield trial
+
+    def _tensors(self) -> Iterator[Source]:
+        """Yield a source for each rounded tensor. Nodes that only hand a rounded value on share one source."""
+        if self._verifier.is_on_a_device:
+            low = set(self._low)
+            groups = (tuple(node for node in group if node in low) for group in self._planner.groups)
+            yield from map(Source, filter(None, groups))
+            return
+        owners: dict[Edge, list[Node]] = defaultdict(list)
+        chains = []
+        for node in self._low:
+            edges = _rounded_edges(self._facts, node, Constraint.FOLLOWS)
+            for edge in edges:
+                owners[edge].append(node)
+            if node.effect in EXACT and len(edges) == 2:
+                chains.append(edges)
+        for edges in merge_groups(owners, chains):
+            if not any(map(self._is_rounded_by_tf32, edges)):
+                yield Source(tuple(dict.fromkeys(node for edge in edges for node in owners[edge])), tuple(edges))
+
+    def _kernels(self) -> Iterator[Source]:
+        """Yield a source for each kernel that rounds inside. A Cast would split a Q/DQ group, so those get no sums."""
+        facts = self._facts
+        quantized = [group for group in self._planner.groups if any(node.effect in QUANTIZING for node in group)]
+        in_quantized = set().union(*quantized)
+        for node in self._low:
+            if rounds_inside(facts.graph, node, self._verifier.runner.arithmetic, facts.options.precision):
+                yield Source((node,), (node.name,), is_sum=node.effect is Effect.LINEAR and node not in in_quantized)
+
+    def _is_rounded_by_tf32(self, edge: Edge) -> bool:
+        """Whether FP32 would gain nothing on this edge, because TF32 keeps as few digits of its values as FP16."""
+        facts = self._facts
+        consumer, seen = facts.graph.by_name[edge.consumer], facts.ranges.get(edge.value)
+        is_operand = edge.value in consumer.inputs_at(tuple(tf32_operands(facts.graph, consumer)))
+        fits = seen is not None and seen.mean > FP16.smallest_normal and seen.peak < FP16.largest
+        return is_operand and fits and self._verifier.runner.tf32 and facts.options.precision == FP16
+
+    def _kind_of(self, source: Source) -> str:
+        effects = {node.effect for node in source.nodes}
+        edges = [rounding for rounding in source.roundings if isinstance(rounding, Edge)]
+        if source.is_sum:
+            return "sum with a weight" if any(map(self._facts.graph.is_foldable, source.nodes[0].inputs)) else "sum"
+        if Effect.INTERFACE in effects:
+            return "interface"
+        if not effects.isdisjoint(HEAVY) and any(self._facts.graph.is_foldable(edge.value) for edge in edges):
+            return "weight"
+        return "residual stream" if effects <= ADDING | EXACT and len(source.nodes) > 1 else "layer"
+
+    def _plan_with(self, on: Collection[Source]) -> Plan:
+        low = self._planner.forced.union(*(source.nodes for source in on))
+        low = low.union(*(group for group in self._planner.groups if not low.isdisjoint(group))).intersection(self._low)
+        sums_off = {source for kind in self.kinds for source in kind if source.is_sum}.difference(on)
+        widened = {source.nodes[0].name: Reason(Heading.TOLERANCE) for source in sums_off}
+        return replace(self._planner.with_only(self._plan, low), fp32_arithmetic=widened)
+
+
+def _rounded_edges(facts: Facts, node: Node, kind: Constraint) -> list[Edge]:
+    """Return the edges that round when the node's operands with this constraint are 16-bit."""
+    graph, constraints = facts.graph, facts.constraints[node]
+    edges = []
+    for value, constraint in zip(node.inputs, constraints.inputs, strict=True):
+        # Rounding what is taken from a weight is the same as rounding the weight, and far cheaper.
+        is_rounded_later = node.effect in MOVING and value in graph.constants and not facts.is_mask(value)
+        if constraint is kind and not is_rounded_later:
+            edges.append(Edge(value, node.name))
+    for value, constraint in zip(node.outputs, constraints.outputs, strict=True):
+        if constraint is kind:
+            edges += [Edge(value, other.name) for other in graph.consumers(value) if other.effect is not Effect.SHAPE]
+    return edges
+
+
+# Attributes a plan's squared error to its sources, by bisection.
 
 _RELIABLE_REMAINDER = 1 / 4  # measured: a smaller difference of two measured errors is mostly chance
 _LEAST_COST = 0.004  # of the estimated time. A span that costs less to remedy as a whole is not worth a trial

@@ -3,26 +3,32 @@
 from __future__ import annotations
 
 import math
+import statistics
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from autocast.analysis.cost.work import Work
-from autocast.analysis.dependence import computed_values
-from autocast.analysis.patterns.masks import MASK_LEVEL, may_hold_masks
-from autocast.base.arrays import Outputs
-from autocast.base.errors import ModelError, RunError
-from autocast.base.precision import FLOAT, FLOAT_TYPES
+from autocast.arrays import FLOAT, FLOAT_TYPES, Outputs
 from autocast.calibration.calibrate import calibrate
-from autocast.emulation.tapes import Tapes, can_tape, entries
-from autocast.ir.editor import Editor
-from autocast.ir.graph import Graph
-from autocast.ir.running.sessions import on_runtime
-from autocast.ir.weights import Array
-from autocast.verify.judge.parts import relative_error
-from autocast.verify.judge.verdict import Verdict
+from autocast.config import Options
+from autocast.errors import ModelError, RunError
+from autocast.graph.dataflow import computed_values
+from autocast.graph.editor import Editor
+from autocast.graph.graph import Graph
+from autocast.graph.masks import MASK_LEVEL, may_hold_masks
+from autocast.graph.sessions import on_runtime
+from autocast.graph.state import StatePair, state_pairs
+from autocast.graph.weights import Array
+from autocast.graph.work import Work
+from autocast.log import warn
+from autocast.verify.decisions import Tapes, can_tape, entries
+from autocast.verify.statistic import relative_error
+from autocast.verify.verdict import Verdict
 from autocast.verify.verifier import Verifier
+
+# Finds the first tensor at which a converted model leaves the original.
 
 _ELEMENTS_AT_ONCE = 1 << 25
 
@@ -149,3 +155,51 @@ def _without_rescaling(values: Array, original_peak: float) -> Array:
         return values
     unscaled: Array = values.astype(np.float64) / 2.0 ** round(math.log2(ratio))
     return unscaled
+
+
+# What is measured once, on the final model, beside its verdict.
+
+_TIMED_RUNS = 5
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    verdict: Verdict
+    verifier: Verifier
+    states: Sequence[StatePair]
+    times: Mapping[str, float] | None  # seconds for one feed, with the copies to and from the device
+    divergence: Divergence | None = None
+
+
+def conclude(verifier: Verifier, converted: Graph, verdict: Verdict, options: Options) -> Conclusion:
+    for warning in verifier.baseline.warnings():
+        warn(warning)
+    metric = verifier.criteria.metric
+    if metric is not None and verdict.feed_errors and statistics.fmean(verdict.feed_errors) < -verdict.tolerance:
+        warn(
+            f"The metric {metric.name} is negative, which passes. It must be larger for worse outputs: check its sign."
+        )
+    times = None if verdict.run_failure else _measure_times(verifier, converted)
+    return Conclusion(verdict, verifier, state_pairs(verifier.reference.graph, options.state), times)
+
+
+def _measure_times(verifier: Verifier, converted: Graph) -> dict[str, float] | None:
+    """``None`` under emulation, whose time says nothing, or if the original does not run on the device."""
+    if not verifier.is_on_a_device:
+        return None
+    try:
+        return {"before": _median_time(verifier, verifier.reference.graph), "after": _median_time(verifier, converted)}
+    except (ModelError, RunError):
+        return None
+
+
+def _median_time(verifier: Verifier, graph: Graph) -> float:
+    feed = verifier.reference.feed(verifier.indices[0], [])
+    seconds = []
+    with verifier.load(graph, []) as loaded:
+        loaded.run(feed)  # the first run compiles kernels
+        for _ in range(_TIMED_RUNS):
+            start = time.perf_counter()
+            loaded.run(feed)
+            seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds)

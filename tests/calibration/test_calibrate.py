@@ -4,8 +4,8 @@ import pytest
 import autocast
 from autocast import Statistics
 from autocast.calibration.probes import add_probes
-from autocast.ir.editor import Editor
-from autocast.transforms.prepare.normalize import load_graph
+from autocast.graph.editor import Editor
+from autocast.passes.normalize import load_graph
 from tests.cases.kit import Draw
 from tests.support.models import dense, low_nodes, parse, reasons, rows, weight
 

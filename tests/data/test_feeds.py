@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 
 import autocast
 from autocast import CalibrationDataError
-from autocast.transforms.prepare.normalize import load_graph
+from autocast.passes.normalize import load_graph
 from tests.support.models import dense, parse, read_feeds, rows, split
 from tests.support.readers import Reader
 

@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 import autocast
-from autocast.transforms.prepare.normalize import load_graph
+from autocast.passes.normalize import load_graph
 from tests.support.commands import cli
 from tests.support.models import dense, halved, measure, parse, read_feeds, rows
 

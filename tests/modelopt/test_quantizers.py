@@ -5,8 +5,8 @@ import onnx
 import pytest
 
 import autocast
-from benchmarks.judge import relative_error
 from tests.cases.kit import Draw
+from tests.support.judge import relative_error
 from tests.support.models import dense, halved, low_nodes, measure, outputs, parse, rows, run, types, weight
 
 FP32, FP16, BF16 = 1, 10, 16

@@ -11,9 +11,9 @@ import onnxruntime as ort
 import pytest
 
 import autocast
-from autocast.data.readers.recordings import Recording
+from autocast.data.recordings import Recording
+from autocast.passes.normalize import load_graph
 from autocast.recorder.index import Index
-from autocast.transforms.prepare.normalize import load_graph
 from tests.support.models import STORED, dense, parse, read_feeds, session
 
 pytestmark = pytest.mark.usefixtures("here")

@@ -14,7 +14,7 @@ import onnxruntime as ort
 import pytest
 
 import autocast
-from autocast.transforms.prepare.normalize import load_graph
+from autocast.passes.normalize import load_graph
 from tests.support.commands import command, posix_only, process, refusal, wait_for
 from tests.support.models import dense, parse, read_feeds, rows, session
 

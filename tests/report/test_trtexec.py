@@ -81,6 +81,6 @@ def test_a_long_command_is_left_to_the_report():
 
 
 def test_check_build_without_tensorrt_says_what_to_install(monkeypatch):
-    monkeypatch.setattr("autocast.runtime.builder.find_spec", lambda name: None)
+    monkeypatch.setattr("autocast.runtime.tensorrt.find_spec", lambda name: None)
     with pytest.raises(autocast.ProviderError, match="extra 'tensorrt'"):
         autocast.convert(dense(), rows(), check_build=True)

@@ -16,7 +16,7 @@ import onnxruntime as ort
 import pytest
 
 import autocast
-from autocast.base.reasons import Reason
+from autocast.plan import Reason
 from benchmarks import cuda_graph, renew_targets
 from tests.cases import field, flow, numeric, structure, unseen  # noqa: F401  (importing a theme registers its cases)
 from tests.cases.kit import CASES, Draw, graphs
@@ -171,7 +171,7 @@ def test_tensorrt_runs_on_the_gpu_that_is_named(monkeypatch):
     chosen = []
     runtime = SimpleNamespace(cudaSetDevice=lambda number: chosen.append(number) or 101)
     monkeypatch.setattr("polygraphy.cuda.wrapper", lambda: SimpleNamespace(handle=runtime))
-    monkeypatch.setattr("autocast.verify.runners.require_tensorrt", lambda: None)
+    monkeypatch.setattr("autocast.verify.verifier.require_tensorrt", lambda: None)
     with pytest.raises(autocast.ProviderError, match="trt:1: there is no such GPU"):
         autocast.convert(dense(), rows(), verify_on="trt:1")
     assert chosen == [1]

@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 
 import autocast
-from autocast.base.syntax import Provider
-from autocast.ir.running.sessions import with_plugin_domain
-from autocast.ir.weights import Retype
-from autocast.runtime import library
-from autocast.runtime.gpus import visible_gpus
-from autocast.runtime.providers import INSTALL_CUDA, provider_options
+from autocast.graph.sessions import with_plugin_domain
+from autocast.graph.weights import Retype
+from autocast.parsing import Provider
+from autocast.runtime import providers as library
+from autocast.runtime.providers import INSTALL_CUDA, provider_options, visible_gpus
 from tests.cases import flow, numeric
 from tests.support.commands import process, refusal
 from tests.support.graphs import IDS, block

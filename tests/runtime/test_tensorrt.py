@@ -9,8 +9,7 @@ import onnx
 import pytest
 
 import autocast
-from autocast.runtime.builder import EngineBuilder
-from autocast.runtime.tensorrt import ShapeRange
+from autocast.runtime.tensorrt import EngineBuilder, ShapeRange
 from autocast.targets.target import Runtime
 from tests.cases.kit import Draw
 from tests.support.commands import cli

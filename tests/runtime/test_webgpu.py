@@ -6,9 +6,9 @@ import pytest
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import autocast
+from tests.apps.test_applications import sampler
 from tests.cases import flow, numeric
 from tests.cases.kit import Draw
-from tests.flows.test_applications import sampler
 from tests.support.commands import process
 from tests.support.graphs import IDS, block, chain, inputs
 from tests.support.models import SAMPLE, SAMPLE_DATA, dense, halved, parse, reasons, rows, run, split

@@ -4,9 +4,8 @@ import math
 
 import pytest
 
-from autocast.search.attribution import attribute
-from autocast.search.sources import Source
-from autocast.verify.judge.verdict import Finding, Verdict, View
+from autocast.search.attribution import Source, attribute
+from autocast.verify.verdict import Finding, Verdict, View
 
 SOURCES = [Source((number,)) for number in range(64)]
 

@@ -6,7 +6,7 @@ import pytest
 
 import autocast
 from autocast import ToleranceError
-from autocast.verify.judge.margin import least_margin, margin
+from autocast.verify.verdict import least_margin, margin
 from tests.cases.kit import Draw, build
 from tests.support.commands import cli
 from tests.support.graphs import chain, inputs
@@ -159,7 +159,7 @@ def test_a_search_that_costs_most_of_the_gain_names_what_would_be_faster():
 
 
 def test_the_progress_of_a_search_has_a_total(caplog, monkeypatch):
-    monkeypatch.setattr("autocast.base.log.SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr("autocast.log.SECONDS_BETWEEN_LINES", 0)
     with caplog.at_level("INFO", "autocast"):
         autocast.convert(chain(), inputs(16, 1), tolerance=0.002)
     lines = [line.split() for line in caplog.messages if line.startswith("Searching")]

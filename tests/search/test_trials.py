@@ -2,14 +2,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autocast.flows.measure import Request, run_original
-from autocast.options import Options
+from autocast.config import Options
+from autocast.measure import Request, run_original
+from autocast.passes.apply import apply
+from autocast.passes.normalize import load_graph
 from autocast.plan import Plan
-from autocast.policy.planner import Planner
-from autocast.search.sources import Sources
-from autocast.transforms.apply import apply
-from autocast.transforms.prepare.normalize import load_graph
-from autocast.verify.judge.criteria import Criteria
+from autocast.rules.planner import Planner
+from autocast.search.attribution import Sources
+from autocast.verify.verdict import Criteria
 from tests.cases import flow, numeric, structure  # noqa: F401  (importing a theme registers its cases)
 from tests.cases.kit import CASES
 from tests.support.models import dense, rows

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import pytest
 
-from autocast.cli.main import main
+from autocast.cli import main
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="it needs links, fork or signals")
 

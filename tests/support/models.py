@@ -7,11 +7,11 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from autocast.flows.feeding import open_feeds
-from autocast.options import Options
+from autocast.config import Options
+from autocast.measure import open_feeds
 from autocast.runtime.providers import Backend
-from benchmarks import judge as yardstick
 from tests.cases.kit import Draw, build, graphs
+from tests.support import judge as yardstick
 
 ROOT = Path(__file__).parents[2]
 STORED = ROOT / "tests" / "stored"

@@ -8,13 +8,13 @@ import onnx
 import pytest
 
 import autocast
-from autocast.ir import save, weights
-from autocast.ir.editor import Editor
-from autocast.ir.running.sessions import on_runtime
+from autocast.graph import save, weights
+from autocast.graph.editor import Editor
+from autocast.graph.sessions import on_runtime
+from autocast.passes.normalize import load_graph
 from autocast.runtime.providers import Backend
 from autocast.runtime.session import Session
-from autocast.transforms.prepare.normalize import load_graph
-from autocast.verify import feed_choice
+from autocast.verify import reference as feed_choice
 from tests.support.models import dense, rows
 
 

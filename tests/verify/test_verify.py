@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import autocast
-from autocast.emulation.model import emulate
-from autocast.transforms.prepare.normalize import load_graph
-from autocast.verify.judge.parts import relative_error
+from autocast.passes.normalize import load_graph
+from autocast.verify.emulation import emulate
+from autocast.verify.statistic import relative_error
 from tests.cases.kit import Draw
 from tests.support.models import dense, low_nodes, measure, parse, rows, run, split
 

@@ -1,1 +1,0 @@
-"""Analyses answer questions about a graph, and decide nothing."""

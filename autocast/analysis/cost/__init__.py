@@ -1,1 +1,0 @@
-"""Estimates of work, kernels and time."""

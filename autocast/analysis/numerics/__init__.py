@@ -1,1 +1,0 @@
-"""How large values are, on this data and on other inputs, and where their digits matter."""

@@ -1,1 +1,0 @@
-"""Recognisers for the idioms that exporters write, one for each."""

@@ -1,0 +1,1 @@
+"""Work on more than one model: recording and comparing an application, folders, and batches."""

@@ -1,0 +1,277 @@
+"""Gives each part of a folder its data, whether it is converted or compared."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from autocast import parsing
+from autocast.apps.folder_files import Contents
+from autocast.arrays import FLOAT
+from autocast.config import Options
+from autocast.data.columns import Column, Input, Source, inputs_of
+from autocast.data.feeds import Feeds
+from autocast.data.layout import fits
+from autocast.data.recordings import Recording, is_index
+from autocast.data.sources import data_files, label_of
+from autocast.errors import CalibrationDataError, ModelError
+from autocast.graph.graph import Graph
+from autocast.graph.operators import OUTPUT
+from autocast.graph.sessions import on_runtime
+from autocast.log import keeping_warnings, logger, warn, warnings_so_far
+from autocast.measure import Request
+from autocast.parsing import DEFAULT_KEY
+from autocast.plan import Heading, Reason
+from autocast.recorder.index import Link
+from autocast.report.assemble import folder_record
+from autocast.report.report import Report
+from autocast.runtime.providers import Backend
+from autocast.verify.emulation import emulate
+from autocast.verify.verdict import Criteria
+
+# Finds each part's data: its own, a sibling's that fits, or none.
+
+
+@dataclass(frozen=True)
+class PartData:
+    data: Any
+    borrowed_from: str | None = None
+
+
+class FolderData:
+    """The user's data, as the models of a folder share it. They go by their names there."""
+
+    def __init__(self, data: Any, models: Mapping[str, Graph], backend: Backend) -> None:
+        self.data = data
+        self._models = models
+        self._backend = backend
+        files = data_files(data)
+        self._recordings = [Recording.open(file.parent) for file in files if is_index(file)]
+        self._is_only_recordings = bool(files) and len(files) == len(self._recordings)
+        self._digests = [recording.find_parts(models) for recording in self._recordings]
+        self.recorded = {name for digests in self._digests for name in digests}
+
+    def links(self) -> Iterator[Link]:
+        for recording, digests in zip(self._recordings, self._digests, strict=True):
+            for link in sorted(recording.index.links):
+                for producer in (name for name in digests if digests[name] == link.producer):
+                    for consumer in (name for name in digests if digests[name] == link.consumer):
+                        yield Link(producer, link.output, consumer, link.input)
+
+    def calls(self, name: str) -> int:
+        """How often the application ran the part."""
+        pairs = zip(self._recordings, self._digests, strict=True)
+        return sum(recording.index.models[digests[name]].total_calls for recording, digests in pairs if name in digests)
+
+    def of(self, name: str) -> PartData | None:
+        if name in self.recorded or not self._is_only_recordings:
+            return PartData(self.data)
+        graph = self._models[name]
+        for sibling in sorted(self.recorded, key=lambda other: (-self._shared_names(name, other), other)):
+            sources = _that_run(graph, list(_that_fit(graph, self._sources_of(sibling))), self._backend)
+            if sources:
+                return PartData(sources, sibling)
+        return None
+
+    def _shared_names(self, first: str, second: str) -> int:
+        one, other = self._models[first], self._models[second]
+        return len({*one.inputs, *one.outputs} & {*other.inputs, *other.outputs})
+
+    def _sources_of(self, name: str) -> Iterator[Source]:
+        for recording, digests in zip(self._recordings, self._digests, strict=True):
+            if name in digests:
+                yield from recording.sources(digests[name])
+
+
+def _that_fit(graph: Graph, sources: Iterator[Source]) -> Iterator[Source]:
+    """The sources that have every input in a shape that the model takes, less the arrays that it does not take."""
+    inputs = inputs_of(graph)
+    names = {spec.name for spec in inputs}
+    for source in sources:
+        if all(_can_feed(source, spec) for spec in inputs):
+            yield replace(source, columns={key: column for key, column in source.columns.items() if key in names})
+
+
+def _can_feed(source: Source, spec: Input) -> bool:
+    column = source.columns.get(spec.name)
+    if column is None:
+        return not spec.required
+    return not isinstance(column, Column) or spec.shape is None or fits(column.shape, spec.shape)
+
+
+def _that_run(graph: Graph, sources: Sequence[Source], backend: Backend) -> list[Source]:
+    """The sources on which the model runs. A decoder that needs a cache fails on a sibling's first steps."""
+    if not sources:
+        return []
+    feeds = Feeds(graph, sources)
+    runnable = emulate(graph)
+    good = []
+    with suppress(ModelError), on_runtime(runnable.proto, runnable.weights, backend) as loaded:
+        for index, source in enumerate(sources):
+            with suppress(CalibrationDataError):
+                loaded.run(feeds[index])
+                good.append(source)
+    return good
+
+
+# Deals out the options that name an input or an output to the parts that have it.
+
+_BY_OUTPUT = ("tolerance", "atol", "rtol")
+_BY_INPUT = ("input_shapes", "profile_shapes", "val_range")
+
+
+def options_of_part(options: Options, graph: Graph, all_parts: Collection[Graph]) -> Options:
+    """A name that no part has is left in, so that it is refused as it would be for one model."""
+    foreign_inputs = {name for part in all_parts for name in part.inputs} - set(graph.inputs)
+    all_outputs = {name for part in all_parts for name in part.outputs}
+    foreign_outputs = all_outputs - {*graph.outputs, DEFAULT_KEY}
+
+    changes: dict[str, Any] = {}
+    for option in _BY_OUTPUT:
+        limits = getattr(options, option)
+        if isinstance(limits, Mapping):
+            changes[option] = {name: limit for name, limit in limits.items() if name not in foreign_outputs}
+    for option in _BY_INPUT:
+        entries = getattr(options, option)
+        changes[option] = tuple(
+            entry for entry in entries if _names_one_of(entry, graph.inputs) or not _names_one_of(entry, foreign_inputs)
+        )
+    pairs = zip(options.state, parsing.parse_states(options.state, all_outputs), strict=True)
+    own = [entry for entry, (output, name) in pairs if output not in foreign_outputs and name not in foreign_inputs]
+    return replace(options, state=tuple(own), **changes)
+
+
+def _names_one_of(entry: str, inputs: Collection[str]) -> bool:
+    return bool(parsing.names_matching(entry.rpartition(":")[0], inputs))
+
+
+# Links: an output of one part that is an input of another. Both ends must have one type.
+
+
+def find_links(models: Mapping[str, Graph], seen: Iterable[Link], recorded: Collection[str]) -> list[Link]:
+    """The links that were ``seen``, and those whose declared shapes fit where the recording cannot tell.
+
+    It cannot if a part never ran. Nor does it recognise a slice of an output, so an input with no source that was
+    seen is linked if just one output fits it.
+    """
+    links = set(seen)
+    explained = {(link.consumer, link.input) for link in links}
+    guesses = defaultdict(list)
+    for producer, consumer in itertools.permutations(models, 2):
+        for link in _possible_links(models, producer, consumer):
+            if producer not in recorded or consumer not in recorded:
+                links.add(link)
+            elif (consumer, link.input) not in explained:
+                guesses[consumer, link.input].append(link)
+    links.update(fitting[0] for fitting in guesses.values() if len(fitting) == 1)
+    return sorted(link for link in links if _types(models, link) == (FLOAT, FLOAT))
+
+
+def _possible_links(models: Mapping[str, Graph], producer: str, consumer: str) -> Iterator[Link]:
+    giving, taking = models[producer], models[consumer]
+    inputs = [name for name in taking.floats(taking.inputs) if name not in taking.defaults]
+    for output, name in itertools.product(giving.floats(giving.outputs), inputs):
+        given, taken = giving.shape(output), taking.shape(name)
+        if given is not None and taken is not None:
+            sizes = zip(given, taken, strict=False)
+            differ = any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in sizes)
+            if differ or len(given) != len(taken):
+                continue
+        yield Link(producer, output, consumer, name)
+
+
+def _types(models: Mapping[str, Graph], link: Link) -> tuple[int | None, int | None]:
+    return models[link.producer].types.get(link.output), models[link.consumer].types.get(link.input)
+
+
+def ends_to_widen(
+    links: Iterable[Link], originals: Mapping[str, Graph], converted: Mapping[str, Graph]
+) -> dict[str, dict[str, Reason]]:
+    """For each part, the Input and Output nodes that are 16-bit although the other end is FP32."""
+    pins: dict[str, dict[str, Reason]] = {}
+    for link in links:
+        given, taken = _types(converted, link)
+        if given == taken:
+            continue
+        if given == FLOAT:
+            part, why = link.consumer, f"it takes the FP32 '{link.output}' of {link.producer}"
+            nodes = [originals[part].producers[link.input]]
+        else:
+            part, why = link.producer, f"it becomes the FP32 '{link.input}' of {link.consumer}"
+            nodes = [node for node in originals[part].consumers(link.output) if node.op == OUTPUT]
+        for node in nodes:
+            pins.setdefault(part, {}).setdefault(node.name, Reason(Heading.TIED, why))
+    return pins
+
+
+# Gives each part of a folder its data, whether it is converted or compared.
+
+T = TypeVar("T")
+
+
+class Part(NamedTuple, Generic[T]):
+    request: Request
+    outcome: T
+    borrowed_from: str | None = None
+
+
+def requests_for(contents: Contents, options: Options, output: Path) -> dict[str, Request]:
+    requests = {}
+    for name, graph in contents.models.items():
+        own_options = options_of_part(options, graph, contents.models.values())
+        Criteria.of(own_options, graph)  # so that a wrong name is refused before anything slow
+        requests[name] = Request(graph, own_options, str(contents.folder / name), str(output / name))
+    return requests
+
+
+def work_on_each(
+    requests: Mapping[str, Request], shared: FolderData, work: Callable[[str, Request], T], without_data: str
+) -> dict[str, Part[T]]:
+    """``without_data`` says what happens to a part that no data fits."""
+    parts: dict[str, Part[T]] = {}
+    misfits: dict[str, CalibrationDataError] = {}
+    for name, request in requests.items():
+        logger.info("Working on %s", name)
+        found = shared.of(name)
+        if found is None:
+            continue
+        request = replace(request, data=found.data)
+        try:
+            with keeping_warnings():
+                parts[name] = Part(request, work(name, request), found.borrowed_from)
+        except CalibrationDataError as error:
+            if name in shared.recorded:
+                raise
+            misfits[name] = error
+    if not parts:
+        raise next(iter(misfits.values()), None) or CalibrationDataError(
+            f"{label_of(shared.data)}: no model of the folder ran while that was recorded."
+        )
+
+    for name in (name for name in requests if name not in parts):
+        why = "the data does not fit it" if name in misfits else "it never ran, and no sibling's feeds fit"
+        warn(f"{name} {without_data}: {why}. {misfits.get(name, '')}".strip())
+        request = replace(requests[name], may_run=False, why_no_run=why)
+        with keeping_warnings():
+            parts[name] = Part(request, work(name, request))
+    return {name: parts[name] for name in requests}
+
+
+def folder_report(
+    original: Path, converted: Path, shared: FolderData, parts: Mapping[str, Part[T]], report: Callable[[T], Report]
+) -> Report:
+    entries = [
+        {
+            "name": name,
+            "calls": shared.calls(name),
+            "borrowed_from": part.borrowed_from,
+            "report": report(part.outcome).to_dict(),
+        }
+        for name, part in parts.items()
+    ]
+    return Report(folder_record(str(original), str(converted), entries, sorted(set(shared.links())), warnings_so_far()))

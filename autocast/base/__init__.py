@@ -1,1 +1,0 @@
-"""Errors, logging, number formats, safe writing and versioned JSON."""

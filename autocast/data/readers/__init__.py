@@ -1,1 +1,0 @@
-"""Reads calibration data from files, folders and Python objects."""

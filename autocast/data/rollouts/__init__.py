@@ -1,1 +1,0 @@
-"""Runs a stateful model on its own outputs, so that its data need not hold the state."""

@@ -1,1 +1,0 @@
-"""Judges converted models by what a whole application prints with them."""

@@ -1,0 +1,1 @@
+"""Loads, edits and saves an ONNX graph, and answers the questions about it that several stages share."""

@@ -1,0 +1,225 @@
+"""Type constraints: for each node, which FP32 operands change type with it, or why none can."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Protocol
+
+from autocast import parsing
+from autocast.arrays import DOUBLE, FLOAT, FORMATS, LOW_TYPES, Format
+from autocast.config import Options
+from autocast.errors import UsageError
+from autocast.graph.graph import Graph
+from autocast.graph.node import Node
+from autocast.graph.operators import CARRY, OUTPUT, Effect
+from autocast.runtime.providers import Signature, signature
+
+_OPSET_OF_STAND_INS = 23
+
+
+class Constraint(Enum):
+    """The type that a node needs one FP32 operand to have."""
+
+    FOLLOWS = auto()  # that of the node
+    FP32 = auto()
+    LOW = auto()  # 16 bits, whatever the plan says
+    ANY = auto()  # whatever it is given, as with Shape
+
+
+@dataclass(frozen=True)
+class Constraints:
+    """One constraint for each operand of a node. Operands that are not FP32 tensors have ``None``."""
+
+    inputs: tuple[Constraint | None, ...]
+    outputs: tuple[Constraint | None, ...]
+    unsupported: str | None = None  # why the node stays FP32 whatever is asked
+
+    @property
+    def operands(self) -> tuple[Constraint | None, ...]:
+        return self.inputs + self.outputs
+
+    @property
+    def is_convertible(self) -> bool:
+        return Constraint.FOLLOWS in self.inputs or Constraint.FOLLOWS in self.outputs
+
+
+class Kernels(Protocol):
+    """What the constraints need to know of a target."""
+
+    def missing_kernel(self, node: Node, op: str, is_standard: bool, precision: Format, opset: int) -> str | None:
+        """The title of a runtime that has no 16-bit kernel for the operator."""
+
+
+NodeConstraints = Mapping[Node, Constraints]
+
+
+def type_constraints(graph: Graph, options: Options, target: Kernels) -> NodeConstraints:
+    """The constraints of every node that has an FP32 operand, in topological order."""
+    plugins = parsing.parse_plugin_types(options.trt_plugins_precision)
+    solution = {}
+    for node in graph.nodes:
+        if not graph.floats(node.operands):
+            continue
+        if node.proto is not None and node.proto.op_type in plugins:
+            solution[node] = _of_plugin(graph, node, plugins[node.proto.op_type])
+        else:
+            solution[node] = _of_node(graph, node, options, target)
+    return solution
+
+
+def is_low(constraint: Constraint | None, node_is_low: bool) -> bool:
+    """Whether an operand with this constraint is 16-bit."""
+    return constraint is Constraint.LOW or (constraint is Constraint.FOLLOWS and node_is_low)
+
+
+def signature_of(graph: Graph, node: Node, opset: int | None = None) -> Signature | None:
+    """The node's schema, in the model's own opset or in this one. A plugin has none."""
+    assert node.proto is not None
+    if node.is_stand_in:
+        return signature("", node.op, _OPSET_OF_STAND_INS)
+    domain = node.proto.domain
+    if domain or opset is None:
+        opset = graph.opsets.get(domain, 1)
+    return signature(domain, node.proto.op_type, opset)
+
+
+def unsupported_reason(graph: Graph, node: Node, options: Options, target: Kernels, opset: int) -> str | None:
+    """Why the node would have no 16-bit form if the model had this opset."""
+    if node.proto is None:
+        return _why_interface_stays(graph, node, options, opset)
+    if node.is_tensorrt_quantizer:
+        return None
+    op, precision = node.proto.op_type, options.precision
+    schema = signature_of(graph, node, opset)
+    if node.is_stand_in:  # its formula needs no more than this in 16 bits
+        op, schema = "Mul", signature("", "Mul", opset)
+    types = [graph.types.get(value) for value in node.operands if value]
+    if schema is None:
+        return f"the types that {op} takes are unknown (see --trt_plugins_precision)"
+    if node.bodies:
+        return f"{op} passes its values on in FP32"
+    if not all(types):
+        return "it works on a sequence, an optional or a value of unknown type"
+    if node.effect is not Effect.CAST and not {DOUBLE, *LOW_TYPES}.isdisjoint(types):
+        return "it already has operands of another float type"
+    if node.effect is Effect.SCATTER and node.attribute("reduction", b"none") != b"none":
+        return f"{op} with a reduction has no {precision.label} kernel on the CPU, and elsewhere rounds each step"
+
+    if node.op == CARRY or graph.floats(node.outputs[:1]):
+        main_variable = schema.output(0)
+    elif graph.floats(node.inputs[:1]):
+        main_variable = schema.input(0)
+    else:
+        return "its only FP32 inputs are parameters"
+    if precision.schema_type not in schema.types(main_variable):
+        return f"{op} has no {precision.label} form at opset {opset}"
+    runtime = target.missing_kernel(
+        node, op if node.op == CARRY or node.is_stand_in else node.op, schema.standard, precision, opset
+    )
+    if runtime is not None:
+        return f"{runtime} has no {precision.label} kernel for {op} at opset {opset}"
+    return None
+
+
+def _why_interface_stays(graph: Graph, node: Node, options: Options, opset: int) -> str | None:
+    if node.op == OUTPUT and node.inputs[0] in graph.constants:
+        return "it is a constant"
+    if options.keep_io_types:
+        return "--keep_io_types is given"
+    cast = signature("", "Cast", opset)
+    if cast is None or options.precision.schema_type not in cast.types(cast.output(0)):
+        return f"Cast has no {options.precision.label} form at opset {opset}"
+    return None
+
+
+def _of_node(graph: Graph, node: Node, options: Options, target: Kernels) -> Constraints:
+    blocked = None if node.proto is None else options.tensor_block_dict.get(node.proto.op_type)
+    if blocked is not None and signature_of(graph, node) is None:
+        return _with_blocked_in_fp32(_uniform(graph, node, Constraint.LOW), blocked)
+    reason = unsupported_reason(graph, node, options, target, graph.opset)
+    if reason is not None:
+        return _uniform(graph, node, Constraint.FP32, reason)
+    if node.is_boundary or node.is_tensorrt_quantizer:
+        return _uniform(graph, node, Constraint.FOLLOWS)
+    constraints = _from_schema(graph, node, options.precision)
+    if blocked and _with_blocked_in_fp32(constraints, blocked) != constraints:
+        return _uniform(graph, node, Constraint.FP32, "tensor_block_dict holds one of its tensors")
+    return constraints
+
+
+def _for_floats(
+    graph: Graph, node: Node, inputs: Sequence[Constraint], outputs: Sequence[Constraint], reason: str | None = None
+) -> Constraints:
+    """The given constraints, dropped for the operands that are not FP32 tensors."""
+
+    def side(values: Sequence[str], constraints: Sequence[Constraint]) -> tuple[Constraint | None, ...]:
+        kept: list[Constraint | None] = []
+        for value, constraint in zip(values, constraints, strict=True):
+            kept.append(constraint if graph.types.get(value) == FLOAT else None)
+        return tuple(kept)
+
+    return Constraints(side(node.inputs, inputs), side(node.outputs, outputs), reason)
+
+
+def _uniform(graph: Graph, node: Node, constraint: Constraint, reason: str | None = None) -> Constraints:
+    return _for_floats(graph, node, [constraint] * len(node.inputs), [constraint] * len(node.outputs), reason)
+
+
+def _from_schema(graph: Graph, node: Node, precision: Format) -> Constraints:
+    """An operand follows the node if its type variable allows 16 bits."""
+    schema = signature_of(graph, node)
+    assert schema is not None
+
+    def constraint(variable: str, may_change: bool) -> Constraint:
+        if may_change and precision.schema_type in schema.types(variable):
+            return Constraint.FOLLOWS
+        return Constraint.FP32
+
+    inputs = [constraint(schema.input(i), i not in node.operator.parameters) for i in range(len(node.inputs))]
+
+    input_variables = {schema.input(position) for position, value in enumerate(node.inputs) if value}
+    has_type_attribute = node.operator.type_attribute is not None or node.op == "ConstantOfShape"
+    outputs = []
+    for position in range(len(node.outputs)):
+        variable = schema.output(position)
+        # Where a runtime's own inference types the output, as for a contrib norm, it copies the input's type.
+        copies_input = variable in input_variables or (position == 0 and not schema.standard)
+        outputs.append(constraint(variable, copies_input or has_type_attribute))
+
+    is_cast = node.effect is Effect.CAST
+    if node.effect is Effect.SHAPE or (is_cast and node.inputs[0] not in graph.constants):
+        inputs[0] = Constraint.ANY
+    elif is_cast and not graph.floats(node.outputs):
+        inputs[0] = Constraint.FP32  # rounding a constant first would change what it is cast to
+    return _for_floats(graph, node, inputs, outputs)
+
+
+def _with_blocked_in_fp32(constraints: Constraints, blocked: Mapping[str, tuple[int, ...]]) -> Constraints:
+    """The constraints, with the operands that ``tensor_block_dict`` lists in FP32."""
+    inputs, outputs = list(constraints.inputs), list(constraints.outputs)
+    for key, side in (("inp", inputs), ("out", outputs)):
+        for position in blocked.get(key, ()):
+            if position < len(side) and side[position] is not None:
+                side[position] = Constraint.FP32
+    return Constraints(tuple(inputs), tuple(outputs))
+
+
+def _of_plugin(graph: Graph, node: Node, types: parsing.PluginTypes) -> Constraints:
+    def side(values: Sequence[str], type_names: Sequence[str], noun: str) -> list[Constraint]:
+        if len(type_names) == 1:
+            type_names = [type_names[0]] * len(values)
+        if len(type_names) != len(values):
+            raise UsageError(
+                f"--trt_plugins_precision: '{node.name}' has {len(values)} {noun}, but {len(type_names)} types "
+                "are given. Give one for each."
+            )
+        return [Constraint.LOW if name in FORMATS else Constraint.FP32 for name in type_names]
+
+    inputs = side(node.inputs, types.inputs, "inputs")
+    outputs = side(node.outputs, types.outputs, "outputs")
+    constraints = _for_floats(graph, node, inputs, outputs)
+    if Constraint.LOW in constraints.operands:
+        return constraints
+    return _for_floats(graph, node, inputs, outputs, "--trt_plugins_precision says FP32")

@@ -1,0 +1,209 @@
+"""How large each tensor is and how much each node computes, at the largest shapes that were seen."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+
+from autocast.arrays import Shape
+from autocast.graph.graph import Graph
+from autocast.graph.node import Node
+from autocast.graph.operators import HEAVY, WEIGHT, Effect
+
+_GUESSED_CHANNELS = 64  # for a tensor of which not even the rank is known
+_MOST_UPSAMPLING = 1e6
+ATTENTION = ("Attention", "MultiHeadAttention", "GroupQueryAttention")
+
+Sizes = Sequence[int | None]  # None for a size that is not known
+
+
+class Work:
+    def __init__(self, graph: Graph, shapes: Mapping[str, Shape], batch_factor: float = 1) -> None:
+        self._graph = graph
+        self._batch_factor = batch_factor  # on the size of every activation
+        self._shapes = shapes
+        self._elements: dict[str, float] = {}
+        self._multiply_adds: dict[Node, float] = {}
+
+    def known_shape(self, value: str) -> Shape | None:
+        static = self._graph.static_shape(value)
+        return self._shapes.get(value) if static is None else static
+
+    @property
+    def batch_size(self) -> int | None:
+        """The size of the model's free batch axis in this work, or ``None`` if the model has no such axis."""
+        axes = free_batch_axes(self._graph)
+        if not axes:
+            return None
+        name, axis = next(iter(axes.items()))
+        shape = self.known_shape(name)
+        measured = shape[axis] if shape and len(shape) > axis else 1
+        return max(round(max(measured, 1) * self._batch_factor), 1)
+
+    def at_batch_size(self, size: int | None) -> Work:
+        """Return the work at another size of the free batch axis. Every activation is taken to grow with it."""
+        if size is None or self.batch_size is None:
+            return self
+        return Work(self._graph, self._shapes, self._batch_factor * size / self.batch_size)
+
+    def of_converted(self, converted: Graph) -> Work:
+        """Return the work of a converted form of this graph. Its nodes have the same names, and so the same shapes."""
+        known = dict(self._shapes)
+        for node in converted.nodes:
+            counterpart = self._graph.by_name.get(node.name)
+            if counterpart is not None and len(counterpart.operands) == len(node.operands):
+                for value, original in zip(node.operands, counterpart.operands, strict=True):
+                    shape = self.known_shape(original)
+                    if shape is not None:
+                        known[value] = shape
+            elif node.inputs and node.outputs and node.inputs[0] in known:  # a new node, which keeps its input's shape
+                known.setdefault(node.outputs[0], known[node.inputs[0]])
+        return Work(converted, known)
+
+    def elements(self, value: str) -> float:
+        """The value's number of elements, or a guess at it."""
+        if value not in self._elements:
+            factor = 1 if self._batch_factor == 1 or self._graph.is_foldable(value) else self._batch_factor
+            self._elements[value] = self._count_elements(value) * factor
+        return self._elements[value]
+
+    def _count_elements(self, value: str) -> float:
+        shape = self.known_shape(value)
+        if shape is not None:
+            return math.prod(shape)
+        declared = self._graph.shape(value) or (_GUESSED_CHANNELS,)
+        return math.prod(size for size in declared if isinstance(size, int)) * self._upsampling.get(value, 1.0)
+
+    def depth(self, node: Node) -> float | None:
+        """How many terms the node sums into one result; ``None`` if it sums none, or an unknown number."""
+        return math.prod(size or 0 for size in self._summed_sizes(node)) or None
+
+    def multiply_adds(self, node: Node) -> float:
+        if node.effect not in HEAVY:
+            return 0.0
+        if node not in self._multiply_adds:
+            self._multiply_adds[node] = self._count_multiply_adds(node)
+        return self._multiply_adds[node]
+
+    def _count_multiply_adds(self, node: Node) -> float:
+        if node.op in ATTENTION and self.known_shape(node.outputs[0]):
+            return self._multiply_adds_of_attention(node)
+        is_transposed = node.op == "ConvTranspose"  # its work goes by its input, and not by its result
+        counted = node.inputs[0] if is_transposed else next(filter(None, node.outputs), "")
+        weight = self.known_shape(node.input(WEIGHT) or node.inputs[0])
+        if self.known_shape(counted) is None and weight is not None:
+            return math.prod(weight) * self._upsampling.get(counted, 1.0) * self._batch_factor
+        if is_transposed:
+            return self.elements(counted) * math.prod((weight or ())[1:])
+        return self.elements(counted) * (self.depth(node) or 1)
+
+    def _multiply_adds_of_attention(self, node: Node) -> float:
+        """Scores and their weighted sum. Where the second input is a matrix, the node also holds the projections."""
+        result, second = self._sizes(node.outputs[0]), self._sizes(node.input(1))
+        has_projections = len(second) == 2
+        keys = _at(result if has_projections or not second else second, -2) or 1
+        projections = self.elements(node.inputs[0]) * (second[-1] or 1) if has_projections else 0
+        return 2 * self.elements(node.outputs[0]) * keys + projections
+
+    @cached_property
+    def total(self) -> float:
+        return sum(map(self.multiply_adds, self._graph.nodes))
+
+    def share(self, nodes: Iterable[Node]) -> float:
+        """Their part of all multiply-adds."""
+        return sum(map(self.multiply_adds, nodes)) / (self.total or 1.0)
+
+    @cached_property
+    def _upsampling(self) -> dict[str, float]:
+        """For shapes that nothing tells: how many positions a tensor has for each position of the inputs."""
+        factors: dict[str, float] = {}
+        for node in self._graph.nodes:
+            factor = max((factors.get(value, 1.0) for value in node.inputs), default=1.0)
+            if node.op == "ConvTranspose":
+                factor *= math.prod(node.attribute("strides", ()))
+            factors |= dict.fromkeys(node.outputs, min(factor, _MOST_UPSAMPLING))
+        return factors
+
+    def _sizes(self, value: str) -> Sizes:
+        shape = self.known_shape(value) or self._graph.shape(value) or ()
+        return [size if isinstance(size, int) else None for size in shape]
+
+    def _summed_sizes(self, node: Node) -> Sizes:
+        """The sizes of the axes that the node sums over."""
+        first = self._sizes(node.input(0))
+        second = self._sizes(node.input(1))
+        match node.op:
+            case "MatMul" | "FusedMatMul" | "MatMulNBits" | "MatMulBnb4":
+                return [node.attribute("K") or _at(first, -1) or _at(second, -2)]
+            case "Gemm" | "FusedGemm":
+                return [_at(first, -1 - node.attribute("transA", 0)) or _at(second, node.attribute("transB", 0))]
+            case "Conv" | "FusedConv" | "NhwcConv" | "DeformConv":
+                return second[1:] or [None]
+            case "ConvTranspose":
+                return [(_at(second, 0) or 0) // node.attribute("group", 1), *second[2:]]
+            case "CumSum":
+                axis = self._graph.scalar(node.inputs[1])
+                return [None if axis is None else _at(first, int(axis))]
+            case "Attention" | "MultiHeadAttention" | "GroupQueryAttention":
+                return [max(_at(first, -1) or 0, _at(second, -2) or 0)]
+            case "LSTM" | "GRU" | "RNN":
+                return [(_at(second, -1) or 0) + node.attribute("hidden_size", 0)]
+            case "Einsum":
+                return self._contracted_sizes(node)
+            case "AveragePool":
+                return list(node.attribute("kernel_shape", [None]))
+        if node.effect in (Effect.SUM, Effect.AVERAGE, Effect.REDUCE):
+            return self._reduced_sizes(node, first)
+        return [None]
+
+    def _reduced_sizes(self, node: Node, sizes: Sizes) -> Sizes:
+        before = self.known_shape(node.inputs[0])
+        after = self.known_shape(node.outputs[0])
+        if before is not None and after is not None:
+            return [math.prod(before) // max(math.prod(after), 1)]
+        if node.op == "GlobalAveragePool":
+            return sizes[2:] or [None]
+        axes = reduced_axes(self._graph, node)
+        if axes is None:
+            return [None]
+        return [_at(sizes, axis) for axis in axes]
+
+    def _contracted_sizes(self, einsum: Node) -> Sizes:
+        terms, arrow, result = einsum.attribute("equation").decode().replace(" ", "").partition("->")
+        by_letter: dict[str, int | None] = {}
+        for term, value in zip(terms.split(","), einsum.inputs, strict=False):
+            sizes = self._sizes(value)
+            leading, _, trailing = term.partition("...")
+            by_letter.update(zip(leading, sizes, strict=False))
+            by_letter.update(zip(reversed(trailing), reversed(sizes), strict=False))
+        summed = [letter for letter in by_letter if letter not in result and (arrow or terms.count(letter) > 1)]
+        return [by_letter[letter] for letter in summed]
+
+
+def free_batch_axes(graph: Graph) -> dict[str, int]:
+    """Return the free batch axis of each input that has one.
+
+    Axes with "batch" in their name come first. Without any, the batch axis is the free first axis of the first input
+    of rank 2 or more, and every axis that has the same name.
+    """
+    shapes = {name: graph.shape(name) or () for name in graph.required_inputs}
+    symbols = [size for shape in shapes.values() for size in shape if isinstance(size, str) and "batch" in size.lower()]
+    symbols += [shape[0] for shape in shapes.values() if len(shape) > 1 and isinstance(shape[0], str)]
+    axes = {}
+    for name, shape in shapes.items():
+        if symbols and symbols[0] in shape:
+            axes[name] = shape.index(symbols[0])
+        elif len(shape) > 1 and shape[0] is None:
+            axes[name] = 0
+    return axes
+
+
+def reduced_axes(graph: Graph, reduction: Node) -> list[int] | None:
+    """The axes that a Reduce operator names; ``None`` if it names none, or they are not constant."""
+    axes = graph.small_constant(reduction.input(1)) if reduction.input(1) else reduction.attribute("axes")
+    return None if axes is None else [int(axis) for axis in axes]
+
+
+def _at(sizes: Sizes, axis: int) -> int | None:
+    return sizes[axis] if -len(sizes) <= axis < len(sizes) else None

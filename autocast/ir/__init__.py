@@ -1,1 +1,0 @@
-"""The graph, its editor, the operator table, the dataflow solver, lazy weights, loading, saving and running."""

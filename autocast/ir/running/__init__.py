@@ -1,1 +1,0 @@
-"""Runs a graph on a runtime."""

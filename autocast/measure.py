@@ -1,0 +1,225 @@
+"""Runs the original model: gives the statistics to plan with, and the verifier to judge with."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from autocast.calibration.calibrate import calibrate
+from autocast.calibration.probes import unexercised
+from autocast.calibration.statistics import Statistics, attributes_fingerprint, data_fingerprint, model_fingerprint
+from autocast.config import Options
+from autocast.data.feeds import Feeds, no_samples_error
+from autocast.data.formats import Context
+from autocast.data.random import random_feeds
+from autocast.data.rollout import Rollout, Statefulness
+from autocast.data.sources import label_of, named_paths, read_sources
+from autocast.errors import ModelError, NoKernelError, UsageError
+from autocast.files import require_room
+from autocast.graph import save
+from autocast.graph.constraints import signature_of
+from autocast.graph.dataflow import input_hints
+from autocast.graph.graph import Graph
+from autocast.graph.load import ModelSource
+from autocast.graph.sessions import on_runtime
+from autocast.log import warn
+from autocast.passes.norms import spell_out
+from autocast.passes.retype import load_original
+from autocast.plan import Plan, Reason
+from autocast.runtime import cluster, session
+from autocast.runtime.providers import Backend, select
+from autocast.verify.emulation import emulate, with_fixed_draws
+from autocast.verify.reference import Reference, affordable_feeds, choose_feeds, feeds_for_a_first_look, measurable
+from autocast.verify.verdict import Criteria
+from autocast.verify.verifier import Verifier, choose_runner
+
+# Turns whatever the user gave as data into feeds.
+
+
+def open_feeds(graph: Graph, data: Any, options: Options, backend: Backend) -> Feeds:
+    """The user's data, with any state that it lacks; or random feeds if there is none."""
+    state = Statefulness.of(graph, options)
+    if data is None:
+        _warn_of_unused(options, "steps", "preprocess", because="there is no calibration data")
+        return random_feeds(graph, options, input_hints(graph))
+
+    sources = list(read_sources(data, Context(graph, options, state.inputs)))
+    if not sources:
+        raise no_samples_error(label_of(data))
+    _warn_of_unused(options, "val_range", because="it describes random inputs")
+    left_out = state.left_out_of(graph, sources[0])
+    if left_out:
+        runnable = emulate(with_fixed_draws(graph, options.seed))
+        with on_runtime(runnable.proto, runnable.weights, backend) as loaded:
+            return Rollout(graph, options, replace(state, pairs=left_out), loaded.run).feeds(sources)
+
+    _warn_of_unused(options, "steps", because="the data leaves out no state that --state or the model's names show")
+    if options.preprocess is None:
+        _warn_of_unused(options, "input_shapes", because="it describes random inputs, images and first states")
+    feeds = Feeds(graph, sources)
+    feeds.refuse_if_empty(label_of(data))
+    return feeds
+
+
+def _warn_of_unused(options: Options, *names: str, because: str) -> None:
+    for name in names:
+        if getattr(options, name) not in (None, ()):
+            warn(f"--{name} is ignored: {because}.")
+
+
+# Runs the original model: gives the statistics to plan with, and the verifier to judge with.
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user gave."""
+
+    source: Graph
+    options: Options
+    source_name: str
+    output_name: str
+    data: Any = None
+    statistics: Statistics | None = None
+    plan: Plan | None = None
+    may_run: bool = True
+    why_no_run: str = "no calibration data was given, so nothing was verified"
+    fp32_interface: Mapping[str, Reason] = field(default_factory=dict)  # by the names of Input and Output nodes
+
+    @property
+    def runs_the_original(self) -> bool:
+        is_replay = self.data is None and (self.statistics is not None or self.plan is not None)
+        return self.may_run and not is_replay
+
+
+@dataclass(frozen=True)
+class Measurements:
+    statistics: Statistics | None
+    verifier: Verifier | None = None
+    why_unverified: str = ""
+    reference: Reference | None = None  # if the original ran
+
+    def statistics_of(self, graph: Graph, indices: Sequence[int] | None = None) -> Statistics | None:
+        """The statistics of another form of the model, on these feeds or on all. Without feeds, the original's."""
+        if self.reference is None:
+            return self.statistics
+        feeds = self.reference.feeds
+        runnable = measurable(spell_out(graph), feeds, self.reference.backend, self.reference.seed)
+        return calibrate(runnable, range(len(feeds)) if indices is None else indices)
+
+
+def measure(request: Request, criteria: Criteria) -> Measurements:
+    """The statistics and the verifier, as far as the request and this machine allow."""
+    source, statistics = request.source, request.statistics
+    if statistics is not None and not statistics.is_of(model_fingerprint(source), attributes_fingerprint(source)):
+        raise UsageError(
+            f"{statistics.origin} holds the statistics of another model than {request.source_name}, or of other "
+            "weights or attributes. Run 'autocast calibrate' on this one."
+        )
+    if not request.runs_the_original:
+        return Measurements(statistics, why_unverified=request.why_no_run)
+    try:
+        return run_original(request, criteria)
+    except NoKernelError as error:
+        warn(f"{error} Calibration and verification were not possible: only the graph and its weights were read.")
+        why = "the model cannot run here, so calibration and verification were not possible"
+        return Measurements(statistics, why_unverified=why)
+    except ModelError as error:
+        raise ModelError(f"{request.source_name}: {error}") from error
+
+
+def run_original(request: Request, criteria: Criteria) -> Measurements:
+    source, options = request.source, request.options
+    backend = select(options.reference_providers, options.trt_plugins)
+    runner = choose_runner(options)
+    if options.verify_samples != 0:
+        size = save.weight_bytes(source.proto, source.weights)
+        require_room(Path(tempfile.gettempdir()), size, "verification", "Point TMPDIR at a larger disk.")
+        session.start()  # for the load check
+    if request.data is None:
+        _require_kernels(source, backend)  # before random feeds warn of what they are
+    feeds = open_feeds(source, request.data, options, backend)
+    _require_kernels(source, backend)
+
+    reference = Reference(source, feeds, backend, options.seed)
+    all_feeds = range(len(feeds))
+    statistics = request.statistics
+    if statistics is None:
+        statistics = calibrate(reference.original, all_feeds, None if options.verify_samples == 0 else reference)
+    else:
+        _check_statistics_cover(feeds, statistics)
+    untested = unexercised(source, statistics)
+    if untested:
+        warn(f"The data does not exercise all of the model: {'; '.join(untested[:4])}. Add samples that do.")
+
+    if options.verify_samples == 0:
+        return Measurements(statistics, None, "--verify_samples is 0", reference)
+    most = options.verify_samples or affordable_feeds(source, statistics)
+    first = options.verify_samples or feeds_for_a_first_look(source, statistics) or most
+    reserve = choose_feeds(feeds, most, statistics) if first < min(most, len(feeds)) else ()
+    verifier = Verifier.of(reference, choose_feeds(feeds, first, statistics), runner, criteria, reserve)
+    why = verifier.baseline.why_nothing_to_compare()
+    if why is not None:
+        warn(f"Nothing was verified: {why}.")
+        return Measurements(statistics, None, why, reference)
+    return Measurements(statistics, verifier, reference=reference)
+
+
+def _check_statistics_cover(feeds: Feeds, statistics: Statistics) -> None:
+    feeds.check(range(len(feeds)))
+    if statistics.shards:
+        return  # they have their own warning
+    if statistics.feeds < len(feeds):
+        warn(f"The statistics cover {statistics.feeds} feeds, but the data has {len(feeds)}.")
+    elif statistics.data not in (None, data_fingerprint(feeds, range(len(feeds)))):
+        warn(
+            f"The ranges in {statistics.origin} were measured on other data than this, so only the feeds that are "
+            "verified are known to fit them. Drop --statistics to measure this data."
+        )
+
+
+def _require_kernels(graph: Graph, backend: Backend) -> None:
+    """Only TensorRT runs an operator that has no schema."""
+    if any(provider.kind == "trt" for provider in backend.providers):
+        return
+    for node in graph.nodes:
+        if node.proto is not None and signature_of(graph, node) is None:
+            raise NoKernelError(f"Nothing here can run the operator {node.op} (see --trt_plugins).")
+
+
+# Calibrates one shard of the feeds, here or spread over Dask workers.
+
+
+def calibrate_here(graph: Graph, data: Any, options: Options, first: int, step: int) -> Statistics:
+    """The statistics of every ``step``-th feed, from ``first``."""
+    backend = select(options.reference_providers, options.trt_plugins)
+    feeds = open_feeds(graph, data, options, backend)
+    original = measurable(graph, feeds, backend, options.seed)
+    indices = range(first, len(feeds), step)
+    return replace(
+        calibrate(original, indices),
+        model=model_fingerprint(graph),
+        attributes=attributes_fingerprint(graph),
+        data=data_fingerprint(feeds, indices),
+    )
+
+
+def calibrate_on_workers(
+    model: ModelSource, data: Any, options: Options, first: int, step: int, workers: int | None, scheduler: str | None
+) -> Statistics:
+    """The statistics of every ``step``-th feed, from ``first``, with the feeds dealt out among Dask workers."""
+    data_paths = [os.path.abspath(path) for path in named_paths(data)]
+    if not data_paths or not isinstance(model, str | os.PathLike):
+        raise UsageError("Workers get paths, never arrays. Give the model and the calibration data as files.")
+    model_path = os.path.abspath(model)
+    with cluster.connect(workers, scheduler, needs_gpu=options.needs_gpu) as pool:
+        count = pool.size(options.needs_gpu)
+        tasks = [(model_path, data_paths, options, first + worker * step, step * count) for worker in range(count)]
+        return Statistics.merge(*pool.results(_calibrate_file, tasks, options.needs_gpu))
+
+
+def _calibrate_file(path: str, data: list[str], options: Options, first: int, step: int) -> Statistics:
+    return calibrate_here(load_original(path), data, options, first, step)

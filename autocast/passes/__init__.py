@@ -1,0 +1,1 @@
+"""Changes to a graph: those that prepare it for planning, and those that carry out a plan."""

@@ -1,0 +1,74 @@
+"""Carries out a plan: rescale, clamp the masks, insert Casts, spell out the stand-ins."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from autocast.arrays import BF16
+from autocast.errors import UsageError, suggestion
+from autocast.graph.constraints import NodeConstraints, type_constraints
+from autocast.graph.graph import Graph
+from autocast.graph.operators import HEAVY, TOTALLING
+from autocast.passes.casts import clamp_masks, fold_integer_biases, insert_casts, with_fp32_arithmetic
+from autocast.passes.norms import spell_out
+from autocast.passes.opset import with_an_ir_for_bf16
+from autocast.passes.rescale import Rescaled, rescale
+from autocast.passes.workarounds import (
+    block_broken_fusions,
+    protect_biases,
+    separate_casts_from_recurrences,
+    without_redundant_casts,
+)
+from autocast.plan import Plan
+from autocast.targets.target import target_of
+
+
+@dataclass(frozen=True)
+class Applied:
+    """The converted graph, and the steps on the way to it."""
+
+    source: Graph  # as it was prepared for the plan
+    rescaled: Rescaled
+    clamped: Graph  # still FP32, and with every node that the plan speaks of
+    constraints: NodeConstraints  # of that graph
+    converted: Graph
+
+
+def apply(source: Graph, plan: Plan) -> Applied:
+    """Convert a graph that was prepared for the plan."""
+    options = plan.options
+    _require_names(plan, "rescaled", plan.exponents, set(source.floats(source.producers)), "FP32 activation")
+    rescaled = rescale(source, plan.exponents)
+
+    graph = rescaled.graph
+    _require_names(
+        plan, "masks", plan.masks, {*graph.literals(), *graph.floats(graph.inputs)}, "FP32 constant or input"
+    )
+    _require_names(plan, "fp32", plan.fp32, graph.by_name, "node")
+    heavy = [node.name for node in graph.nodes if node.effect in HEAVY or node.effect in TOTALLING]
+    _require_names(plan, "fp32_arithmetic", plan.fp32_arithmetic, heavy, "product or sum")
+    clamped = clamp_masks(graph, plan.masks, options.precision.mask_limit)
+
+    target = target_of(options)
+    constraints = type_constraints(clamped, options, target)
+    converted = insert_casts(clamped, constraints, plan.fp32, options)
+    converted = fold_integer_biases(converted, options.precision.onnx_type)
+    converted = without_redundant_casts(converted, options.precision.onnx_type)
+    converted = protect_biases(converted)
+    converted = with_fp32_arithmetic(converted, plan.fp32_arithmetic, options.precision)
+    if target.includes_tensorrt:
+        converted = separate_casts_from_recurrences(converted)
+    if options.precision is BF16:
+        converted = with_an_ir_for_bf16(converted)
+    return Applied(source, rescaled, clamped, constraints, block_broken_fusions(spell_out(converted)))
+
+
+def _require_names(plan: Plan, key: str, names: Iterable[str], known: Collection[str], noun: str) -> None:
+    """Users edit plans, so a name may be misspelt."""
+    for name in names:
+        if name not in known:
+            raise UsageError(
+                f"{plan.origin}: '{key}' lists '{name}', but the model has no {noun} of that name."
+                + suggestion(name, known)
+            )

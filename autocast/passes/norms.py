@@ -1,0 +1,150 @@
+"""Writes the formula of each stand-in, in the one spelling that ONNX Runtime's optimiser fuses into a single kernel.
+
+A norm computes in FP32 between Casts of its own. The fusion takes those in, and without it the result is still right.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx
+
+from autocast.arrays import FLOAT
+from autocast.graph.editor import Editor, NodeBuilder
+from autocast.graph.graph import Graph
+from autocast.graph.node import Node
+from autocast.graph.operators import STAND_IN
+from autocast.graph.patterns import Gelu, Norm, spelled_out_gelus, spelled_out_norms
+from autocast.graph.weights import numpy_type
+from autocast.passes.fold import Rewrite
+
+# Makes one node of each spelled-out norm and GELU, so that no Cast and no rescaling can come between its parts.
+#
+# That is ONNX's own operator where the model's opset and the target have it, and otherwise a stand-in.
+
+_FIRST_OPSET = 9  # which the formulas of the stand-ins need
+HasKernel = Callable[[str, int], bool]  # for an operator at an opset
+
+
+def norms_and_gelus(has_kernel: HasKernel, graph: Graph) -> Iterator[Rewrite]:
+    if graph.opset < _FIRST_OPSET:
+        return
+
+    def domain_of(op: str) -> str:
+        return "" if onnx.defs.has(op, graph.opset) and has_kernel(op, graph.opset) else STAND_IN
+
+    for norm in spelled_out_norms(graph):
+        if _is_self_contained(graph, norm.nodes):
+            op = "LayerNormalization" if norm.is_centred else "RMSNormalization"
+            yield Rewrite(norm.nodes[-1].name, norm.nodes, partial(_write_norm, norm, op, domain_of(op)))
+    for gelu in spelled_out_gelus(graph):
+        if _is_self_contained(graph, gelu.nodes):
+            yield Rewrite(gelu.nodes[-1].name, gelu.nodes, partial(_write_gelu, gelu, domain_of("Gelu")))
+
+
+def _is_self_contained(graph: Graph, nodes: Sequence[Node]) -> bool:
+    """Whether the nodes are FP32, and only the last one's result is read elsewhere."""
+    consumers = {consumer for node in nodes[:-1] for consumer in graph.real_consumers(node.outputs[0])}
+    is_fp32 = all(graph.floats(node.outputs) and node.scope == nodes[0].scope for node in nodes)
+    return is_fp32 and consumers.issubset(nodes) and not any(map(graph.is_foldable, nodes[-1].outputs))
+
+
+def _write_norm(norm: Norm, op: str, domain: str, editor: Editor) -> None:
+    graph, last = editor.graph, norm.nodes[-1]
+    x = graph.skip_copies(norm.inputs[0])
+    parameters = [_without_leading_axes(editor, value, norm.axis) for value in norm.parameters]
+    # ONNX Runtime fuses a norm only if it has all its parameters.
+    shape = graph.shape(norm.parameters[0] if parameters else x) or ()
+    sizes = [size for size in shape[norm.axis :] if isinstance(size, int)]
+    if len(sizes) == -norm.axis:
+        neutral = (1, 0) if norm.is_centred else (1,)
+        for number in neutral[len(parameters) :]:
+            parameters.append(editor.add_constant(f"{last.name}_{number}", np.full(sizes, number, np.float32)))
+    editor.replace(last, op, [x, *parameters], domain if parameters else STAND_IN, axis=norm.axis, epsilon=norm.epsilon)
+
+
+def _without_leading_axes(editor: Editor, value: str, axis: int) -> str:
+    shape = editor.graph.static_shape(value) or ()
+    if len(shape) == -axis:
+        return value
+    sizes = editor.add_constant(f"{value}_shape", np.array(shape[axis:], np.int64))
+    reshaped = editor.add("Reshape", [value, sizes], editor.name(f"{value}_flat"))
+    editor.set_type(reshaped, FLOAT)
+    return reshaped
+
+
+def _write_gelu(gelu: Gelu, domain: str, editor: Editor) -> None:
+    editor.replace(gelu.nodes[-1], "Gelu", [gelu.argument], domain, approximate=gelu.approximate)
+
+
+# Writes the formula of each stand-in, in the one spelling that ONNX Runtime's optimiser fuses into a single kernel.
+
+_AXES_AS_AN_INPUT = 18  # the opset
+
+
+def spell_out(graph: Graph) -> Graph:
+    """The graph with ONNX's operators alone. Each formula's last node has the stand-in's name."""
+    stand_ins = [node for node in graph.nodes if node.is_stand_in]
+    if not stand_ins:
+        return graph
+    editor = Editor(graph)
+    for node in stand_ins:
+        formula = _Formula(editor, node)
+        op, *inputs = formula.gelu() if node.op == "Gelu" else formula.norm()
+        editor.replace(node, op, inputs)
+    return editor.to_graph()
+
+
+class _Formula:
+    """Adds all but the last node of a formula, and returns that one's operator and inputs."""
+
+    def __init__(self, editor: Editor, node: Node) -> None:
+        self._editor = editor
+        self._node = node
+        self._type = editor.graph.types[node.outputs[0]]
+        self._builder = NodeBuilder(editor, f"{node.outputs[0]}_step").within(node.scope)
+
+    def norm(self) -> list[str]:
+        node = self._node
+        x = self._cast(node.inputs[0], self._type, FLOAT)
+        if node.op == "LayerNormalization":
+            x = self._add(FLOAT, "Sub", x, self._mean(x))
+        variance = self._mean(self._add(FLOAT, "Pow", x, self._builder.constant(2)))
+        guarded = self._add(FLOAT, "Add", variance, self._builder.constant(node.attribute("epsilon")))
+        quotient = self._add(FLOAT, "Div", x, self._add(FLOAT, "Sqrt", guarded))
+        normalised = self._cast(quotient, FLOAT, self._type)
+        match node.inputs[1:]:
+            case (gain, bias):
+                return ["Add", self._add(self._type, "Mul", normalised, gain), bias]
+            case (gain,):
+                return ["Mul", normalised, gain]
+        return ["Identity", normalised]
+
+    def gelu(self) -> list[str]:
+        (x,) = self._node.inputs
+        add = partial(self._add, self._type)
+        number = partial(self._builder.constant, dtype=numpy_type(self._type))
+        if self._node.attribute("approximate") == b"none":
+            gate = add("Add", add("Erf", add("Div", x, number(math.sqrt(2)))), number(1))
+            return ["Mul", add("Mul", x, gate), number(0.5)]
+        bent = add("Add", x, add("Mul", add("Pow", x, number(3)), number(0.044715)))
+        gate = add("Add", add("Tanh", add("Mul", bent, number(math.sqrt(2 / math.pi)))), number(1))
+        return ["Mul", add("Mul", x, number(0.5)), gate]
+
+    def _mean(self, value: str) -> str:
+        axes = list(range(self._node.attribute("axis"), 0))
+        if self._editor.graph.opset < _AXES_AS_AN_INPUT:
+            return self._add(FLOAT, "ReduceMean", value, axes=axes)
+        return self._add(FLOAT, "ReduceMean", value, self._builder.integers(axes))
+
+    def _cast(self, value: str, source: int, target: int) -> str:
+        return value if source == target else self._add(target, "Cast", value, to=target)
+
+    def _add(self, element_type: int, op: str, *inputs: str, **attributes: Any) -> str:
+        value = self._builder(op, *inputs, **attributes)
+        self._editor.set_type(value, element_type)
+        return value

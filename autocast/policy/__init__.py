@@ -1,1 +1,0 @@
-"""Choosing each node's precision. Nothing here edits a graph."""

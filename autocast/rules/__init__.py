@@ -1,0 +1,1 @@
+"""Chooses each node's precision. Nothing here edits a graph."""

@@ -1,1 +1,0 @@
-"""Changes to a graph. They decide nothing."""

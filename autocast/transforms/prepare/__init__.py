@@ -1,1 +1,0 @@
-"""Changes that come before any node's precision is chosen."""

@@ -1,1 +1,0 @@
-"""Turns two models' outputs into a verdict."""
