@@ -1,4 +1,8 @@
-"""The public functions. Keyword arguments are named as the flags are, and ``None`` means the default."""
+"""The public functions. Keyword arguments are named as the flags are, and ``None`` means the default.
+
+Each function checks its arguments, and that its outputs can be written, before any slow work starts.
+It writes its files last. The work itself is in ``conversion.py``, ``comparison.py``, ``measure.py`` and ``apps/``.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, TypeGuard
 
 from onnx import ModelProto
 
@@ -16,10 +20,10 @@ from autocast.apps.folders import compare_folders, convert_folder, paired_parts
 from autocast.calibration.statistics import Statistics, incomplete_shards
 from autocast.comparison import compare_models, emulated_model
 from autocast.config import MetricFunction, NodeRule, Options
-from autocast.conversion import convert_model, reporting_refusals
+from autocast.conversion import convert_model
 from autocast.data.images import settings_files
 from autocast.data.sources import data_files
-from autocast.errors import UsageError, listing
+from autocast.errors import AutocastError, UsageError, listing
 from autocast.files import AnyPath, check_outputs, default_output, require_room
 from autocast.graph import save
 from autocast.graph.graph import Graph
@@ -31,186 +35,6 @@ from autocast.passes.retype import load_original
 from autocast.plan import FolderPlan, Plan
 from autocast.report.report import Report, check_suffix
 from autocast.result import FolderResult, Result, converted_graph
-
-# Checks and opens the arguments of the public functions that name files.
-
-
-def several(given: Any) -> list[Any]:
-    """An argument that may be none, one or many, as a list."""
-    if given is None:
-        return []
-    if isinstance(given, Iterable) and not isinstance(given, str):
-        return list(given)
-    return [given]
-
-
-def paths_among(*given: object) -> list[Path]:
-    return [Path(item) for item in given if isinstance(item, str | os.PathLike)]
-
-
-def file_path(given: object, noun: str) -> Path:
-    if not isinstance(given, str | os.PathLike) or not os.fspath(given):
-        raise UsageError(f"The path of {noun} cannot be {given!r:.60}.")
-    if os.fspath(given).endswith(("/", os.sep)):
-        raise UsageError(f"{given}: this names a folder. Give the name of a file.")
-    return Path(given)
-
-
-def is_folder(model: object) -> TypeGuard[AnyPath]:
-    return isinstance(model, str | os.PathLike) and os.path.isdir(model)
-
-
-def folder_path(given: object) -> Path:
-    if not isinstance(given, str | os.PathLike) or not os.fspath(given):
-        raise UsageError(f"A folder of models needs an output_path that names a folder, not {given!r:.60}.")
-    if Path(given).suffix.lower() == ".onnx":
-        raise UsageError(
-            f"{given}: a folder of models gives a folder. Name one, or give a single .onnx file as the model."
-        )
-    return Path(given)
-
-
-def report_paths(given: Any) -> list[Path]:
-    paths = [file_path(item, "a report") for item in several(given)]
-    for path in paths:
-        check_suffix(path)
-    return paths
-
-
-def merged_statistics(given: list[Any]) -> Statistics | None:
-    parts = []
-    for part in given:
-        parts.append(part if isinstance(part, Statistics) else Statistics.load(file_path(part, "statistics")))
-    if not parts:
-        return None
-    merged = Statistics.merge(*parts)
-    if not merged.feeds:
-        raise UsageError(f"{merged.origin} covers no feed. Give the statistics of the other shards too.")
-    if merged.shards:
-        shards = listing(f"{first}/{step}" for first, step in merged.shards)
-        warn(f"The statistics are not of whole runs: {shards} is left over. Is a shard missing, or given twice?")
-    return merged
-
-
-def input_files(model: object, graph: Graph, data: Any = None) -> list[Path]:
-    """Every file of a model and its data, none of which may be overwritten."""
-    return [*paths_among(model), *graph.weights.files, *data_files(data)]
-
-
-# Handles the files of each command: checks the outputs before any slow work, and writes them last.
-
-
-class Destinations(NamedTuple):
-    """Where a conversion is to be written, as the user gave it."""
-
-    model: AnyPath | None
-    plan: AnyPath | None
-    reports: list[Path]
-
-    @property
-    def documents(self) -> list[Path]:
-        return self.reports if self.plan is None else [file_path(self.plan, "an output"), *self.reports]
-
-    def save_documents(self, result: Result) -> None:
-        if self.plan is not None:
-            result.plan.save(self.plan)
-        for path in self.reports:
-            result.report.save(path)
-
-
-def convert_one(
-    model: ModelSource, data: Any, options: Options, outputs: Destinations, given_plan: object, statistics: list[Any]
-) -> Result:
-    plan = given_plan
-    if plan is not None:
-        plan = plan if isinstance(plan, Plan) else Plan.load(file_path(plan, "plan"))
-        options = plan.applied_to(options)
-    with keeping_warnings(), reporting_refusals(outputs.reports):
-        source = load_original(model)
-        inputs = [*input_files(model, source, data), *paths_among(given_plan, *statistics)]
-        written = [] if outputs.model is None else _files_of(outputs.model, source, options.external_data)
-        check_outputs([*written, *outputs.documents], inputs)
-        if written:
-            size = save.weight_bytes(source.proto, source.weights) / 2
-            require_room(written[0].parent, size, "the result", "Choose another --output_path.")
-        source_path = model if isinstance(model, str | os.PathLike) else "model"
-        output_name = os.fspath(outputs.model or default_output(source_path, options.precision.name))
-        request = Request(source, options, name_of(model), output_name, data, merged_statistics(statistics), plan)
-        result = Result(*convert_model(request), inputs)
-    if outputs.model is not None:
-        result.save(outputs.model)
-    outputs.save_documents(result)
-    return result
-
-
-def convert_all(folder: Path, data: Any, options: Options, outputs: Destinations, given_plan: object) -> Result:
-    plan = given_plan
-    if plan is not None and not isinstance(plan, FolderPlan):
-        plan = FolderPlan.load(file_path(plan, "a folder's plan"))
-    precision = (plan.options if plan else options).precision
-    is_written = outputs.model is not None
-    output = folder_path(outputs.model) if is_written else default_output(folder, precision.name)
-    with keeping_warnings(), reporting_refusals(outputs.reports):
-        contents = Contents.read(folder)
-        inputs = [*contents.files, *data_files(data), *paths_among(given_plan)]
-        inputs += [] if options.preprocess is None else settings_files(options.preprocess)
-        documents = outputs.documents
-        if is_written:
-            check_folder(contents, output, documents)
-            to_be_made = [path for path in documents_within(output, documents) if not path.parent.exists()]
-            documents = [path for path in documents if path not in to_be_made]
-        check_outputs(documents, inputs)
-        conversion = convert_folder(contents, data, options, output, plan)
-        result = FolderResult(contents, conversion, options.external_data)
-        if is_written:
-            write_folder(contents, conversion.models, output, options.external_data, outputs.documents)
-    outputs.save_documents(result)
-    return result
-
-
-def compare_one(
-    original: ModelSource, converted: ModelSource | Result, data: Any, options: Options, reports: list[Path]
-) -> Report:
-    source = load_original(original)
-    candidate, name = converted_graph(converted)
-    check_outputs(reports, [*input_files(original, source, data), *input_files(converted, candidate)])
-    return compare_models(Request(source, options, name_of(original), name, data), candidate)
-
-
-def compare_all(original: Path, converted: object, data: Any, options: Options, reports: list[Path]) -> Report:
-    contents = Contents.read(original)
-    folder = Path(converted) if is_folder(converted) else Path("the result")
-    results = converted._models if isinstance(converted, FolderResult) else paired_parts(contents, folder)
-    counterparts = [folder / name for name in (*results, *contents.others)]
-    check_outputs(reports, [*contents.files, *counterparts, *data_files(data)])
-    return compare_folders(contents, folder, results, data, options)
-
-
-def emulate_one(model: ModelSource | Result, output: AnyPath | None, options: Options) -> ModelProto | None:
-    converted, name = converted_graph(model)
-    emulated = emulated_model(converted, name, options)
-    if output is None:
-        return save.to_proto(emulated.proto, emulated.weights)
-    written = _files_of(output, emulated, external_data=False)
-    check_outputs(written, input_files(model, converted))
-    save.save(emulated.proto, emulated.weights, written[0], external_data=False)
-    return None
-
-
-def emulate_all(folder: Path, output: Path, options: Options) -> None:
-    contents = Contents.read(folder)
-    check_folder(contents, output)
-    models = {name: emulated_model(graph, name, options) for name, graph in contents.models.items()}
-    write_folder(contents, models, output, external_data=False)
-
-
-def _files_of(output: AnyPath, graph: Graph, external_data: bool) -> list[Path]:
-    """The model's file, and its data file if it may need one."""
-    path = file_path(output, "an output")
-    return [path, data_path(path)] if external_data or save.is_too_large(graph.proto, graph.weights) else [path]
-
-
-# The public functions. Keyword arguments are named as the flags are, and ``None`` means the default.
 
 Texts = str | Sequence[str]
 Limits = float | Mapping[str, float] | Texts
@@ -334,12 +158,25 @@ def convert(
         AutocastError: The model, the data or an argument is wrong. The subclass says which.
     """
     options = Options.among(locals())
-    outputs = Destinations(output_path, save_plan, report_paths(report))
-    if not is_folder(model):
-        return convert_one(model, calibration_data, options, outputs, plan, several(statistics))
-    if several(statistics):
-        raise UsageError("--statistics belongs to one model, so a folder does not take it.")
-    return convert_all(Path(model), calibration_data, options, outputs, plan)
+    reports = _report_paths(report)
+    documents = reports if save_plan is None else [_file_path(save_plan, "an output"), *reports]
+    statistics = _several(statistics)
+    with keeping_warnings():
+        if not _is_folder(model):
+            result, refusal = _convert_model(model, calibration_data, options, output_path, documents, plan, statistics)
+        elif statistics:
+            raise UsageError("--statistics belongs to one model, so a folder does not take it.")
+        else:
+            result, refusal = _convert_folder(Path(model), calibration_data, options, output_path, documents, plan)
+
+    if save_plan is not None and refusal is None:
+        result.plan.save(save_plan)
+    for path in reports:
+        path.parent.mkdir(parents=True, exist_ok=True)  # it may be an output folder that was refused
+        result.report.save(path)
+    if refusal is not None:
+        raise refusal
+    return result
 
 
 def calibrate(
@@ -382,7 +219,7 @@ def calibrate(
     first, step = (0, 1) if shard is None else parsing.parse_shard(str(shard))
     graph = load_original(model)
     if output_path is not None:
-        check_outputs([file_path(output_path, "output_path")], input_files(model, graph, calibration_data))
+        check_outputs([_file_path(output_path, "output_path")], _input_files(model, graph, calibration_data))
 
     if workers is None and scheduler is None:
         statistics = calibrate_here(graph, calibration_data, options, first, step)
@@ -453,15 +290,15 @@ def compare(
     options = Options.among(locals())
     if options.verify_samples == 0:
         raise UsageError("--verify_samples 0 would compare nothing. Give 1 or more.")
-    reports = report_paths(report)
-    if is_folder(original) != (is_folder(converted) or isinstance(converted, FolderResult)):
+    reports = _report_paths(report)
+    if _is_folder(original) != (_is_folder(converted) or isinstance(converted, FolderResult)):
         raise UsageError("Compare two models or two folders, not one of each.")
 
     with keeping_warnings():
-        if is_folder(original):
-            result = compare_all(Path(original), converted, calibration_data, options, reports)
+        if _is_folder(original):
+            result = _compare_folder(Path(original), converted, calibration_data, options, reports)
         else:
-            result = compare_one(original, converted, calibration_data, options, reports)
+            result = _compare_model(original, converted, calibration_data, options, reports)
     for path in reports:
         result.save(path)
     return result
@@ -487,7 +324,166 @@ def emulate(
         The emulated model, unless it was written to ``output_path``.
     """
     options = Options.among(locals())
-    if is_folder(model):
-        emulate_all(Path(model), folder_path(output_path), options)
+    if _is_folder(model):
+        output, contents = _folder_path(output_path), Contents.read(Path(model))
+        check_folder(contents, output)
+        models = {name: emulated_model(graph, name, options) for name, graph in contents.models.items()}
+        write_folder(contents, models, output, external_data=False)
         return None
-    return emulate_one(model, output_path, options)
+
+    converted, name = converted_graph(model)
+    emulated = emulated_model(converted, name, options)
+    if output_path is None:
+        return save.to_proto(emulated.proto, emulated.weights)
+    written = _files_of(output_path, emulated, external_data=False)
+    check_outputs(written, _input_files(model, converted))
+    save.save(emulated.proto, emulated.weights, written[0], external_data=False)
+    return None
+
+
+# One model, or a folder of them.
+
+
+def _convert_model(
+    model: ModelSource,
+    data: Any,
+    options: Options,
+    output_path: AnyPath | None,
+    documents: list[Path],
+    given_plan: object,
+    statistics: list[Any],
+) -> tuple[Result, AutocastError | None]:
+    """Convert one model, and write it unless it is refused. ``documents`` are the plan and the reports to come."""
+    plan = given_plan
+    if plan is not None:
+        plan = plan if isinstance(plan, Plan) else Plan.load(_file_path(plan, "plan"))
+        options = plan.applied_to(options)
+    source = load_original(model)
+    inputs = [*_input_files(model, source, data), *_paths_among(given_plan, *statistics)]
+    written = [] if output_path is None else _files_of(output_path, source, options.external_data)
+    check_outputs([*written, *documents], inputs)
+    if written:
+        size = save.weight_bytes(source.proto, source.weights) / 2
+        require_room(written[0].parent, size, "the result", "Choose another --output_path.")
+
+    source_path = model if isinstance(model, str | os.PathLike) else "model"
+    output_name = os.fspath(output_path or default_output(source_path, options.precision.name))
+    request = Request(source, options, name_of(model), output_name, data, _merged_statistics(statistics), plan)
+    conversion = convert_model(request)
+    result = Result(conversion, inputs)
+    if output_path is not None and conversion.refusal is None:
+        result.save(output_path)
+    return result, conversion.refusal
+
+
+def _convert_folder(
+    folder: Path, data: Any, options: Options, output_path: AnyPath | None, documents: list[Path], given_plan: object
+) -> tuple[Result, AutocastError | None]:
+    """Convert a folder's models, and write them unless they are refused."""
+    plan = given_plan
+    if plan is not None and not isinstance(plan, FolderPlan):
+        plan = FolderPlan.load(_file_path(plan, "a folder's plan"))
+    precision = (plan.options if plan else options).precision
+    output = default_output(folder, precision.name) if output_path is None else _folder_path(output_path)
+    contents = Contents.read(folder)
+    inputs = [*contents.files, *data_files(data), *_paths_among(given_plan)]
+    inputs += [] if options.preprocess is None else settings_files(options.preprocess)
+    in_a_new_folder = []
+    if output_path is not None:
+        check_folder(contents, output, documents)
+        in_a_new_folder = [path for path in documents_within(output, documents) if not path.parent.exists()]
+    check_outputs([path for path in documents if path not in in_a_new_folder], inputs)
+
+    conversion = convert_folder(contents, data, options, output, plan)
+    if output_path is not None and conversion.refusal is None:
+        write_folder(contents, conversion.models, output, options.external_data, documents)
+    return FolderResult(contents, conversion, options.external_data), conversion.refusal
+
+
+def _compare_model(
+    original: ModelSource, converted: ModelSource | Result, data: Any, options: Options, reports: list[Path]
+) -> Report:
+    source = load_original(original)
+    candidate, name = converted_graph(converted)
+    check_outputs(reports, [*_input_files(original, source, data), *_input_files(converted, candidate)])
+    return Report(compare_models(Request(source, options, name_of(original), name, data), candidate))
+
+
+def _compare_folder(original: Path, converted: object, data: Any, options: Options, reports: list[Path]) -> Report:
+    contents = Contents.read(original)
+    folder = Path(converted) if _is_folder(converted) else Path("the result")
+    results = converted._models if isinstance(converted, FolderResult) else paired_parts(contents, folder)
+    counterparts = [folder / name for name in (*results, *contents.others)]
+    check_outputs(reports, [*contents.files, *counterparts, *data_files(data)])
+    return Report(compare_folders(contents, folder, results, data, options))
+
+
+def _files_of(output: AnyPath, graph: Graph, external_data: bool) -> list[Path]:
+    """Return the path of the model, and that of its data file if it may need one."""
+    path = _file_path(output, "an output")
+    return [path, data_path(path)] if external_data or save.is_too_large(graph.proto, graph.weights) else [path]
+
+
+# Arguments that name files.
+
+
+def _several(given: Any) -> list[Any]:
+    """Return a list, for an argument that may be ``None``, one value or many."""
+    if given is None:
+        return []
+    if isinstance(given, Iterable) and not isinstance(given, str):
+        return list(given)
+    return [given]
+
+
+def _paths_among(*given: object) -> list[Path]:
+    return [Path(item) for item in given if isinstance(item, str | os.PathLike)]
+
+
+def _file_path(given: object, noun: str) -> Path:
+    if not isinstance(given, str | os.PathLike) or not os.fspath(given):
+        raise UsageError(f"The path of {noun} cannot be {given!r:.60}.")
+    if os.fspath(given).endswith(("/", os.sep)):
+        raise UsageError(f"{given}: this names a folder. Give the name of a file.")
+    return Path(given)
+
+
+def _is_folder(model: object) -> TypeGuard[AnyPath]:
+    return isinstance(model, str | os.PathLike) and os.path.isdir(model)
+
+
+def _folder_path(given: object) -> Path:
+    if not isinstance(given, str | os.PathLike) or not os.fspath(given):
+        raise UsageError(f"A folder of models needs an output_path that names a folder, not {given!r:.60}.")
+    if Path(given).suffix.lower() == ".onnx":
+        raise UsageError(
+            f"{given}: a folder of models gives a folder. Name one, or give a single .onnx file as the model."
+        )
+    return Path(given)
+
+
+def _report_paths(given: Any) -> list[Path]:
+    paths = [_file_path(item, "a report") for item in _several(given)]
+    for path in paths:
+        check_suffix(path)
+    return paths
+
+
+def _merged_statistics(given: list[Any]) -> Statistics | None:
+    parts = []
+    for part in given:
+        parts.append(part if isinstance(part, Statistics) else Statistics.load(_file_path(part, "statistics")))
+    if not parts:
+        return None
+    merged = Statistics.merge(*parts)
+    if not merged.feeds:
+        raise UsageError(f"{merged.origin} covers no feed. Give the statistics of the other shards too.")
+    if merged.shards:
+        shards = listing(f"{first}/{step}" for first, step in merged.shards)
+        warn(f"The statistics are not of whole runs: {shards} is left over. Is a shard missing, or given twice?")
+    return merged
+
+
+def _input_files(model: object, graph: Graph, data: Any = None) -> list[Path]:
+    """Return every file of a model and of its data. No output may overwrite one of them."""
+    return [*_paths_among(model), *graph.weights.files, *data_files(data)]

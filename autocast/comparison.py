@@ -1,4 +1,8 @@
-"""The flow of ``emulate``: a model with a result's interface, which rounds as the target does on any CPU."""
+"""Judges any converter's 16-bit model against its FP32 original, and emulates such a model for the user's own tests.
+
+A comparison uses the verifier of a conversion, but it changes nothing and searches for nothing.
+If the model fails, the comparison also looks for the first tensor that goes wrong.
+"""
 
 from __future__ import annotations
 
@@ -11,11 +15,11 @@ from autocast.errors import ModelError, listing
 from autocast.graph.graph import Graph
 from autocast.graph.save import check, new_fault
 from autocast.graph.work import Work
-from autocast.log import warn
+from autocast.log import warn, warnings_so_far
 from autocast.measure import Measurements, Request, run_original
 from autocast.passes.retype import with_interface_of
-from autocast.report import assemble, sections
-from autocast.report.report import Report
+from autocast.report.build import comparison_record
+from autocast.report.schema import ComparisonRecord
 from autocast.targets.target import target_of
 from autocast.verify.checks import with_last_checks
 from autocast.verify.divergence import conclude, first_divergence
@@ -23,36 +27,36 @@ from autocast.verify.emulation import emulate
 from autocast.verify.verdict import Criteria
 from autocast.verify.verifier import settle
 
-# The flow of a comparison: judges any converter's result against its original.
 
-
-def compare_models(request: Request, converted: Graph) -> Report:
+def compare_models(request: Request, converted: Graph) -> ComparisonRecord:
+    """Return the record of ``converted``, which the request names as its output."""
     original, name = request.source, request.output_name
     check_pair(original, converted, name)
     options = replace(request.options, low_precision_type=main_format(converted, name).name)
+    request = replace(request, options=options)
     criteria = Criteria.of(options, original)
-    measured = Measurements(None, why_unverified=request.why_no_run)
+    measured = Measurements(criteria, None, why_unverified=request.why_no_run)
     if request.may_run:
-        measured = run_original(replace(request, options=options), criteria)
-    subject = assemble.Subject(original, request.source_name, name, options, measured.statistics)
-    verifier = measured.verifier
-    if verifier is None:
-        return assemble.comparison(subject, sections.unverified(measured.why_unverified, criteria.tolerance), converted)
+        measured = run_original(request, criteria)
 
-    settled = settle(verifier, converted)
-    verifier, verdict = settled.final
-    subject = replace(subject, tf32=not settled.turns_tf32_off)
-    verdict = with_last_checks(verifier, converted, verdict, as_written=True)
-    for graph in (original, converted):
-        graph.weights.check_unchanged()
-    conclusion = conclude(verifier, converted, verdict, options)
-    if not verdict.passed and not verdict.run_failure:
-        conclusion = replace(conclusion, divergence=first_divergence(verifier, converted, verdict))
-    return assemble.comparison(subject, sections.verified(conclusion, options), converted)
+    conclusion, tf32 = None, True
+    if measured.verifier is not None:
+        settled = settle(measured.verifier, converted)
+        verifier, tf32 = settled.final.verifier, not settled.turns_tf32_off
+        verdict = with_last_checks(verifier, converted, settled.final.verdict, as_written=True)
+        for graph in (original, converted):
+            graph.weights.check_unchanged()
+        conclusion = conclude(verifier, converted, verdict, options)
+        if not verdict.passed and not verdict.run_failure:
+            conclusion = replace(conclusion, divergence=first_divergence(verifier, converted, verdict))
+
+    record = comparison_record(request, measured, converted, conclusion, tf32)
+    record.warnings = warnings_so_far()
+    return record
 
 
 def main_format(converted: Graph, name: str) -> Format:
-    """The 16-bit format that does the most work, or else has the most tensors. It sets the default tolerance."""
+    """Return the 16-bit format that does the most work, or else has the most tensors. It sets the tolerance."""
     tensors = Counter(converted.types.values())
     if not any(tensors[element_type] for element_type in LOW_TYPES):
         warn(f"{name} has no 16-bit tensor. Are the two models in the right order?")
@@ -66,6 +70,7 @@ def main_format(converted: Graph, name: str) -> Format:
 
 
 def check_pair(original: Graph, converted: Graph, name: str) -> None:
+    """Raise a ``ModelError`` unless ``converted`` is valid and has the original's inputs and outputs."""
     interfaces = (
         ("inputs", original.required_inputs, converted.required_inputs),
         ("outputs", original.outputs, converted.outputs),
@@ -82,10 +87,8 @@ def check_pair(original: Graph, converted: Graph, name: str) -> None:
         raise ModelError(f"{name} is not a valid model: {fault}. Convert the original again.")
 
 
-# The flow of ``emulate``: a model with a result's interface, which rounds as the target does on any CPU.
-
-
 def emulated_model(converted: Graph, name: str, options: Options) -> Graph:
+    """Return an FP32 model with the interface of ``converted``, which rounds on any CPU as the target does."""
     arithmetic = target_of(options).arithmetic
     if not converted.has_low_tensors:
         warn(f"{name} has no 16-bit tensor, so there is nothing to round. Give the converted model, not the original.")

@@ -1,4 +1,13 @@
-"""Runs the original model: gives the statistics to plan with, and the verifier to judge with."""
+"""Runs the original model on the user's data.
+
+One pass over the feeds gives two things:
+
+- The statistics hold the range of every tensor. The rules plan with them.
+- The verifier holds the original's outputs on some of the feeds. Every converted model is compared with those.
+
+Either may be missing: stored statistics need no pass, and a model with an unknown operator cannot run here.
+The ``calibrate`` command uses only the first half, for one shard of the feeds, here or on Dask workers.
+"""
 
 from __future__ import annotations
 
@@ -37,11 +46,134 @@ from autocast.verify.reference import Reference, affordable_feeds, choose_feeds,
 from autocast.verify.verdict import Criteria
 from autocast.verify.verifier import Verifier, choose_runner
 
-# Turns whatever the user gave as data into feeds.
+
+@dataclass(frozen=True)
+class Request:
+    """One model, and what the user gave for it. The names are those that messages and the report use."""
+
+    source: Graph
+    options: Options
+    source_name: str
+    output_name: str
+    data: Any = None
+    statistics: Statistics | None = None
+    plan: Plan | None = None
+    may_run: bool = True  # false where the original must not run, not even on random inputs
+    why_no_run: str = "no calibration data was given, so nothing was verified"
+    fp32_interface: Mapping[str, Reason] = field(default_factory=dict)  # by the names of Input and Output nodes
+
+    @property
+    def runs_the_original(self) -> bool:
+        is_replay = self.data is None and (self.statistics is not None or self.plan is not None)
+        return self.may_run and not is_replay
 
 
-def open_feeds(graph: Graph, data: Any, options: Options, backend: Backend) -> Feeds:
-    """The user's data, with any state that it lacks; or random feeds if there is none."""
+@dataclass(frozen=True)
+class Measurements:
+    """What running the original gave. Without a ``verifier``, ``why_unverified`` says why there is none."""
+
+    criteria: Criteria
+    statistics: Statistics | None
+    verifier: Verifier | None = None
+    why_unverified: str = ""
+    reference: Reference | None = None  # if the original ran
+
+    def statistics_of(self, graph: Graph, indices: Sequence[int] | None = None) -> Statistics | None:
+        """Calibrate a prepared or fused form of the model, on these feeds or on all.
+
+        If the original never ran, there are no feeds, and its own statistics are returned.
+        """
+        if self.reference is None:
+            return self.statistics
+        feeds = self.reference.feeds
+        runnable = measurable(spell_out(graph), feeds, self.reference.backend, self.reference.seed)
+        return calibrate(runnable, range(len(feeds)) if indices is None else indices)
+
+
+def measure(request: Request, criteria: Criteria) -> Measurements:
+    """Return the statistics and the verifier, as far as the request and this machine allow."""
+    source, statistics = request.source, request.statistics
+    if statistics is not None and not statistics.is_of(model_fingerprint(source), attributes_fingerprint(source)):
+        raise UsageError(
+            f"{statistics.origin} holds the statistics of another model than {request.source_name}, or of other "
+            "weights or attributes. Run 'autocast calibrate' on this one."
+        )
+    if not request.runs_the_original:
+        return Measurements(criteria, statistics, why_unverified=request.why_no_run)
+    try:
+        return run_original(request, criteria)
+    except NoKernelError as error:
+        warn(f"{error} Calibration and verification were not possible: only the graph and its weights were read.")
+        why = "the model cannot run here, so calibration and verification were not possible"
+        return Measurements(criteria, statistics, why_unverified=why)
+    except ModelError as error:
+        raise ModelError(f"{request.source_name}: {error}") from error
+
+
+def run_original(request: Request, criteria: Criteria) -> Measurements:
+    """Calibrate on all the feeds, and choose those to verify on."""
+    source, options = request.source, request.options
+    backend = select(options.reference_providers, options.trt_plugins)
+    runner = choose_runner(options)
+    if options.verify_samples != 0:
+        size = save.weight_bytes(source.proto, source.weights)
+        require_room(Path(tempfile.gettempdir()), size, "verification", "Point TMPDIR at a larger disk.")
+        session.start()  # the child process of the load check starts up while the feeds run
+    if request.data is None:
+        _require_kernels(source, backend)  # fail before the warning about random inputs is printed
+    feeds = _open_feeds(source, request.data, options, backend)
+    _require_kernels(source, backend)
+
+    reference = Reference(source, feeds, backend, options.seed)
+    all_feeds = range(len(feeds))
+    statistics = request.statistics
+    if statistics is None:
+        statistics = calibrate(reference.original, all_feeds, None if options.verify_samples == 0 else reference)
+    else:
+        _check_statistics_cover(feeds, statistics)
+    untested = unexercised(source, statistics)
+    if untested:
+        warn(f"The data does not exercise all of the model: {'; '.join(untested[:4])}. Add samples that do.")
+
+    if options.verify_samples == 0:
+        return Measurements(criteria, statistics, None, "--verify_samples is 0", reference)
+    # A costly model is verified on a few feeds first. The reserve is used only if its error is near the tolerance.
+    most = options.verify_samples or affordable_feeds(source, statistics)
+    first = options.verify_samples or feeds_for_a_first_look(source, statistics) or most
+    reserve = choose_feeds(feeds, most, statistics) if first < min(most, len(feeds)) else ()
+    verifier = Verifier.of(reference, choose_feeds(feeds, first, statistics), runner, criteria, reserve)
+    why = verifier.baseline.why_nothing_to_compare()
+    if why is not None:
+        warn(f"Nothing was verified: {why}.")
+        return Measurements(criteria, statistics, None, why, reference)
+    return Measurements(criteria, statistics, verifier, reference=reference)
+
+
+def _check_statistics_cover(feeds: Feeds, statistics: Statistics) -> None:
+    """Warn if stored statistics were not measured on these feeds."""
+    feeds.check(range(len(feeds)))
+    if statistics.shards:
+        return  # incomplete shards got their warning when they were merged
+    if statistics.feeds < len(feeds):
+        warn(f"The statistics cover {statistics.feeds} feeds, but the data has {len(feeds)}.")
+    elif statistics.data not in (None, data_fingerprint(feeds, range(len(feeds)))):
+        warn(
+            f"The ranges in {statistics.origin} were measured on other data than this, so only the feeds that are "
+            "verified are known to fit them. Drop --statistics to measure this data."
+        )
+
+
+def _require_kernels(graph: Graph, backend: Backend) -> None:
+    """Raise ``NoKernelError`` for an operator without a schema, unless TensorRT can run it as a plugin."""
+    if any(provider.kind == "trt" for provider in backend.providers):
+        return
+    for node in graph.nodes:
+        if node.proto is not None and signature_of(graph, node) is None:
+            raise NoKernelError(f"Nothing here can run the operator {node.op} (see --trt_plugins).")
+
+
+def _open_feeds(graph: Graph, data: Any, options: Options, backend: Backend) -> Feeds:
+    """Return the feeds: random ones without data, and otherwise the user's, with any state that they lack added."""
     state = Statefulness.of(graph, options)
     if data is None:
         _warn_of_unused(options, "steps", "preprocess", because="there is no calibration data")
@@ -71,132 +203,13 @@ def _warn_of_unused(options: Options, *names: str, because: str) -> None:
             warn(f"--{name} is ignored: {because}.")
 
 
-# Runs the original model: gives the statistics to plan with, and the verifier to judge with.
-
-
-@dataclass(frozen=True)
-class Request:
-    """What the user gave."""
-
-    source: Graph
-    options: Options
-    source_name: str
-    output_name: str
-    data: Any = None
-    statistics: Statistics | None = None
-    plan: Plan | None = None
-    may_run: bool = True
-    why_no_run: str = "no calibration data was given, so nothing was verified"
-    fp32_interface: Mapping[str, Reason] = field(default_factory=dict)  # by the names of Input and Output nodes
-
-    @property
-    def runs_the_original(self) -> bool:
-        is_replay = self.data is None and (self.statistics is not None or self.plan is not None)
-        return self.may_run and not is_replay
-
-
-@dataclass(frozen=True)
-class Measurements:
-    statistics: Statistics | None
-    verifier: Verifier | None = None
-    why_unverified: str = ""
-    reference: Reference | None = None  # if the original ran
-
-    def statistics_of(self, graph: Graph, indices: Sequence[int] | None = None) -> Statistics | None:
-        """The statistics of another form of the model, on these feeds or on all. Without feeds, the original's."""
-        if self.reference is None:
-            return self.statistics
-        feeds = self.reference.feeds
-        runnable = measurable(spell_out(graph), feeds, self.reference.backend, self.reference.seed)
-        return calibrate(runnable, range(len(feeds)) if indices is None else indices)
-
-
-def measure(request: Request, criteria: Criteria) -> Measurements:
-    """The statistics and the verifier, as far as the request and this machine allow."""
-    source, statistics = request.source, request.statistics
-    if statistics is not None and not statistics.is_of(model_fingerprint(source), attributes_fingerprint(source)):
-        raise UsageError(
-            f"{statistics.origin} holds the statistics of another model than {request.source_name}, or of other "
-            "weights or attributes. Run 'autocast calibrate' on this one."
-        )
-    if not request.runs_the_original:
-        return Measurements(statistics, why_unverified=request.why_no_run)
-    try:
-        return run_original(request, criteria)
-    except NoKernelError as error:
-        warn(f"{error} Calibration and verification were not possible: only the graph and its weights were read.")
-        why = "the model cannot run here, so calibration and verification were not possible"
-        return Measurements(statistics, why_unverified=why)
-    except ModelError as error:
-        raise ModelError(f"{request.source_name}: {error}") from error
-
-
-def run_original(request: Request, criteria: Criteria) -> Measurements:
-    source, options = request.source, request.options
-    backend = select(options.reference_providers, options.trt_plugins)
-    runner = choose_runner(options)
-    if options.verify_samples != 0:
-        size = save.weight_bytes(source.proto, source.weights)
-        require_room(Path(tempfile.gettempdir()), size, "verification", "Point TMPDIR at a larger disk.")
-        session.start()  # for the load check
-    if request.data is None:
-        _require_kernels(source, backend)  # before random feeds warn of what they are
-    feeds = open_feeds(source, request.data, options, backend)
-    _require_kernels(source, backend)
-
-    reference = Reference(source, feeds, backend, options.seed)
-    all_feeds = range(len(feeds))
-    statistics = request.statistics
-    if statistics is None:
-        statistics = calibrate(reference.original, all_feeds, None if options.verify_samples == 0 else reference)
-    else:
-        _check_statistics_cover(feeds, statistics)
-    untested = unexercised(source, statistics)
-    if untested:
-        warn(f"The data does not exercise all of the model: {'; '.join(untested[:4])}. Add samples that do.")
-
-    if options.verify_samples == 0:
-        return Measurements(statistics, None, "--verify_samples is 0", reference)
-    most = options.verify_samples or affordable_feeds(source, statistics)
-    first = options.verify_samples or feeds_for_a_first_look(source, statistics) or most
-    reserve = choose_feeds(feeds, most, statistics) if first < min(most, len(feeds)) else ()
-    verifier = Verifier.of(reference, choose_feeds(feeds, first, statistics), runner, criteria, reserve)
-    why = verifier.baseline.why_nothing_to_compare()
-    if why is not None:
-        warn(f"Nothing was verified: {why}.")
-        return Measurements(statistics, None, why, reference)
-    return Measurements(statistics, verifier, reference=reference)
-
-
-def _check_statistics_cover(feeds: Feeds, statistics: Statistics) -> None:
-    feeds.check(range(len(feeds)))
-    if statistics.shards:
-        return  # they have their own warning
-    if statistics.feeds < len(feeds):
-        warn(f"The statistics cover {statistics.feeds} feeds, but the data has {len(feeds)}.")
-    elif statistics.data not in (None, data_fingerprint(feeds, range(len(feeds)))):
-        warn(
-            f"The ranges in {statistics.origin} were measured on other data than this, so only the feeds that are "
-            "verified are known to fit them. Drop --statistics to measure this data."
-        )
-
-
-def _require_kernels(graph: Graph, backend: Backend) -> None:
-    """Only TensorRT runs an operator that has no schema."""
-    if any(provider.kind == "trt" for provider in backend.providers):
-        return
-    for node in graph.nodes:
-        if node.proto is not None and signature_of(graph, node) is None:
-            raise NoKernelError(f"Nothing here can run the operator {node.op} (see --trt_plugins).")
-
-
-# Calibrates one shard of the feeds, here or spread over Dask workers.
+# The ``calibrate`` command.
 
 
 def calibrate_here(graph: Graph, data: Any, options: Options, first: int, step: int) -> Statistics:
-    """The statistics of every ``step``-th feed, from ``first``."""
+    """Return the statistics of every ``step``-th feed, starting at ``first``."""
     backend = select(options.reference_providers, options.trt_plugins)
-    feeds = open_feeds(graph, data, options, backend)
+    feeds = _open_feeds(graph, data, options, backend)
     original = measurable(graph, feeds, backend, options.seed)
     indices = range(first, len(feeds), step)
     return replace(
@@ -210,7 +223,7 @@ def calibrate_here(graph: Graph, data: Any, options: Options, first: int, step: 
 def calibrate_on_workers(
     model: ModelSource, data: Any, options: Options, first: int, step: int, workers: int | None, scheduler: str | None
 ) -> Statistics:
-    """The statistics of every ``step``-th feed, from ``first``, with the feeds dealt out among Dask workers."""
+    """Return what ``calibrate_here`` does, with the feeds split among Dask workers."""
     data_paths = [os.path.abspath(path) for path in named_paths(data)]
     if not data_paths or not isinstance(model, str | os.PathLike):
         raise UsageError("Workers get paths, never arrays. Give the model and the calibration data as files.")

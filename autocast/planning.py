@@ -1,9 +1,19 @@
-"""Prepares the graph, and finds or replays its plan. With ``--fuse`` it keeps the quickest fused one that holds."""
+"""Finds the plan of a conversion, or replays the user's, and verifies the model that it gives.
+
+``Planning`` is the entry point. It works in three steps:
+
+1. It prepares the graph: it raises the opset if need be, folds constants, and makes one node of each norm.
+   With ``--fuse``, each fuser's graph is a further candidate, and the quickest one that passes wins.
+2. The rules propose a plan, and ``search/`` changes it until its model is within the tolerance.
+   That model must then load in ONNX Runtime, and with ``--check_build`` it must build with TensorRT.
+   If a runtime refuses it, the nodes to blame stay FP32, and the search starts again.
+3. If the search changed the plan, it works out what other tolerances and other targets would have given.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -26,8 +36,6 @@ from autocast.passes.apply import Applied, apply
 from autocast.passes.norms import spell_out
 from autocast.passes.prepare import Prepared, fused_by, prepare, prepare_as_planned
 from autocast.plan import Plan
-from autocast.report.assemble import Alternatives
-from autocast.report.speed import Choice
 from autocast.rules import overrides
 from autocast.rules.facts import Facts
 from autocast.rules.planner import Planner
@@ -48,7 +56,9 @@ from autocast.verify.checks import (
 from autocast.verify.verdict import Verdict, margin
 from autocast.verify.verifier import Settled, Verifier, settle
 
-# Works out what a user could have had instead: the results of other tolerances, and of other targets.
+_MOST_SEARCHES = 4
+_FEEDS_TO_SCREEN = 2  # enough to see that a fuser broke the model
+_MOST_ERROR_OF_A_FUSER = 0.25  # as a share of the tolerance. In FP32 a fused model should have no error at all
 
 _MOST_CHOICES = 6
 _STEPS = 5  # tolerances from the user's to that of the rules' plan, evenly spaced on a logarithmic axis
@@ -57,7 +67,278 @@ _CUTS_FOR_A_PREDICTION = 32
 _OTHER_TARGETS = {"any": ("tensorrt", "cuda"), "tensorrt": ("cuda",)}
 
 
-def other_tolerances(search: Search, settled: Settled, chosen: Candidate) -> list[Choice]:
+class Choice(NamedTuple):
+    """A verified result, and the tolerance that gives it."""
+
+    tolerance: float
+    error: float
+    converted: Graph
+    tf32: bool  # false if it must run with TF32 off
+
+
+class Outcome(NamedTuple):
+    """A plan, its model, and all that was found out about that model."""
+
+    plan: Plan
+    applied: Applied
+    facts: Facts
+    verdict: Verdict | None = None
+    settled: Settled | None = None
+    build: Build | None = None
+    planner: Planner | None = None  # a replay has none
+    search: Search | None = None
+
+    # The report holds the result against these other conversions.
+    all_low: Graph | None = None  # with every node in 16 bits that can be, unless that is the result
+    of_rules: Graph | None = None  # the model of the rules' plan, if the search changed that plan
+    choices: Sequence[Choice] = ()
+    by_target: Mapping[str, Graph] = {}
+
+    @property
+    def tf32(self) -> bool:
+        """False if the model must run with TF32 off."""
+        return self.settled is None or not self.settled.turns_tf32_off
+
+
+class Planning:
+    """Plans one conversion. The constructor is quick, and raises an error for options that do not fit the model."""
+
+    def __init__(self, request: Request, graph: Graph) -> None:
+        options = request.options
+        self._request = request
+        self._graph = graph
+        self._custom_rule = overrides.CustomRule(options)
+        _check_options(graph, request)
+        if request.plan is None:
+            self._chosen_nodes = overrides.chosen_by_the_user(graph, options, self._custom_rule.exclusions(graph))
+            may_add_tensors = request.runs_the_original or request.statistics is None
+            self._prepared = prepare(graph, options, self._chosen_nodes, may_add_tensors)
+        else:
+            with _blaming_the_fuser(request.plan):
+                self._prepared = prepare_as_planned(graph, replace(request.plan, options=options))
+        overrides.warn_of_unmatched([request.source, self._prepared.graph], options)
+
+    def run(self, measured: Measurements, build_check: BuildCheck | None) -> Outcome:
+        """Return the best plan, or the user's own. Its verdict may be a failure."""
+        return _with_alternatives(self._best(measured, build_check))
+
+    def _best(self, measured: Measurements, build_check: BuildCheck | None) -> Outcome:
+        request, prepared = self._request, self._prepared
+        statistics = measured.statistics_of(prepared.graph) if prepared.has_new_tensors else measured.statistics
+        if request.plan is not None:
+            plan = replace(request.plan, options=request.options)
+            if plan.fuser is not None and measured.verifier is not None:
+                with _blaming_the_fuser(plan):
+                    _require_masks_to_work(measured.verifier, spell_out(prepared.graph))
+            return _replay(plan, prepared.graph, statistics, measured.verifier, build_check)
+
+        planner = self._planner(prepared, None, statistics)
+        fused = self._best_fused(planner, measured, build_check) if request.options.fuse else None
+        outcome = fused or _checked_search(planner, measured.verifier, build_check)
+        has_failed = outcome.verdict is not None and not outcome.verdict.passed
+        if not has_failed or not prepared.rewritten or request.options.forces_nodes_low:
+            return outcome
+        # Folding changes the last digit of FP32 values, and some models amplify even that.
+        logger.info("The search starts again without folding or joining nodes, because even FP32 fails with that.")
+        as_it_was = Prepared(opset.at_least(self._graph, prepared.graph.opset), (), has_new_tensors=False)
+        return _checked_search(self._planner(as_it_was, None, measured.statistics), measured.verifier, build_check)
+
+    def _planner(self, prepared: Prepared, fuser: str | None, statistics: Statistics | None) -> Planner:
+        request, graph = self._request, prepared.graph
+        options = request.options
+        if graph.opset != request.source.opset:
+            options = replace(options, opset=graph.opset)  # so that a replay raises the opset too
+        blank = Plan(request.source.fingerprint, options, {}, rewritten=prepared.rewritten, fuser=fuser)
+        planner = Planner(graph, blank, statistics, self._custom_rule.exclusions(graph))
+        for name, reason in request.fp32_interface.items():
+            planner.pin([planner.facts.graph.by_name[name]], reason)
+        return planner
+
+    def _best_fused(self, unfused: Planner, measured: Measurements, build_check: BuildCheck | None) -> Outcome | None:
+        """Try the fusers, the most promising first. Return the first result that passes and beats the unfused one."""
+        verifier = measured.verifier
+        if verifier is None:
+            warn(f"Nothing was fused, because a fuser's work must be verified: {measured.why_unverified}.")
+            return None
+        remarks = []
+        graphs, seconds = {}, {}
+        for fuser in FUSERS:
+            try:
+                graphs[fuser], seconds[fuser] = self._screened(fuser, measured, verifier)
+            except (ModelError, RunError) as error:
+                remarks.append(f"{fuser} is not used, because {str(error).rstrip('.')}")
+                logger.info("The fuser of %s.", remarks[-1])
+
+        to_beat = _seconds_on_each_runtime(unfused.facts, apply(unfused.graph, unfused.plan()).converted)
+        for fuser in sorted(graphs, key=seconds.__getitem__):
+            prepared = graphs[fuser]
+            planner = self._planner(prepared, fuser, measured.statistics_of(prepared.graph))
+            outcome = _checked_search(planner, verifier, build_check)
+            if outcome.verdict is None or not outcome.verdict.passed:
+                remarks.append(f"with {fuser} the result fails verification")
+            elif _seconds_on_each_runtime(outcome.facts, outcome.applied.converted) >= to_beat:
+                remarks.append(f"with {fuser} the result is no quicker")
+            else:
+                return outcome
+        warn(f"Nothing was fused: {'; '.join(remarks)}.")
+        return None
+
+    def _screened(self, fuser: str, measured: Measurements, verifier: Verifier) -> tuple[Prepared, list[float]]:
+        """Return the fuser's graph, and its estimated times in FP32.
+
+        Raises a ``ModelError`` that says why, if the graph is of no use or does not give the original's outputs.
+        """
+        options = self._request.options
+        graph = fused_by(fuser, self._graph)
+        lost = sorted(self._chosen_nodes - graph.by_name.keys())
+        if lost:
+            raise ModelError(f"it fuses {listing(lost, 2)}, whose precision a flag sets")
+        if _contrib_nodes(graph) <= _contrib_nodes(self._graph):
+            raise ModelError("it finds nothing to fuse")
+        exact = replace(verifier, runner=verifier.runner.without_tf32())
+        verdict = exact.on(verifier.sample(_FEEDS_TO_SCREEN)).verify(graph)
+        if verdict.run_failure:
+            raise ModelError(f"its model does not run: {verdict.run_failure}")
+        if verdict.worst.severity > _MOST_ERROR_OF_A_FUSER:
+            raise ModelError(f"its model is off by {verdict.error:.2g} even in FP32")
+        _require_masks_to_work(verifier, graph)
+        prepared = prepare(graph, options, self._chosen_nodes, may_add_tensors=True)
+        facts = Facts.gather(prepared.graph, options, measured.statistics_of(prepared.graph, verifier.sample(1)))
+        return prepared, _seconds_on_each_runtime(facts, prepared.graph)
+
+
+def _require_masks_to_work(verifier: Verifier, fused: Graph) -> None:
+    """Raise a ``ModelError`` if fused attention only works for right padding, which is all that most data has."""
+    error = error_on_other_masks(verifier, fused)
+    if error > _MOST_ERROR_OF_A_FUSER * FP16.default_tolerance:
+        raise ModelError(f"its model is off by {error:.2g} when the attention mask pads on the left or has gaps")
+
+
+def _contrib_nodes(graph: Graph) -> int:
+    return sum(node.proto is not None and bool(node.proto.domain) for node in graph.nodes)
+
+
+def _check_options(graph: Graph, request: Request) -> None:
+    """Raise a ``UsageError`` for a plan or a flag that does not fit this model."""
+    options = request.options
+    target = target_of(options)
+    if request.plan is not None and request.plan.graph != request.source.fingerprint:
+        raise UsageError(
+            f"{request.plan.origin} was made for another graph than {request.source_name}: their nodes or their "
+            "weights' shapes differ. Convert this model with --save_plan to get a plan for it."
+        )
+    if options.fuse and target.includes_tensorrt:
+        raise UsageError(
+            "--fuse writes ONNX Runtime's own operators, which TensorRT lacks. Give --target cuda or webgpu."
+        )
+    if options.fuse and request.plan is None:
+        require_fusers()
+    wanted_shapes(graph, options.profile_shapes)
+    if "batch_size" in options.given and not free_batch_axes(graph):
+        warn(f"--batch_size is ignored: no input of {request.source_name} has a free batch axis.")
+    if options.trt_plugins_precision:
+        type_constraints(graph, options, target)
+
+
+@contextmanager
+def _blaming_the_fuser(plan: Plan) -> Iterator[None]:
+    """Add to an error that the plan needs a fuser, whose installed version may fuse differently today."""
+    try:
+        yield
+    except ModelError as error:
+        if plan.fuser is None:
+            raise
+        raise ModelError(f"{plan.origin} needs the fuser of {plan.fuser}, but {error}. Make a new plan.") from error
+
+
+def _seconds_on_each_runtime(facts: Facts, converted: Graph) -> list[float]:
+    """Return the estimated times of a form of the planned graph."""
+    work = facts.work.of_converted(converted).at_batch_size(facts.options.batch_size)
+    return [estimate(converted, work, runtime).seconds for runtime in facts.target.runtimes]
+
+
+# One search, with the checks of its real model.
+
+
+def _replay(
+    plan: Plan, graph: Graph, statistics: Statistics | None, verifier: Verifier | None, build_check: BuildCheck | None
+) -> Outcome:
+    applied = apply(graph, plan)
+    facts = Facts.gather(graph, plan.options, statistics).after_rescaling(applied.rescaled)
+    verdict = settled = None
+    if verifier is not None:
+        settled = settle(verifier, applied.converted)
+        verdict = with_last_checks(settled.final.verifier, applied.converted, settled.final.verdict)
+    build = None if build_check is None else build_check.build(applied.converted)
+    return Outcome(plan, applied, facts, verdict, settled, build)
+
+
+def _checked_search(planner: Planner, verifier: Verifier | None, build_check: BuildCheck | None) -> Outcome:
+    """Return the best plan, or without a verifier the rules' plan. A node that a runtime refuses stays FP32."""
+    for searches_left in reversed(range(_MOST_SEARCHES)):
+        outcome = _search(planner, verifier)
+        verdict = outcome.verdict
+        if outcome.settled is not None and verdict is not None and verdict.run_failure:
+            gate = Gate("the runtime", partial(_run_refusal, outcome.settled.final.verifier, verdict))
+            refusal = Refusal(verdict.run_failure)
+        elif build_check is not None:
+            build = build_check.build(outcome.applied.converted)
+            outcome = outcome._replace(build=build)
+            if build.refusal is None or not build.original_builds:
+                break
+            gate = Gate(build_check.title, partial(_build_refusal, build_check))
+            refusal = Refusal(build.refusal, build.refused_node)
+        else:
+            break
+        if not searches_left or not repair(planner, outcome.plan, gate, refusal):
+            break
+        logger.info("The search starts again, with the nodes that %s refuses in FP32.", gate.runtime)
+    return outcome
+
+
+def _search(planner: Planner, verifier: Verifier | None) -> Outcome:
+    """Verify the rules' plan, search from it, and load the real model of the best plan."""
+    plan = planner.plan()
+    applied = apply(planner.graph, plan)
+    if verifier is None:
+        return Outcome(plan, applied, planner.facts, planner=planner)
+    settled = settle(verifier, applied.converted, will_search=True)
+    verifier, verdict = settled.final
+    search = Search(planner, verifier, Candidate(plan, applied, verdict))
+    best = search.solve(verdict.tolerance)
+    verdict = with_last_checks(verifier, best.applied.converted, best.verdict)
+    return Outcome(best.plan, best.applied, planner.facts, verdict, settled, None, planner, search)
+
+
+def _run_refusal(verifier: Verifier, failed: Verdict, converted: Graph) -> Refusal | None:
+    words = run_failure(verifier, converted, failed)
+    return None if words is None else Refusal(words)
+
+
+def _build_refusal(check: BuildCheck, converted: Graph) -> Refusal | None:
+    build = check.build(converted)
+    return None if build.refusal is None else Refusal(build.refusal, build.refused_node)
+
+
+# What the user could have had instead.
+
+
+def _with_alternatives(outcome: Outcome) -> Outcome:
+    plan, search = outcome.plan, outcome.search
+    if plan.fp32 or plan.fp32_arithmetic:
+        all_low = apply(outcome.applied.source, replace(plan, fp32={}, fp32_arithmetic={}))
+        outcome = outcome._replace(all_low=all_low.converted)
+    if search is None or outcome.settled is None or outcome.verdict is None or plan == search.rules.plan:
+        return outcome
+    chosen = Candidate(plan, outcome.applied, outcome.verdict)
+    return outcome._replace(
+        of_rules=search.rules.applied.converted,
+        choices=_other_tolerances(search, outcome.settled, chosen),
+        by_target=_other_targets(search, chosen),
+    )
+
+
+def _other_tolerances(search: Search, settled: Settled, chosen: Candidate) -> list[Choice]:
     """Return the chosen plan and faster ones, the fastest first, each with a ``--tolerance`` that gives exactly it.
 
     Each row comes from running the search's own loop at that tolerance. A row that would need many more runs is left
@@ -98,7 +379,7 @@ def other_tolerances(search: Search, settled: Settled, chosen: Candidate) -> lis
     return rows[::-1] if len(rows) > 1 else []
 
 
-def other_targets(search: Search, chosen: Candidate) -> dict[str, Graph]:
+def _other_targets(search: Search, chosen: Candidate) -> dict[str, Graph]:
     """Return the model that the search predicts for each narrower ``--target``. These are not verified."""
     if not search.attributions:
         return {}
@@ -132,256 +413,3 @@ def _choice(candidate: Candidate, tf32: bool) -> Choice:
 def _least_tolerance(verdict: Verdict) -> float:
     """Return the least tolerance at which the verdict would pass with its margin."""
     return verdict.needed_tolerance / margin(verdict)
-
-
-# Finds or replays a plan, and checks that its real model loads in ONNX Runtime and, if asked, builds with TensorRT.
-
-_MOST_SEARCHES = 4
-
-
-class CheckedPlan(NamedTuple):
-    """A plan, its model, and all that was found out about that model."""
-
-    plan: Plan
-    applied: Applied
-    facts: Facts
-    verdict: Verdict | None = None
-    settled: Settled | None = None
-    build: Build | None = None
-    planner: Planner | None = None  # a replay has none
-    search: Search | None = None
-
-    @property
-    def tf32(self) -> bool:
-        """False if the model must run with TF32 off."""
-        return self.settled is None or not self.settled.turns_tf32_off
-
-    def alternatives(self) -> Alternatives:
-        """Return the other conversions that the report shows."""
-        plan, search = self.plan, self.search
-        all_low = self.applied.converted
-        if plan.fp32 or plan.fp32_arithmetic:
-            all_low = apply(self.applied.source, replace(plan, fp32={}, fp32_arithmetic={})).converted
-        if search is None or self.settled is None or self.verdict is None or plan == search.rules.plan:
-            return Alternatives(all_low)
-        chosen = Candidate(plan, self.applied, self.verdict)
-        choices = other_tolerances(search, self.settled, chosen)
-        return Alternatives(all_low, search.rules.applied.converted, choices, other_targets(search, chosen))
-
-
-def replay(
-    plan: Plan, graph: Graph, statistics: Statistics | None, verifier: Verifier | None, build_check: BuildCheck | None
-) -> CheckedPlan:
-    applied = apply(graph, plan)
-    facts = Facts.gather(graph, plan.options, statistics).after_rescaling(applied.rescaled)
-    verdict = settled = None
-    if verifier is not None:
-        settled = settle(verifier, applied.converted)
-        verdict = with_last_checks(settled.final.verifier, applied.converted, settled.final.verdict)
-    build = None if build_check is None else build_check.build(applied.converted)
-    return CheckedPlan(plan, applied, facts, verdict, settled, build)
-
-
-def checked_search(planner: Planner, verifier: Verifier | None, build_check: BuildCheck | None) -> CheckedPlan:
-    """Return the best plan, or without a verifier the rules' plan. A node that a runtime refuses stays FP32."""
-    for searches_left in reversed(range(_MOST_SEARCHES)):
-        outcome = _search(planner, verifier)
-        verdict = outcome.verdict
-        if outcome.settled is not None and verdict is not None and verdict.run_failure:
-            gate = Gate("the runtime", partial(_run_refusal, outcome.settled.final.verifier, verdict))
-            refusal = Refusal(verdict.run_failure)
-        elif build_check is not None:
-            build = build_check.build(outcome.applied.converted)
-            outcome = outcome._replace(build=build)
-            if build.refusal is None or not build.original_builds:
-                break
-            gate = Gate(build_check.title, partial(_build_refusal, build_check))
-            refusal = Refusal(build.refusal, build.refused_node)
-        else:
-            break
-        if not searches_left or not repair(planner, outcome.plan, gate, refusal):
-            break
-        logger.info("The search starts again, with the nodes that %s refuses in FP32.", gate.runtime)
-    return outcome
-
-
-def _search(planner: Planner, verifier: Verifier | None) -> CheckedPlan:
-    plan = planner.plan()
-    applied = apply(planner.graph, plan)
-    if verifier is None:
-        return CheckedPlan(plan, applied, planner.facts, planner=planner)
-    settled = settle(verifier, applied.converted, will_search=True)
-    verifier, verdict = settled.final
-    search = Search(planner, verifier, Candidate(plan, applied, verdict))
-    best = search.solve(verdict.tolerance)
-    verdict = with_last_checks(verifier, best.applied.converted, best.verdict)
-    return CheckedPlan(best.plan, best.applied, planner.facts, verdict, settled, None, planner, search)
-
-
-def _run_refusal(verifier: Verifier, failed: Verdict, converted: Graph) -> Refusal | None:
-    words = run_failure(verifier, converted, failed)
-    return None if words is None else Refusal(words)
-
-
-def _build_refusal(check: BuildCheck, converted: Graph) -> Refusal | None:
-    build = check.build(converted)
-    return None if build.refusal is None else Refusal(build.refusal, build.refused_node)
-
-
-# Prepares the graph, and finds or replays its plan. With ``--fuse`` it keeps the quickest fused one that holds.
-
-_FEEDS_TO_SCREEN = 2
-_MOST_ERROR_OF_A_FUSER = 0.25  # of the tolerance. In FP32 it should have none
-
-
-class Planning:
-    """Making one refuses what does not fit the model, before anything slow."""
-
-    def __init__(self, request: Request, graph: Graph) -> None:
-        options = request.options
-        self._request = request
-        self._graph = graph
-        self._custom_rule = overrides.CustomRule(options)
-        _check_options(graph, request)
-        if request.plan is None:
-            self._apart = overrides.chosen_by_the_user(graph, options, self._custom_rule.exclusions(graph))
-            may_add_tensors = request.runs_the_original or request.statistics is None
-            self._prepared = prepare(graph, options, self._apart, may_add_tensors)
-        else:
-            with _blaming_the_fuser(request.plan):
-                self._prepared = prepare_as_planned(graph, replace(request.plan, options=options))
-        overrides.warn_of_unmatched([request.source, self._prepared.graph], options)
-
-    def run(self, measured: Measurements, build_check: BuildCheck | None) -> CheckedPlan:
-        request, prepared = self._request, self._prepared
-        statistics = measured.statistics_of(prepared.graph) if prepared.has_new_tensors else measured.statistics
-        if request.plan is not None:
-            plan = replace(request.plan, options=request.options)
-            if plan.fuser is not None and measured.verifier is not None:
-                with _blaming_the_fuser(plan):
-                    _require_masks_to_work(measured.verifier, spell_out(prepared.graph))
-            return replay(plan, prepared.graph, statistics, measured.verifier, build_check)
-
-        planner = self._planner(prepared, None, statistics)
-        fused = self._best_fused(planner, measured, build_check) if request.options.fuse else None
-        outcome = fused or checked_search(planner, measured.verifier, build_check)
-        has_failed = outcome.verdict is not None and not outcome.verdict.passed
-        if not has_failed or not prepared.rewritten or request.options.forces_nodes_low:
-            return outcome
-        # Rewriting changes FP32's last digit, which some models amplify. So the last resort is the graph as it was.
-        logger.info("The search starts again without folding or joining nodes, because even FP32 fails with that.")
-        as_it_was = Prepared(opset.at_least(self._graph, prepared.graph.opset), (), has_new_tensors=False)
-        return checked_search(self._planner(as_it_was, None, measured.statistics), measured.verifier, build_check)
-
-    def _planner(self, prepared: Prepared, fuser: str | None, statistics: Statistics | None) -> Planner:
-        request, graph = self._request, prepared.graph
-        options = request.options
-        if graph.opset != request.source.opset:
-            options = replace(options, opset=graph.opset)  # so that a replay raises the opset too
-        blank = Plan(request.source.fingerprint, options, {}, rewritten=prepared.rewritten, fuser=fuser)
-        planner = Planner(graph, blank, statistics, self._custom_rule.exclusions(graph))
-        for name, reason in request.fp32_interface.items():
-            planner.pin([planner.facts.graph.by_name[name]], reason)
-        return planner
-
-    def _best_fused(
-        self, unfused: Planner, measured: Measurements, build_check: BuildCheck | None
-    ) -> CheckedPlan | None:
-        """The first fused conversion that passes, from the most promising, if it beats the unfused rules' plan."""
-        verifier = measured.verifier
-        if verifier is None:
-            warn(f"Nothing was fused, because a fuser's work must be verified: {measured.why_unverified}.")
-            return None
-        remarks = []
-        candidates = {}
-        for fuser in FUSERS:
-            try:
-                candidates[fuser] = self._screened(fuser, measured, verifier)
-            except (ModelError, RunError) as error:
-                remarks.append(f"{fuser} is not used, because {str(error).rstrip('.')}")
-                logger.info("The fuser of %s.", remarks[-1])
-
-        to_beat = seconds_on_each_runtime(unfused.facts, apply(unfused.graph, unfused.plan()).converted)
-        for fuser, (prepared, _) in sorted(candidates.items(), key=lambda entry: entry[1].seconds):
-            planner = self._planner(prepared, fuser, measured.statistics_of(prepared.graph))
-            outcome = checked_search(planner, verifier, build_check)
-            if outcome.verdict is None or not outcome.verdict.passed:
-                remarks.append(f"with {fuser} the result fails verification")
-            elif seconds_on_each_runtime(outcome.facts, outcome.applied.converted) >= to_beat:
-                remarks.append(f"with {fuser} the result is no quicker")
-            else:
-                return outcome
-        warn(f"Nothing was fused: {'; '.join(remarks)}.")
-        return None
-
-    def _screened(self, fuser: str, measured: Measurements, verifier: Verifier) -> _Fused:
-        """The fuser's graph, if it gives the original's outputs in FP32. Otherwise a ``ModelError`` says why not."""
-        options = self._request.options
-        graph = fused_by(fuser, self._graph)
-        lost = sorted(self._apart - graph.by_name.keys())
-        if lost:
-            raise ModelError(f"it fuses {listing(lost, 2)}, whose precision a flag sets")
-        if _contrib_nodes(graph) <= _contrib_nodes(self._graph):
-            raise ModelError("it finds nothing to fuse")
-        exact = replace(verifier, runner=verifier.runner.without_tf32())
-        verdict = exact.on(verifier.sample(_FEEDS_TO_SCREEN)).verify(graph)
-        if verdict.run_failure:
-            raise ModelError(f"its model does not run: {verdict.run_failure}")
-        if verdict.worst.severity > _MOST_ERROR_OF_A_FUSER:
-            raise ModelError(f"its model is off by {verdict.error:.2g} even in FP32")
-        _require_masks_to_work(verifier, graph)
-        prepared = prepare(graph, options, self._apart, may_add_tensors=True)
-        facts = Facts.gather(prepared.graph, options, measured.statistics_of(prepared.graph, verifier.sample(1)))
-        return _Fused(prepared, seconds_on_each_runtime(facts, prepared.graph))
-
-
-class _Fused(NamedTuple):
-    prepared: Prepared
-    seconds: list[float]  # estimated, in FP32
-
-
-def _require_masks_to_work(verifier: Verifier, fused: Graph) -> None:
-    error = error_on_other_masks(verifier, fused)
-    if error > _MOST_ERROR_OF_A_FUSER * FP16.default_tolerance:
-        raise ModelError(f"its model is off by {error:.2g} when the attention mask pads on the left or has gaps")
-
-
-def _contrib_nodes(graph: Graph) -> int:
-    return sum(node.proto is not None and bool(node.proto.domain) for node in graph.nodes)
-
-
-def _check_options(graph: Graph, request: Request) -> None:
-    options = request.options
-    target = target_of(options)
-    if request.plan is not None and request.plan.graph != request.source.fingerprint:
-        raise UsageError(
-            f"{request.plan.origin} was made for another graph than {request.source_name}: their nodes or their "
-            "weights' shapes differ. Convert this model with --save_plan to get a plan for it."
-        )
-    if options.fuse and target.includes_tensorrt:
-        raise UsageError(
-            "--fuse writes ONNX Runtime's own operators, which TensorRT lacks. Give --target cuda or webgpu."
-        )
-    if options.fuse and request.plan is None:
-        require_fusers()
-    wanted_shapes(graph, options.profile_shapes)
-    if "batch_size" in options.given and not free_batch_axes(graph):
-        warn(f"--batch_size is ignored: no input of {request.source_name} has a free batch axis.")
-    if options.trt_plugins_precision:
-        type_constraints(graph, options, target)
-
-
-@contextmanager
-def _blaming_the_fuser(plan: Plan) -> Iterator[None]:
-    try:
-        yield
-    except ModelError as error:
-        if plan.fuser is None:
-            raise
-        raise ModelError(f"{plan.origin} needs the fuser of {plan.fuser}, but {error}. Make a new plan.") from error
-
-
-def seconds_on_each_runtime(facts: Facts, converted: Graph) -> list[float]:
-    """Return the estimated times of a form of the planned graph."""
-    work = facts.work.of_converted(converted).at_batch_size(facts.options.batch_size)
-    return [estimate(converted, work, runtime).seconds for runtime in facts.target.runtimes]

@@ -1,4 +1,7 @@
-"""The outcome of a conversion."""
+"""The public ``Result``: a converted model or folder, with its plan and its report.
+
+A result does not hold its weights in memory. They stay in the original's files until it is saved.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,7 @@ from onnx import ModelProto
 
 from autocast.apps.folder_files import Contents, write_folder
 from autocast.apps.folders import FolderConversion
+from autocast.conversion import Conversion
 from autocast.errors import UsageError
 from autocast.files import AnyPath, check_writable
 from autocast.graph import save
@@ -26,11 +30,11 @@ class Result:
     Its weights are read from the source's files when it is saved.
     """
 
-    def __init__(self, converted: Graph, plan: Plan, report: Report, inputs: Sequence[Path]) -> None:
-        self.plan: Plan | FolderPlan = plan
-        self.report = report
-        self._model = converted.proto
-        self._weights = converted.weights
+    def __init__(self, conversion: Conversion, inputs: Sequence[Path]) -> None:
+        self.plan: Plan | FolderPlan = conversion.plan
+        self.report = Report(conversion.record)
+        self._model = conversion.graph.proto
+        self._weights = conversion.graph.weights
         self._inputs = inputs
 
     def save(self, path: AnyPath, *, external_data: bool = False) -> None:
@@ -44,7 +48,7 @@ class Result:
         save.save(self._model, self._weights, path, external_data=external_data)
 
     def to_proto(self) -> ModelProto:
-        """The model with all its weights in memory."""
+        """Return the model with all its weights in memory."""
         return save.to_proto(self._model, self._weights)
 
 
@@ -53,7 +57,7 @@ class FolderResult(Result):
 
     def __init__(self, contents: Contents, conversion: FolderConversion, external_data: bool) -> None:
         self.plan = conversion.plan
-        self.report = conversion.report
+        self.report = Report(conversion.record)
         self._contents = contents
         self._models = conversion.models
         self._external_data = external_data
@@ -67,7 +71,7 @@ class FolderResult(Result):
 
 
 def converted_graph(model: ModelSource | Result) -> tuple[Graph, str]:
-    """The graph, and what messages call it. The weights of a ``Result`` stay where they lie."""
+    """Return the graph of a converted model, and the name that messages give it."""
     if isinstance(model, FolderResult):
         raise UsageError("A folder holds several models. Save it, and give its path.")
     if isinstance(model, Result):

@@ -1,4 +1,10 @@
-"""Gives each part of a folder its data, whether it is converted or compared."""
+"""Shares the user's data and options among the models of a folder, and finds the links between those models.
+
+- Data. A recording holds the calls of each model that ran. A model that never ran borrows the feeds of a sibling, if it
+  can run on them. Any other data is offered to every model.
+- Options. A flag that names an input or an output goes only to the models that have it.
+- Links. A link is an output of one model that the application passes to another. Both of its ends must have one type.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +12,9 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from autocast import parsing
 from autocast.apps.folder_files import Contents
@@ -18,7 +24,7 @@ from autocast.data.columns import Column, Input, Source, inputs_of
 from autocast.data.feeds import Feeds
 from autocast.data.layout import fits
 from autocast.data.recordings import Recording, is_index
-from autocast.data.sources import data_files, label_of
+from autocast.data.sources import data_files, label_of, reusable
 from autocast.errors import CalibrationDataError, ModelError
 from autocast.graph.graph import Graph
 from autocast.graph.operators import OUTPUT
@@ -28,68 +34,108 @@ from autocast.measure import Request
 from autocast.parsing import DEFAULT_KEY
 from autocast.plan import Heading, Reason
 from autocast.recorder.index import Link
-from autocast.report.assemble import folder_record
-from autocast.report.report import Report
-from autocast.runtime.providers import Backend
+from autocast.report.build import folder_record
+from autocast.report.schema import ComparisonRecord, ConversionRecord, FolderRecord, PartRow
+from autocast.runtime.providers import Backend, select
 from autocast.verify.emulation import emulate
 from autocast.verify.verdict import Criteria
 
-# Finds each part's data: its own, a sibling's that fits, or none.
-
-
-@dataclass(frozen=True)
-class PartData:
-    data: Any
-    borrowed_from: str | None = None
+T = TypeVar("T")
 
 
 class FolderData:
-    """The user's data, as the models of a folder share it. They go by their names there."""
+    """The user's data, as the models of a folder share it. A model goes by its file's name within the folder."""
 
-    def __init__(self, data: Any, models: Mapping[str, Graph], backend: Backend) -> None:
-        self.data = data
+    def __init__(self, data: Any, models: Mapping[str, Graph], options: Options) -> None:
+        self._data = reusable(data)
         self._models = models
-        self._backend = backend
-        files = data_files(data)
-        self._recordings = [Recording.open(file.parent) for file in files if is_index(file)]
-        self._is_only_recordings = bool(files) and len(files) == len(self._recordings)
-        self._digests = [recording.find_parts(models) for recording in self._recordings]
-        self.recorded = {name for digests in self._digests for name in digests}
+        self._backend = select(options.reference_providers, options.trt_plugins)
+        files = data_files(self._data)
+        recordings = [Recording.open(file.parent) for file in files if is_index(file)]
+        self._is_only_recordings = bool(files) and len(files) == len(recordings)
+        # Each recording, with the digest under which it knows each of the models.
+        self._recordings = [(recording, recording.find_parts(models)) for recording in recordings]
+        self._lenders: dict[str, str] = {}
+        self.recorded = {name for _, digests in self._recordings for name in digests}
+
+    def work_on_each(
+        self, requests: dict[str, Request], work: Callable[[str, Request], T], without_data: str
+    ) -> dict[str, T]:
+        """Give each of the ``requests`` its data, in place, and return what ``work`` makes of it.
+
+        A part that no data fits comes last, with a warning. ``without_data`` says what then happens to it.
+        """
+        done: dict[str, T] = {}
+        misfits: dict[str, CalibrationDataError] = {}
+        for name, request in requests.items():
+            logger.info("Working on %s", name)
+            data = self._data
+            if self._is_only_recordings and name not in self.recorded and not (data := self._borrow(name)):
+                continue
+            try:
+                with keeping_warnings():
+                    done[name] = work(name, replace(request, data=data))
+                requests[name] = replace(request, data=data)
+            except CalibrationDataError as error:
+                if name in self.recorded:
+                    raise
+                misfits[name] = error
+                self._lenders.pop(name, None)
+        if not done:
+            raise next(iter(misfits.values()), None) or CalibrationDataError(
+                f"{label_of(self._data)}: no model of the folder ran while that was recorded."
+            )
+
+        for name in [name for name in requests if name not in done]:
+            why = "the data does not fit it" if name in misfits else "it never ran, and no sibling's feeds fit"
+            warn(f"{name} {without_data}: {why}. {misfits.get(name, '')}".strip())
+            requests[name] = replace(requests[name], may_run=False, why_no_run=why)
+            with keeping_warnings():
+                done[name] = work(name, requests[name])
+        return {name: done[name] for name in requests}
+
+    def record(
+        self, original: Path, converted: Path, records: Mapping[str, ConversionRecord | ComparisonRecord]
+    ) -> FolderRecord:
+        """Return the folder's record, from those of its parts."""
+        parts = [PartRow(name, self._lenders.get(name), own, self._calls(name)) for name, own in records.items()]
+        return folder_record(str(original), str(converted), parts, sorted(set(self.links())), warnings_so_far())
 
     def links(self) -> Iterator[Link]:
-        for recording, digests in zip(self._recordings, self._digests, strict=True):
+        """Yield the links that the recordings saw, with the models' names in place of their digests."""
+        for recording, digests in self._recordings:
             for link in sorted(recording.index.links):
                 for producer in (name for name in digests if digests[name] == link.producer):
                     for consumer in (name for name in digests if digests[name] == link.consumer):
                         yield Link(producer, link.output, consumer, link.input)
 
-    def calls(self, name: str) -> int:
-        """How often the application ran the part."""
-        pairs = zip(self._recordings, self._digests, strict=True)
-        return sum(recording.index.models[digests[name]].total_calls for recording, digests in pairs if name in digests)
+    def _calls(self, name: str) -> int:
+        """Return how often the application ran the part."""
+        return sum(
+            each.index.models[digests[name]].total_calls for each, digests in self._recordings if name in digests
+        )
 
-    def of(self, name: str) -> PartData | None:
-        if name in self.recorded or not self._is_only_recordings:
-            return PartData(self.data)
+    def _borrow(self, name: str) -> list[Source]:
+        """Return the recorded calls of the most similar sibling on which this part runs, or none."""
         graph = self._models[name]
         for sibling in sorted(self.recorded, key=lambda other: (-self._shared_names(name, other), other)):
-            sources = _that_run(graph, list(_that_fit(graph, self._sources_of(sibling))), self._backend)
-            if sources:
-                return PartData(sources, sibling)
-        return None
+            if sources := _that_run(graph, list(_that_fit(graph, self._sources_of(sibling))), self._backend):
+                self._lenders[name] = sibling
+                return sources
+        return []
 
     def _shared_names(self, first: str, second: str) -> int:
         one, other = self._models[first], self._models[second]
         return len({*one.inputs, *one.outputs} & {*other.inputs, *other.outputs})
 
     def _sources_of(self, name: str) -> Iterator[Source]:
-        for recording, digests in zip(self._recordings, self._digests, strict=True):
+        for recording, digests in self._recordings:
             if name in digests:
                 yield from recording.sources(digests[name])
 
 
 def _that_fit(graph: Graph, sources: Iterator[Source]) -> Iterator[Source]:
-    """The sources that have every input in a shape that the model takes, less the arrays that it does not take."""
+    """Yield the sources that have every input in a shape that the model takes. Other arrays are dropped."""
     inputs = inputs_of(graph)
     names = {spec.name for spec in inputs}
     for source in sources:
@@ -105,7 +151,7 @@ def _can_feed(source: Source, spec: Input) -> bool:
 
 
 def _that_run(graph: Graph, sources: Sequence[Source], backend: Backend) -> list[Source]:
-    """The sources on which the model runs. A decoder that needs a cache fails on a sibling's first steps."""
+    """Return the sources on which the model runs. A decoder that needs a cache fails on a sibling's first steps."""
     if not sources:
         return []
     feeds = Feeds(graph, sources)
@@ -119,14 +165,27 @@ def _that_run(graph: Graph, sources: Sequence[Source], backend: Backend) -> list
     return good
 
 
-# Deals out the options that name an input or an output to the parts that have it.
+# Options.
 
 _BY_OUTPUT = ("tolerance", "atol", "rtol")
 _BY_INPUT = ("input_shapes", "profile_shapes", "val_range")
 
 
-def options_of_part(options: Options, graph: Graph, all_parts: Collection[Graph]) -> Options:
-    """A name that no part has is left in, so that it is refused as it would be for one model."""
+def requests_for(contents: Contents, options: Options, output: Path) -> dict[str, Request]:
+    """Return a request for each part, with its own options and no data yet."""
+    requests = {}
+    for name, graph in contents.models.items():
+        own_options = _options_of_part(options, graph, contents.models.values())
+        Criteria.of(own_options, graph)  # so that a wrong name is refused before anything slow
+        requests[name] = Request(graph, own_options, str(contents.folder / name), str(output / name))
+    return requests
+
+
+def _options_of_part(options: Options, graph: Graph, all_parts: Collection[Graph]) -> Options:
+    """Drop the entries that name an input or an output of another part.
+
+    A name that no part has is left in, so that it is refused as it would be for one model.
+    """
     foreign_inputs = {name for part in all_parts for name in part.inputs} - set(graph.inputs)
     all_outputs = {name for part in all_parts for name in part.outputs}
     foreign_outputs = all_outputs - {*graph.outputs, DEFAULT_KEY}
@@ -150,14 +209,14 @@ def _names_one_of(entry: str, inputs: Collection[str]) -> bool:
     return bool(parsing.names_matching(entry.rpartition(":")[0], inputs))
 
 
-# Links: an output of one part that is an input of another. Both ends must have one type.
+# Links.
 
 
 def find_links(models: Mapping[str, Graph], seen: Iterable[Link], recorded: Collection[str]) -> list[Link]:
-    """The links that were ``seen``, and those whose declared shapes fit where the recording cannot tell.
+    """Return the float links that the recording has ``seen``, and those that it may have missed.
 
-    It cannot if a part never ran. Nor does it recognise a slice of an output, so an input with no source that was
-    seen is linked if just one output fits it.
+    If a part never ran, every output and input whose declared shapes fit counts as a link.
+    The recorder also misses a slice of an output. So an input with no known source is linked if just one output fits.
     """
     links = set(seen)
     explained = {(link.consumer, link.input) for link in links}
@@ -192,7 +251,7 @@ def _types(models: Mapping[str, Graph], link: Link) -> tuple[int | None, int | N
 def ends_to_widen(
     links: Iterable[Link], originals: Mapping[str, Graph], converted: Mapping[str, Graph]
 ) -> dict[str, dict[str, Reason]]:
-    """For each part, the Input and Output nodes that are 16-bit although the other end is FP32."""
+    """Return each part's Input and Output nodes that are 16-bit although the other end of their link is FP32."""
     pins: dict[str, dict[str, Reason]] = {}
     for link in links:
         given, taken = _types(converted, link)
@@ -207,71 +266,3 @@ def ends_to_widen(
         for node in nodes:
             pins.setdefault(part, {}).setdefault(node.name, Reason(Heading.TIED, why))
     return pins
-
-
-# Gives each part of a folder its data, whether it is converted or compared.
-
-T = TypeVar("T")
-
-
-class Part(NamedTuple, Generic[T]):
-    request: Request
-    outcome: T
-    borrowed_from: str | None = None
-
-
-def requests_for(contents: Contents, options: Options, output: Path) -> dict[str, Request]:
-    requests = {}
-    for name, graph in contents.models.items():
-        own_options = options_of_part(options, graph, contents.models.values())
-        Criteria.of(own_options, graph)  # so that a wrong name is refused before anything slow
-        requests[name] = Request(graph, own_options, str(contents.folder / name), str(output / name))
-    return requests
-
-
-def work_on_each(
-    requests: Mapping[str, Request], shared: FolderData, work: Callable[[str, Request], T], without_data: str
-) -> dict[str, Part[T]]:
-    """``without_data`` says what happens to a part that no data fits."""
-    parts: dict[str, Part[T]] = {}
-    misfits: dict[str, CalibrationDataError] = {}
-    for name, request in requests.items():
-        logger.info("Working on %s", name)
-        found = shared.of(name)
-        if found is None:
-            continue
-        request = replace(request, data=found.data)
-        try:
-            with keeping_warnings():
-                parts[name] = Part(request, work(name, request), found.borrowed_from)
-        except CalibrationDataError as error:
-            if name in shared.recorded:
-                raise
-            misfits[name] = error
-    if not parts:
-        raise next(iter(misfits.values()), None) or CalibrationDataError(
-            f"{label_of(shared.data)}: no model of the folder ran while that was recorded."
-        )
-
-    for name in (name for name in requests if name not in parts):
-        why = "the data does not fit it" if name in misfits else "it never ran, and no sibling's feeds fit"
-        warn(f"{name} {without_data}: {why}. {misfits.get(name, '')}".strip())
-        request = replace(requests[name], may_run=False, why_no_run=why)
-        with keeping_warnings():
-            parts[name] = Part(request, work(name, request))
-    return {name: parts[name] for name in requests}
-
-
-def folder_report(
-    original: Path, converted: Path, shared: FolderData, parts: Mapping[str, Part[T]], report: Callable[[T], Report]
-) -> Report:
-    entries = [
-        {
-            "name": name,
-            "calls": shared.calls(name),
-            "borrowed_from": part.borrowed_from,
-            "report": report(part.outcome).to_dict(),
-        }
-        for name, part in parts.items()
-    ]
-    return Report(folder_record(str(original), str(converted), entries, sorted(set(shared.links())), warnings_so_far()))

@@ -47,16 +47,16 @@ function fillTable(id, titles, rows) {
 function explanation() {
   if (report.passed === null) return `${report.not_verified[0].toUpperCase()}${report.not_verified.slice(1)}.`;
   const where = verification.method === "emulation"
-    ? `by ${LOW} emulation, with ${(verification.accumulation ?? "fp32").toUpperCase()} sums inside MatMul and Conv, and TF32 ${verification.tf32 ? "on" : "off"}`
+    ? `by ${LOW} emulation, with ${verification.accumulation.toUpperCase()} sums inside MatMul and Conv, and TF32 ${verification.tf32 ? "on" : "off"}`
     : `on ${verification.method}`;
   const inputs = verification.random_inputs ? " of random inputs" : "";
   const count = verification.feeds.length;
-  const total = verification.total_feeds ?? count;
+  const total = verification.total_feeds;
   const sentences = [`Measured on ${count} of ${total} feed${total === 1 ? "" : "s"}${inputs}, ${where}.`];
   if (verification.metric) sentences.push(`The error is the mean of the metric ${verification.metric}.`);
   if (verification.run_failure) sentences.push(`The runtime cannot run it: ${verification.run_failure}.`);
   if (verification.longest_run) sentences.push(`The result ran on its own state, for up to ${verification.longest_run} steps.`);
-  else if (verification.state?.length) sentences.push("Outputs are fed back, and only single steps were verified.");
+  else if (verification.state.length) sentences.push("Outputs are fed back, and only single steps were verified.");
   const { divergence, needed_tolerance: needed } = verification;
   if (!report.passed && Number.isFinite(Number(needed))) sentences.push(`It needs a tolerance above ${figure(needed)}.`);
   if (divergence) {
@@ -77,7 +77,7 @@ function showVerdict() {
   const kept = nodes.filter((node) => node.precision === "fp32").length;
   const measured = verification?.measured_seconds;
   const figures = [
-    ...(report.speed ?? []).map((s) => [`Estimated speed-up, ${s.runtime.replace(/ONNX Runtime's | provider/g, "")}`, `${s.estimated_speedup.toFixed(2)}×`]),
+    ...report.speed.map((s) => [`Estimated speed-up, ${s.runtime.replace(/ONNX Runtime's | provider/g, "")}`, `${s.estimated_speedup.toFixed(2)}×`]),
     ...(measured ? [[`Measured speed-up, ${verification.method}`, `${(measured.before / measured.after).toFixed(2)}×`]] : []),
     [`Multiply-adds in ${LOW}`, percent(totals.low_share)],
     ["Nodes in FP32", `${kept.toLocaleString("en")} of ${nodes.length.toLocaleString("en")}`],
@@ -90,7 +90,7 @@ function showVerdict() {
     add(card, "dt", label);
     add(card, "dd", value);
   }
-  const [assumed] = report.speed ?? [];
+  const [assumed] = report.speed;
   if (assumed) {
     const batch = assumed.batch_size ? `batch size ${assumed.batch_size}` : "the model's fixed batch size";
     byId("assumptions").textContent = `The speed-ups are estimates for NVIDIA's ${assumed.device}, at ${batch}.`;
@@ -119,7 +119,7 @@ function showFolder() {
 }
 
 function showReasons() {
-  const reasons = report.reasons ?? [];
+  const reasons = report.reasons;
   byId("costs").hidden = reasons.length === 0;
   fillTable("reasons", ["Reason", "Nodes", "Time", "What would lift it"],
     reasons.map((r) => [r.heading, r.nodes.toLocaleString("en"), percent(r.cost), [r.lift ?? "It follows from the others", "text"]]));
@@ -172,7 +172,7 @@ function plot(id, bars, first, last, marks, onPick = () => {}) {
 }
 
 function showChoices() {
-  const choices = report.choices ?? [];
+  const choices = report.choices;
   byId("frontier").hidden = choices.length === 0;
   if (choices.length === 0) return;
   const gains = (choice) => choice.speed.map((entry) => `${entry.estimated_speedup.toFixed(2)}×`).join(" and ");
@@ -284,7 +284,7 @@ function showAccuracy() {
   if (atol != null || rtol != null) criteria.push(`each element, within atol ${JSON.stringify(atol)} or rtol ${JSON.stringify(rtol)}`);
   byId("criteria").textContent = `The criteria: ${criteria.join("; and ")}.`;
   fillTable("findings", ["View", "Of", "Where", "Error", "Limit"],
-    (verification.findings ?? []).slice(0, 8).map((f) => [
+    verification.findings.slice(0, 8).map((f) => [
       f.view, [f.subject, "name"], [f.detail, "text"], [figure(f.error), Number(f.severity) > 1 ? "fp32" : ""], figure(f.limit),
     ]));
   fillTable("decisions", ["Decision", "Falls the other way", "Error of its input"],

@@ -1,4 +1,9 @@
-"""The record of a conversion or a comparison. ``docs/formats.md`` describes its keys."""
+"""The public ``Report``, which is written as JSON, as an offline HTML page, or as a summary for the terminal.
+
+``build.py`` makes the record of a conversion or a comparison, in the schema of ``schema.py``.
+``speed.py`` adds the estimated speed-up, and ``advice.py`` derives the warnings and the refusals from a record.
+Nothing in this folder runs or converts a model.
+"""
 
 from __future__ import annotations
 
@@ -10,29 +15,19 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
+import msgspec
+
 from autocast import stored
 from autocast.errors import UsageError
 from autocast.files import AnyPath
+from autocast.report.schema import VERSION, Record, parse
 from autocast.report.summary import summary
 
-# A report as one offline HTML page.
-
-
-def render(record: Mapping[str, Any]) -> str:
-    files = resources.files("autocast.report")
-    page, style, script = ((files / f"page.{kind}").read_text(encoding="utf-8") for kind in ("html", "css", "js"))
-    # With no "<" in the data, no name from the model can end the script element that holds it.
-    data = json.dumps(record, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
-    return Template(page).substitute(style=style, script=script, data=data)
-
-
-# The record of a conversion or a comparison. ``docs/formats.md`` describes its keys.
-
-VERSION = 2
 _PAGE_SUFFIXES = (".html", ".htm")
 
 
 def check_suffix(path: AnyPath) -> None:
+    """Refuse a path whose suffix does not say which form of report to write."""
     if Path(path).suffix.lower() not in (".json", *_PAGE_SUFFIXES):
         raise UsageError(f"--report: {path} must end in .json or .html, which says what to write.")
 
@@ -40,45 +35,58 @@ def check_suffix(path: AnyPath) -> None:
 class Report:
     """Only ``passed``, ``error``, ``save``, ``load``, ``to_dict`` and ``str`` are public."""
 
-    def __init__(self, record: Mapping[str, Any]) -> None:
-        self._record: dict[str, Any] = stored.strict({**stored.header("report", VERSION), **record})
+    def __init__(self, document: Record | Mapping[str, Any]) -> None:
+        # The document is kept as it came, so a stored report loses no key when it is saved again.
+        self._document: dict[str, Any] = stored.header("report", VERSION) | _as_json(document)
+        self._record = parse(self._document)
 
     @property
     def passed(self) -> bool | None:
         """Whether the result is within the tolerance, or ``None`` if it was not verified."""
-        passed: bool | None = self._record["passed"]
-        return passed
+        return self._record.passed
 
     @property
     def error(self) -> float | None:
         """The root mean square, over the feeds, of the worst output's relative error; or the metric's mean."""
-        return None if self._record["error"] is None else float(self._record["error"])
+        return self._record.error
 
     def to_dict(self) -> dict[str, Any]:
-        """The report as it is saved in JSON."""
-        return copy.deepcopy(self._record)
+        """Return the report as it is saved in JSON."""
+        return copy.deepcopy(self._document)
 
     def save(self, path: AnyPath) -> None:
         """Write the report to ``path``: as a page if that ends in .html, and JSON otherwise."""
         if Path(path).suffix.lower() in _PAGE_SUFFIXES:
-            stored.write_text(path, render(self._record))
+            stored.write_text(path, _page(self._record))
         else:
-            stored.write_json(path, self._record)
+            stored.write_json(path, self._document)
 
     @staticmethod
     def load(path: AnyPath) -> Report:
         """Read the JSON report at ``path``, which this release or an earlier one wrote."""
-        root = stored.read_json(path, "report", VERSION)
-        if root["passed"].value is not None:
-            root["passed"].of(bool)
-            root["error"].number()
-        elif root["error"].value is not None:
-            root["error"].refuse("must be null where nothing was verified.")
-        return Report(root.value)
+        try:
+            return Report(stored.read_json(path, "report", VERSION).value)
+        except msgspec.ValidationError as error:
+            raise UsageError(f"{path}: this is not a whole report. {error}.") from error
 
     def __str__(self) -> str:
-        """The summary that the command line prints."""
+        """Return the summary that the command line prints."""
         return summary(self._record)
 
     def __repr__(self) -> str:
         return f"Report(passed={self.passed}, error={self.error})"
+
+
+def _as_json(document: Record | Mapping[str, Any]) -> dict[str, Any]:
+    """Return plain dicts and lists, with Python's numbers for NumPy's, and with strings for infinities and NaN."""
+    plain: dict[str, Any] = stored.strict(msgspec.to_builtins(document, enc_hook=lambda number: number.item()))
+    return plain
+
+
+def _page(record: Record) -> str:
+    """Return one HTML file that holds the record, and the script that shows it."""
+    files = resources.files("autocast.report")
+    page, style, script = ((files / f"page.{kind}").read_text(encoding="utf-8") for kind in ("html", "css", "js"))
+    # With no "<" in the data, no name from the model can end the script element that holds it.
+    data = json.dumps(_as_json(record), separators=(",", ":")).replace("<", "\\u003c")
+    return Template(page).substitute(style=style, script=script, data=data)
