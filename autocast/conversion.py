@@ -86,11 +86,10 @@ def convert_model(request: Request) -> Conversion:
     why_refused = _why_refused(request, outcome, converted, record)
     if why_refused is None:
         add_trtexec(record, converted, options, shapes, outcome.tf32)
-    before_the_search = [] if outcome.of_rules is None else estimator.speeds(outcome.of_rules, outcome.tf32)
-    for warning in (
-        *advice.costly_search(record, before_the_search),
-        *advice.warnings_about(record, request, measured),
-    ):
+    if outcome.of_rules is not None:
+        for warning in advice.costly_search(record, estimator.speeds(outcome.of_rules, outcome.tf32)):
+            warn(warning)
+    for warning in advice.warnings_about(record, request, measured):
         warn(warning)
     record.warnings = warnings_so_far()
     refusal = ToleranceError(why_refused) if why_refused else advice.too_slow(record, options.min_speedup)

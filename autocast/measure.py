@@ -121,7 +121,7 @@ def run_original(request: Request, criteria: Criteria) -> Measurements:
         session.start()  # the child process of the load check starts up while the feeds run
     if request.data is None:
         _require_kernels(source, backend)  # fail before the warning about random inputs is printed
-    feeds = _open_feeds(source, request.data, options, backend)
+    feeds = open_feeds(source, request.data, options, backend)
     _require_kernels(source, backend)
 
     reference = Reference(source, feeds, backend, options.seed)
@@ -172,7 +172,7 @@ def _require_kernels(graph: Graph, backend: Backend) -> None:
             raise NoKernelError(f"Nothing here can run the operator {node.op} (see --trt_plugins).")
 
 
-def _open_feeds(graph: Graph, data: Any, options: Options, backend: Backend) -> Feeds:
+def open_feeds(graph: Graph, data: Any, options: Options, backend: Backend) -> Feeds:
     """Return the feeds: random ones without data, and otherwise the user's, with any state that they lack added."""
     state = Statefulness.of(graph, options)
     if data is None:
@@ -209,7 +209,7 @@ def _warn_of_unused(options: Options, *names: str, because: str) -> None:
 def calibrate_here(graph: Graph, data: Any, options: Options, first: int, step: int) -> Statistics:
     """Return the statistics of every ``step``-th feed, starting at ``first``."""
     backend = select(options.reference_providers, options.trt_plugins)
-    feeds = _open_feeds(graph, data, options, backend)
+    feeds = open_feeds(graph, data, options, backend)
     original = measurable(graph, feeds, backend, options.seed)
     indices = range(first, len(feeds), step)
     return replace(

@@ -41,6 +41,21 @@ def test_a_version_1_report_still_makes_a_page(tmp_path):
     assert report.passed and "norm_square" in (tmp_path / "r.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.parametrize("path", sorted(STORED.glob("*report-*.json")), ids=lambda path: path.name)
+def test_every_stored_report_reads_as_a_summary(path):
+    report = autocast.Report.load(path)
+    assert ("passed" if report.passed else "FAILED") in str(report)
+
+
+@pytest.mark.parametrize("key", ["kind", "totals", "verification", "nodes"])
+def test_an_incomplete_report_is_refused_with_its_name(key, tmp_path):
+    document = json.loads((STORED / "report-2.json").read_text())
+    del document[key]
+    (tmp_path / "r.json").write_text(json.dumps(document))
+    with pytest.raises(autocast.UsageError, match=rf"r\.json: .*`{key}`"):
+        autocast.Report.load(tmp_path / "r.json")
+
+
 def test_a_version_1_job_file_runs_and_its_summary_keeps_its_keys(here):
     for path in (SAMPLE, SAMPLE_DATA, STORED / "jobs-1.toml"):
         shutil.copy(path, here)

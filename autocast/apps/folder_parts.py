@@ -111,9 +111,8 @@ class FolderData:
 
     def _calls(self, name: str) -> int:
         """Return how often the application ran the part."""
-        return sum(
-            each.index.models[digests[name]].total_calls for each, digests in self._recordings if name in digests
-        )
+        models = [each.index.models[digests[name]] for each, digests in self._recordings if name in digests]
+        return sum(model.total_calls for model in models)
 
     def _borrow(self, name: str) -> list[Source]:
         """Return the recorded calls of the most similar sibling on which this part runs, or none."""

@@ -107,13 +107,10 @@ def _gains(gains: Sequence[schema.Gain]) -> str:
 def _speed(record: ModelRecord) -> _Rows:
     for first in record.speed[:1]:
         yield "Speed-up", _gains(record.speed)
+        batch = f"batch size {first.batch_size}; --gpu and --batch_size change that"
         if first.batch_size is None:
-            yield "", f"for NVIDIA's {first.device}, at the model's fixed batch size; --gpu changes that"
-        else:
-            yield (
-                "",
-                f"for NVIDIA's {first.device}, at batch size {first.batch_size}; --gpu and --batch_size change that",
-            )
+            batch = "the model's fixed batch size; --gpu changes that"
+        yield "", f"for NVIDIA's {first.device}, at {batch}"
     gain = max((speed.gain_if_fused for speed in record.speed), default=1)
     if record.fuser:
         yield "Fused", f"by {record.fuser}, so the result runs on ONNX Runtime alone"

@@ -168,7 +168,7 @@ def test_one_line_names_the_runtime_that_keeps_a_cnn_from_bf16(caplog):
     assert "dense" in low_nodes(autocast.convert(model, data, low_precision_type="bf16", target="tensorrt"))
 
 
-def test_the_summary_suggests_fusing_where_it_saves_many_kernels():
+def test_the_summary_suggests_fusing_where_it_saves_much_time():
     model = encoder(layers=6)
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
-    assert "--target cuda --fuse gains up to" in str(autocast.convert(model, BLOCK_TOKENS).report)
+    assert "--target cuda --fuse gains up to" in str(autocast.convert(model, BLOCK_TOKENS, batch_size=16384).report)
