@@ -221,14 +221,17 @@ function plotChoices(choices) {
     pen.beginPath();
     points.forEach(([left, top]) => pen.lineTo(left, top));
     pen.stroke();
-    for (const [left, top, choice] of points) {
+    let labelled = -Infinity;  // the height of the last label, so that the next one does not cover it
+    for (const [left, top, choice] of points.reverse()) {
       pen.beginPath();
       pen.arc(left, top, 3.5, 0, 2 * Math.PI);
       pen.fill();
       pen.beginPath();
       pen.arc(left, top, choice.is_chosen ? 7 : 0, 0, 2 * Math.PI);
       pen.stroke();
+      if (Math.abs(top - labelled) < 12) continue;
       pen.fillText(figure(choice.tolerance), left + 10, top + 14);
+      labelled = top;
     }
   });
 }
