@@ -9,8 +9,8 @@ STAND_INS := $(CURDIR)/$(VENV)/stand-ins
 WINDOWS := $(CURDIR)/.venv-windows
 # pip reads environment markers for the host, so the dependencies on Windows are named here.
 # Later wheels of safetensors need a library that Wine 8 lacks.
-WINDOWS_WHEELS := colorama distributed filelock hypothesis 'ml_dtypes!=0.7.0' numpy onnx onnxruntime onnxscript pillow \
-	polygraphy psutil pytest pytest-xdist safetensors==0.4.3 scipy sympy tqdm
+WINDOWS_WHEELS := colorama distributed filelock hypothesis 'ml_dtypes!=0.7.0' msgspec numpy onnx onnxruntime onnxscript \
+	pillow polygraphy psutil pytest pytest-xdist safetensors==0.4.3 scipy sympy tqdm
 WINDOWS_TESTS ?= tests/apps tests/recorder tests/graph/test_save.py
 WINE := WINEPREFIX=$(WINDOWS)/prefix WINEDEBUG=-all WINEDLLOVERRIDES="mscoree,mshtml=;ucrtbase=n,b;winedbg.exe=d" wine
 

@@ -1,4 +1,11 @@
-"""The entry point: turns every way of ending into one message and an exit code."""
+"""The command line: parses the arguments, runs the command, and turns every ending into a message and an exit code.
+
+``config.py`` declares the flags, and ``commands.py`` carries out the commands. Without a command's name the command is
+``convert``, so ModelOpt's command lines work unchanged. ``record`` and ``compare`` may be followed by ``--`` and the
+command line of the user's application.
+
+ONNX and NumPy are imported only after parsing, so that ``--help`` and a mistyped flag are answered at once.
+"""
 
 from __future__ import annotations
 
@@ -15,100 +22,25 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from autocast.config import BATCH, CALIBRATE, COMPARE, CONVERT, DECLARATIONS, EMULATE, RECORD, Flag, HelpSection
+from autocast.config import BATCH, CALIBRATE, COMPARE, CONVERT, EMULATE, FLAGS, RECORD, Declaration, Section, flags_of
 from autocast.errors import EXIT_SIGNALLED, UsageError, explain, suggestion
-from autocast.log import LEVELS, configure_logging, logger
+from autocast.log import configure_logging, logger
 from autocast.stored import VERSION
 from autocast.system import deferring_interrupts
 
-# The commands and their flags. Nothing heavy is imported here, so that ``--help`` is quick.
-
-# The arguments that are not options: the files, and where the work runs.
-_ARGUMENTS = {
-    "onnx_path": Flag(
-        HelpSection.FILES, "the FP32 model, or the folder of an export", "MODEL", commands=(CONVERT, CALIBRATE)
-    ),
-    "calibration_data": Flag(
-        HelpSection.FILES,
-        ".npz, .npy, .safetensors, Polygraphy .json, images, recordings, folders, globs or "
-        "script.py[:function] (default: random inputs)",
-        "DATA",
-        "-d",
-        nargs="+",
-        commands=(CONVERT, COMPARE, CALIBRATE),
-    ),
-    "output_path": Flag(
-        HelpSection.FILES,
-        "where to write (default: NAME.fp16.onnx or NAME.bf16.onnx beside the model)",
-        "PATH",
-        commands=(CONVERT, CALIBRATE, RECORD, EMULATE),
-    ),
-    "report": Flag(
-        HelpSection.FILES,
-        "write a .json or .html report; may be given twice",
-        "FILE",
-        repeats=True,
-        commands=(CONVERT, COMPARE, BATCH),
-    ),
-    "save_plan": Flag(HelpSection.FILES, "write the plan here", "FILE"),
-    "plan": Flag(HelpSection.FILES, "replay this plan", "FILE"),
-    "statistics": Flag(
-        HelpSection.FILES, "use these files from 'autocast calibrate', and skip calibration", "FILE", nargs="+"
-    ),
-    "shard": Flag(
-        HelpSection.WORKERS,
-        "take every N-th feed or job, from the I-th (counted from 0)",
-        "I/N",
-        commands=(CALIBRATE, BATCH),
-    ),
-    "workers": Flag(
-        HelpSection.WORKERS,
-        "start this many local Dask workers, one for each GPU",
-        "N",
-        type=int,
-        commands=(CALIBRATE, BATCH),
-    ),
-    "scheduler": Flag(
-        HelpSection.WORKERS, "use the workers of this Dask scheduler", "ADDRESS", commands=(CALIBRATE, BATCH)
-    ),
-    "log_level": Flag(
-        HelpSection.OTHER,
-        f"{', '.join(LEVELS)} (default: INFO)",
-        "LEVEL",
-        commands=(CONVERT, COMPARE, CALIBRATE, RECORD, EMULATE, BATCH),
-    ),
-    "calibrate_per_node": Flag(HelpSection.OTHER, "accepted for compatibility with ModelOpt, and not needed"),
-    "use_standalone_type_inference": Flag(
-        HelpSection.OTHER, "accepted for compatibility with ModelOpt, and not needed"
-    ),
-}
-_FLAGS = _ARGUMENTS | {name: option.flag for name, option in DECLARATIONS.items() if option.flag is not None}
-
-COMPARE_APPLICATION = "compare_application"
-_WITH_AN_APPLICATION = (
-    "original",
-    "converted",
-    "tolerance",
-    "target",
-    "gpu",
-    "verify_on",
-    "seed",
-    "report",
-    "log_level",
-)
-
-# Settings of argparse that a Flag does not express.
-_SETTINGS: dict[str, dict[str, Any]] = {
-    "onnx_path": {"required": True},
-    "log_level": {"default": "INFO"},
-}
+# The arguments of `compare` that also apply when it judges an application.
+_APPLICATION_ARGS = ("original", "converted", "tolerance", "target", "gpu", "verify_on", "seed", "report", "log_level")
+# Settings of argparse that a declaration does not express.
+_SETTINGS: dict[str, dict[str, Any]] = {"onnx_path": {"required": True}, "log_level": {"default": "INFO"}}
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # at Python's 700, collecting takes a third of the time for a large graph
+_SIGPIPE = 13  # Windows has no signal.SIGPIPE
 
 
 @dataclass(frozen=True)
 class _Command:
     description: str
     positionals: Mapping[str, str] = field(default_factory=dict)  # name -> help
-    settings: Mapping[str, dict[str, Any]] = field(default_factory=dict)  # for flags that differ in this command
+    settings: Mapping[str, dict[str, Any]] = field(default_factory=dict)  # argparse's, for flags that differ here
     usage: str = ""
 
 
@@ -157,29 +89,53 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
-    """The command, and its arguments by name."""
-    if argv[:1] == [RECORD]:
-        return RECORD, _parse_record(argv[1:])
-    if argv[:1] == [COMPARE] and "--" in argv:
-        return _parse_compare(argv)
-    words = [_with_underscores(word) for word in argv]
-    command = CONVERT
-    if words and words[0] in _COMMANDS:
-        command = words.pop(0)
-    _refuse_unknown_flags(command, words)
-    if command == CONVERT and words and not words[0].startswith("-"):
-        hint = suggestion(words[0], _COMMANDS) or f" To convert a model, write --onnx_path {words[0]}."
-        if words[0].endswith(".toml"):
-            hint = f" To run a job file, write: autocast batch {words[0]}"
-        raise UsageError(f"'{words[0]}' is not a command.{hint}")
+    """Return the name of the command, and its arguments by name."""
+    command, words = CONVERT, argv
+    if argv and argv[0] in _COMMANDS:
+        command, *words = argv
+    end = words.index("--") if "--" in words else len(words)
+    ours = [_with_underscores(word) for word in words[:end]]
+    rest = words[end:]  # begins with "--", unless it is empty
+
+    if command == RECORD and not rest[1:] and not {"-h", "--help"}.intersection(ours):
+        raise UsageError("Give the application after --, as in: autocast record --output_path feeds -- python app.py")
+    _refuse_unknown_flags(command, ours)
+    if command == CONVERT and ours and not ours[0].startswith("-"):
+        hint = suggestion(ours[0], _COMMANDS) or f" To convert a model, write --onnx_path {ours[0]}."
+        if ours[0].endswith(".toml"):
+            hint = f" To run a job file, write: autocast batch {ours[0]}"
+        raise UsageError(f"'{ours[0]}' is not a command.{hint}")
+
     parser = parser_of(command)
     if command == COMPARE:
-        return command, _with_both_models(parser, words)
-    return command, vars(parser.parse_args(words))
+        return _parse_compare(parser, ours, rest)
+    if command == RECORD:
+        return RECORD, vars(parser.parse_args(ours)) | {"application": rest[1:]}
+    return command, vars(parser.parse_args(ours + rest))
+
+
+def _parse_compare(parser: _Parser, ours: list[str], rest: list[str]) -> tuple[str, dict[str, Any]]:
+    """Parse ``compare``. What follows ``--`` is an application, unless the two models are still to come."""
+    arguments = vars(parser.parse_intermixed_args(ours))
+    application = rest[1:]
+    lacks_a_model = None in (arguments["original"], arguments["converted"])
+    models_follow = lacks_a_model and (not arguments["calibration_data"] or all(map(os.path.exists, application)))
+    if models_follow or not rest:
+        return COMPARE, _with_both_models(parser, ours + rest)
+    if not application:
+        parser.error("give the application after --, as in: -- python app.py")
+    for name, value in arguments.items():
+        if value is not None and name not in _APPLICATION_ARGS:
+            parser.error(f"--{name} does not go with an application, which feeds the models and is judged itself")
+    return "compare_application", {name: arguments[name] for name in _APPLICATION_ARGS} | {"command": application}
 
 
 def _with_both_models(parser: _Parser, words: list[str]) -> dict[str, Any]:
-    """``-d`` takes all the words after it, so in ``-d DATA ORIGINAL CONVERTED`` the models are its last."""
+    """Parse the arguments of ``compare``, and take back any model that argparse gave to ``-d``.
+
+    ``-d`` takes all the words after it, so in ``-d DATA ORIGINAL CONVERTED`` it also holds the two models. They are
+    taken to be its last words that end in .onnx, or else its last words.
+    """
     arguments = vars(parser.parse_intermixed_args(words))
     given = [model for model in (arguments["original"], arguments["converted"]) if model is not None]
     data = arguments["calibration_data"] or []
@@ -193,39 +149,8 @@ def _with_both_models(parser: _Parser, words: list[str]) -> dict[str, Any]:
     return arguments | {"original": original, "converted": converted, "calibration_data": rest or None}
 
 
-def _parse_compare(argv: list[str]) -> tuple[str, dict[str, Any]]:
-    """What follows ``--`` is an application, unless the two models are still to come."""
-    end = argv.index("--")
-    words = [_with_underscores(word) for word in argv[1:end]]
-    _refuse_unknown_flags(COMPARE, words)
-    parser = parser_of(COMPARE)
-    arguments = vars(parser.parse_intermixed_args(words))
-    models_to_come = [arguments["original"], arguments["converted"]].count(None)
-    if models_to_come and (not arguments["calibration_data"] or all(map(os.path.exists, argv[end + 1 :]))):
-        return COMPARE, _with_both_models(parser, [*words, *argv[end:]])
-    if not argv[end + 1 :]:
-        parser.error("give the application after --, as in: -- python app.py")
-    for name, value in arguments.items():
-        if value is not None and name not in _WITH_AN_APPLICATION:
-            parser.error(f"--{name} does not go with an application, which feeds the models and is judged itself")
-    return COMPARE_APPLICATION, {name: arguments[name] for name in _WITH_AN_APPLICATION} | {"command": argv[end + 1 :]}
-
-
-def _parse_record(argv: list[str]) -> dict[str, Any]:
-    """All that follows ``--`` is the application's."""
-    end = argv.index("--") if "--" in argv else len(argv)
-    words, application = [_with_underscores(word) for word in argv[:end]], argv[end + 1 :]
-    if not application and not {"-h", "--help"}.intersection(words):
-        raise UsageError("Give the application after --, as in: autocast record --output_path feeds -- python app.py")
-    _refuse_unknown_flags(RECORD, words)
-    return {**vars(parser_of(RECORD).parse_args(words)), "application": application}
-
-
-def flags_of(command: str) -> list[str]:
-    return [name for name, flag in _FLAGS.items() if command in flag.commands]
-
-
 def _with_underscores(word: str) -> str:
+    """Spell ``--keep-io-types`` as ``--keep_io_types``, and leave any value after ``=`` as it is."""
     if not word.startswith("--"):
         return word
     name, equals, value = word[2:].partition("=")
@@ -233,14 +158,15 @@ def _with_underscores(word: str) -> str:
 
 
 def _refuse_unknown_flags(command: str, words: Sequence[str]) -> None:
-    """argparse would refuse them too, but without a suggestion."""
+    """Refuse a flag that the command does not take. argparse would too, but without suggesting another."""
     known = [f"--{name}" for name in (*flags_of(command), "help", "version")]
     for word in words:
         flag = word.partition("=")[0]
-        if flag.startswith("--") and flag[2:] in _FLAGS and flag not in known:
+        if not flag.startswith("--") or flag in known:
+            continue
+        if flag[2:] in FLAGS:
             raise UsageError(f"'{command}' does not take {flag}. Its {parser_of(command).format_usage().strip()}")
-        if flag.startswith("--") and word != "--" and flag not in known:
-            raise UsageError(f"The flag {flag} is unknown.{suggestion(flag, known) or ' See --help.'}")
+        raise UsageError(f"The flag {flag} is unknown.{suggestion(flag, known) or ' See --help.'}")
 
 
 def parser_of(name: str) -> _Parser:
@@ -253,34 +179,29 @@ def parser_of(name: str) -> _Parser:
     for positional, text in command.positionals.items():
         parser.add_argument(positional, nargs="?" if name == COMPARE else None, metavar=positional.upper(), help=text)
 
-    sections = {group: parser.add_argument_group(group) for group in HelpSection}
+    sections = {section: parser.add_argument_group(section) for section in Section}
     for flag_name in flags_of(name):
-        flag = _FLAGS[flag_name]
+        flag = FLAGS[flag_name]
         spellings = filter(None, [f"--{flag_name}", flag.short])
         settings = _argparse_settings(flag) | _SETTINGS.get(flag_name, {}) | command.settings.get(flag_name, {})
-        sections[flag.group].add_argument(*spellings, **settings)
+        sections[flag.section].add_argument(*spellings, **settings)
     return parser
 
 
-def _argparse_settings(flag: Flag) -> dict[str, Any]:
-    if flag.metavar is None:
+def _argparse_settings(flag: Declaration) -> dict[str, Any]:
+    kind = flag.kind
+    if kind.metavar is None:
         return {"help": flag.help, "action": "store_true"}
-    settings = {"help": flag.help, "metavar": flag.metavar, "type": flag.type}
-    if flag.nargs is not None:
-        settings |= {"nargs": flag.nargs, "action": "extend"}
-    elif flag.repeats:
+    settings = {"help": flag.help, "metavar": kind.metavar, "type": kind.type}
+    if kind.nargs is not None:
+        settings |= {"nargs": kind.nargs, "action": "extend"}
+    elif kind.repeats:
         settings["action"] = "append"
     return settings
 
 
-# The entry point: turns every way of ending into one message and an exit code.
-
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # at Python's 700, collecting takes a third of the time for a large graph
-_SIGPIPE = 13  # Windows has no signal.SIGPIPE
-
-
 class _Terminated(KeyboardInterrupt):
-    """A scheduler's SIGTERM unwinds as Ctrl-C does, so that temporary files are removed."""
+    """Raised on SIGTERM, which job schedulers send. It unwinds as Ctrl-C does, so temporary files are removed."""
 
 
 def _terminate(*_: object) -> None:
@@ -288,23 +209,25 @@ def _terminate(*_: object) -> None:
 
 
 def _function_of(command: str) -> Callable[..., int]:
-    """An application that is recorded does not wait for the converter's imports."""
+    """Import the command's function. ``record`` lies apart, so that an application need not wait for the converter."""
     if command == RECORD:
         from autocast.apps.record import record_application
 
         return record_application
-    from autocast.commands import COMMANDS
+    from autocast import commands
 
-    return COMMANDS[command]
+    function: Callable[..., int] = getattr(commands, command)
+    return function
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line, and return its exit code."""
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, _terminate)
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)  # spares the interpreter's last collection, which would walk every graph
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # names from a model, on a narrow console
+        sys.stdout.reconfigure(errors="backslashreplace")  # the console's encoding may lack a name's characters
     try:
         command, arguments = parse(sys.argv[1:] if argv is None else list(argv))
         configure_logging(arguments.pop("log_level"))

@@ -1,6 +1,15 @@
-"""Everything that a user can ask of a conversion, checked once and before any work.
+"""Declares everything that a user can ask of a conversion, and checks it before any work starts.
 
-Each option is declared here, once. Its flag, its help, its job key and its plan key derive from the declaration.
+An option reaches autocast in four ways: as a command-line flag, a Python keyword, a key of a job file, or a key of a
+saved plan. Each option is declared once, as a field of ``Options``::
+
+    opset: int | None = _result(Kind(parsing.opset, "N", int), "raise the opset to at least this", _BINDING)
+
+``cli.py`` builds its flags and ``--help`` from these declarations, ``apps/jobs.py`` its keys, and ``plan.py`` the list
+of options that a plan stores. All four ways end in ``Options.of``, which runs each value through its check from
+``parsing.py``. The code below that point can trust the values.
+
+This module imports nothing heavy, so that ``--help`` stays fast.
 """
 
 from __future__ import annotations
@@ -8,20 +17,32 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from enum import Enum, StrEnum, auto
+from functools import partial
 from typing import Any, Protocol
 
 from autocast import parsing
 from autocast.arrays import FORMATS, Format
 from autocast.errors import UsageError, suggestion
+from autocast.log import LEVELS
 from autocast.parsing import Provider
-
-# How an option is declared: its check, its flag and its role in a plan.
 
 CONVERT, COMPARE, CALIBRATE, BATCH = "convert", "compare", "calibrate", "batch"
 RECORD, EMULATE = "record", "emulate"
+_JUDGING = (CONVERT, COMPARE)  # the commands that verify a 16-bit model
+_RUNNING = (CONVERT, COMPARE, CALIBRATE)  # the commands that run the FP32 model on data
+_DISTRIBUTED = (CALIBRATE, BATCH)  # the commands whose work can be shared between machines
+
+FUSERS = ("onnxscript", "onnxruntime")  # the libraries behind --fuse
+
+MetricFunction = Callable[[dict[str, Any], dict[str, Any], dict[str, Any]], float]
 
 
-class HelpSection(StrEnum):
+class NodeRule(Protocol):
+    def check(self, node: Any) -> bool:
+        """Return whether this ``onnx.NodeProto`` must stay in FP32."""
+
+
+class Section(StrEnum):
     """The sections of ``--help``."""
 
     FILES = "files"
@@ -36,379 +57,202 @@ class HelpSection(StrEnum):
 
 
 class InPlan(Enum):
-    """What a plan does with an option."""
+    """What a saved plan does with an option."""
 
     IGNORED = auto()
-    BINDING = auto()  # the rewrite reads it, so the plan stores it, and a flag may not contradict it
-    DEFAULT = auto()  # the plan stores it, and a flag overrides it
-    SETTLED = auto()  # its whole effect is the plan's list of FP32 nodes, so a flag beside a plan is refused
+    BINDING = auto()  # the rewrite reads the option, so the plan stores it, and a flag may not contradict it
+    DEFAULT = auto()  # the plan stores the option, and a flag overrides it
+    REPLACED = auto()  # the option only chooses FP32 nodes, which the plan lists, so a flag beside a plan is refused
 
 
 @dataclass(frozen=True)
-class Flag:
-    """How an argument is written on the command line."""
+class Kind:
+    """The kind of value that an argument takes: how it is checked, and how the command line writes it."""
 
-    group: HelpSection
-    help: str
+    check: Callable[[Any, str], Any]  # takes the value and the flag's name, and returns the value in its stored form
     metavar: str | None = None  # None for a switch
-    short: str | None = None
-    type: Callable[[str], Any] = str
+    type: Callable[[str], Any] = str  # as in argparse
     nargs: str | None = None  # as in argparse. A flag with several values may also be repeated
     repeats: bool = False  # whether a flag with one value may be repeated
-    commands: tuple[str, ...] = (CONVERT,)
+    default: Any = None
+    is_path: bool = False  # a job file resolves paths against its own folder
 
 
 @dataclass(frozen=True)
 class Declaration:
-    check: Callable[[Any, str], Any]
-    flag: Flag | None  # None for an option that only Python can give
-    in_plan: InPlan
-    holds_paths: bool  # a job file resolves them against its own folder
+    """One argument of the commands."""
+
+    section: Section
+    kind: Kind
+    help: str
+    in_plan: InPlan = InPlan.IGNORED
+    short: str | None = None
+    commands: tuple[str, ...] = (CONVERT,)  # those that take it as a flag; none if only Python can give it
 
 
-def option(
-    default: Any,
-    check: Callable[[Any, str], Any],
-    flag: Flag | None,
-    in_plan: InPlan = InPlan.IGNORED,
-    holds_paths: bool = False,
-) -> Any:
-    declaration = Declaration(check, flag, in_plan, holds_paths)
-    return field(default_factory=lambda: default, metadata={"declaration": declaration})
+def _option(section: Section, kind: Kind, *details: Any, **named_details: Any) -> Any:
+    """Return a field of ``Options`` that carries its ``Declaration``, whose arguments these are."""
+    declaration = Declaration(section, kind, *details, **named_details)
+    return field(default_factory=lambda: kind.default, metadata={"declaration": declaration})
 
 
-# Everything that a user can ask of a conversion, checked once and before any work.
+_BINDING, _DEFAULT = InPlan.BINDING, InPlan.DEFAULT
 
+_SWITCH = Kind(parsing.switch, default=False)
+_COUNT = Kind(parsing.count, "N", int)
+_LIMIT = Kind(parsing.limit, "N", float)
+_POSITIVE = Kind(parsing.positive, "X", float)
+_ELEMENT_LIMITS = Kind(parsing.element_limits, "X", repeats=True)
+_PATTERNS = Kind(parsing.patterns, "REGEX", nargs="*", default=())
+_OP_TYPES = Kind(parsing.texts, "OP", nargs="*", default=())
+_SHAPES = Kind(parsing.shapes, "SHAPE", nargs="+", default=())
 
-class NodeRule(Protocol):
-    def check(self, node: Any) -> bool:
-        """Whether this ``onnx.NodeProto`` must stay in FP32."""
-
-
-MetricFunction = Callable[[dict[str, Any], dict[str, Any], dict[str, Any]], float]
-
-
-FUSERS = ("onnxscript", "onnxruntime")  # the libraries behind --fuse
-
-
-_JUDGING = (CONVERT, COMPARE)
-_RUNNING = (CONVERT, COMPARE, CALIBRATE)
+# One declarer for each section of --help, with the settings that most options of that section share.
+_result = partial(_option, Section.RESULT)
+_nodes = partial(_option, Section.NODES, in_plan=InPlan.REPLACED)
+_accuracy = partial(_option, Section.ACCURACY, commands=_JUDGING)
+_devices = partial(_option, Section.DEVICES)
+_data = partial(_option, Section.DATA, commands=_RUNNING)
+_random = partial(_option, Section.RANDOM, commands=_RUNNING)
 
 
 @dataclass(frozen=True)
 class Options:
-    """Fields are named as the flags are. Build one with ``Options.of``, which checks its values."""
+    """The options of one command, named as the flags are. Build them with ``Options.of``, which checks the values."""
 
-    low_precision_type: str = option(
-        "fp16",
-        parsing.format_name,
-        Flag(HelpSection.RESULT, "fp16 (the default) or bf16", "TYPE", "-t"),
-        InPlan.BINDING,
+    low_precision_type: str = _result(
+        Kind(parsing.format_name, "TYPE", default="fp16"), "fp16 (the default) or bf16", _BINDING, short="-t"
     )
-    keep_io_types: bool = option(
-        False, parsing.switch, Flag(HelpSection.RESULT, "leave the model's inputs and outputs in FP32"), InPlan.BINDING
+    keep_io_types: bool = _result(_SWITCH, "leave the model's inputs and outputs in FP32", _BINDING)
+    force_io_types: bool = _result(_SWITCH, "make the float inputs and outputs 16-bit, or exit with code 3")
+    target: str = _result(
+        Kind(parsing.text, "NAME", default="any"),
+        "whose kernels and arithmetic count: any (the default: cuda and tensorrt), cuda, tensorrt or webgpu",
+        _BINDING,
+        commands=(*_JUDGING, EMULATE),
     )
-    force_io_types: bool = option(
-        False, parsing.switch, Flag(HelpSection.RESULT, "make the float inputs and outputs 16-bit, or exit with code 3")
+    gpu: str | None = _result(
+        Kind(parsing.gpu, "NAME"),
+        "whose rates and arithmetic count: t4, l4, a100, h100, rtx3060, rtx3090 or rtx4090 (the default)",
+        _DEFAULT,
+        commands=(*_JUDGING, EMULATE),
     )
-    target: str = option(
-        "any",
-        parsing.text,
-        Flag(
-            HelpSection.RESULT,
-            "whose kernels and arithmetic count: any (the default: cuda and tensorrt), cuda, tensorrt or webgpu",
-            "NAME",
-            commands=(*_JUDGING, EMULATE),
-        ),
-        InPlan.BINDING,
+    batch_size: int | None = _result(
+        Kind(parsing.batch_size, "N", int),
+        "the size of a free batch axis in use, for the prices, the estimate and --optShapes",
+        _DEFAULT,
+        commands=_JUDGING,
     )
-    gpu: str | None = option(
-        None,
-        parsing.gpu,
-        Flag(
-            HelpSection.RESULT,
-            "whose rates and arithmetic count: t4, l4, a100, h100, rtx3060, rtx3090 or rtx4090 (the default)",
-            "NAME",
-            commands=(*_JUDGING, EMULATE),
-        ),
-        InPlan.DEFAULT,
+    fuse: bool = _result(
+        _SWITCH,
+        "also fuse attention and the like into ONNX Runtime's own operators (--target cuda or webgpu)",
+        _BINDING,
     )
-    batch_size: int | None = option(
-        None,
-        parsing.batch_size,
-        Flag(
-            HelpSection.RESULT,
-            "the size of a free batch axis in use, for the prices, the estimate and --optShapes",
-            "N",
-            type=int,
-            commands=_JUDGING,
-        ),
-        InPlan.DEFAULT,
+    min_speedup: float | None = _result(
+        _POSITIVE, "exit with code 4 if any of the target's runtimes gains less, by the estimate"
     )
-    fuse: bool = option(
-        False,
-        parsing.switch,
-        Flag(
-            HelpSection.RESULT,
-            "also fuse attention and the like into ONNX Runtime's own operators (--target cuda or webgpu)",
-        ),
-        InPlan.BINDING,
+    opset: int | None = _result(Kind(parsing.opset, "N", int), "raise the opset to at least this", _BINDING)
+    external_data: bool = _result(_SWITCH, "write the weights to OUTPUT.data, as is always done above 2 GB", _DEFAULT)
+    init_conversion_max_bytes: int | None = _result(
+        _LIMIT, "store larger weights in FP32, and cast them at run time", _BINDING
     )
-    min_speedup: float | None = option(
-        None,
-        parsing.positive,
-        Flag(
-            HelpSection.RESULT,
-            "exit with code 4 if any of the target's runtimes gains less, by the estimate",
-            "X",
-            type=float,
-        ),
+    trt_plugins_precision: tuple[str, ...] = _devices(
+        Kind(parsing.plugin_types, "TYPES", nargs="*", default=()),
+        "a plugin's types: Op:fp16 or Op:[fp16,fp32]:[fp16]",
+        _BINDING,
     )
-    opset: int | None = option(
-        None, parsing.opset, Flag(HelpSection.RESULT, "raise the opset to at least this", "N", type=int), InPlan.BINDING
-    )
-    external_data: bool = option(
-        False,
-        parsing.switch,
-        Flag(HelpSection.RESULT, "write the weights to OUTPUT.data, as is always done above 2 GB"),
-        InPlan.DEFAULT,
-    )
-    init_conversion_max_bytes: int | None = option(
-        None,
-        parsing.limit,
-        Flag(HelpSection.RESULT, "store larger weights in FP32, and cast them at run time", "N", type=float),
-        InPlan.BINDING,
-    )
-    trt_plugins_precision: tuple[str, ...] = option(
-        (),
-        parsing.plugin_types,
-        Flag(HelpSection.DEVICES, "a plugin's types: Op:fp16 or Op:[fp16,fp32]:[fp16]", "TYPES", nargs="*"),
-        InPlan.BINDING,
-    )
-    tensor_block_dict: Mapping[str, Mapping[str, tuple[int, ...]]] = option(
-        {}, parsing.blocked_tensors, None, InPlan.BINDING
+    tensor_block_dict: Mapping[str, Mapping[str, tuple[int, ...]]] = _result(
+        Kind(parsing.blocked_tensors, default={}), "the operands that stay in FP32, by operator", _BINDING, commands=()
     )
 
-    nodes_to_exclude: tuple[str, ...] = option(
-        (),
-        parsing.patterns,
-        Flag(HelpSection.NODES, "keep in FP32 the nodes whose names start with a match", "REGEX", "-ne", nargs="*"),
-        InPlan.SETTLED,
+    nodes_to_exclude: tuple[str, ...] = _nodes(
+        _PATTERNS, "keep in FP32 the nodes whose names start with a match", short="-ne"
     )
-    nodes_to_include: tuple[str, ...] = option(
-        (),
-        parsing.patterns,
-        Flag(HelpSection.NODES, "force these nodes to 16 bits; include beats exclude", "REGEX", "-ni", nargs="*"),
-        InPlan.SETTLED,
+    nodes_to_include: tuple[str, ...] = _nodes(
+        _PATTERNS, "force these nodes to 16 bits; include beats exclude", short="-ni"
     )
-    op_types_to_exclude: tuple[str, ...] = option(
-        (),
-        parsing.texts,
-        Flag(HelpSection.NODES, "keep these operator types in FP32", "OP", "-ope", nargs="*"),
-        InPlan.SETTLED,
+    op_types_to_exclude: tuple[str, ...] = _nodes(_OP_TYPES, "keep these operator types in FP32", short="-ope")
+    op_types_to_include: tuple[str, ...] = _nodes(_OP_TYPES, "force these operator types to 16 bits", short="-opi")
+    custom_rule: NodeRule | None = _nodes(Kind(parsing.node_rule), "keep in FP32 the nodes that it picks", commands=())
+    data_max: float | None = _nodes(
+        _POSITIVE, "keep a node in FP32 above this activation (default: from the format; inf: never)"
     )
-    op_types_to_include: tuple[str, ...] = option(
-        (),
-        parsing.texts,
-        Flag(HelpSection.NODES, "force these operator types to 16 bits", "OP", "-opi", nargs="*"),
-        InPlan.SETTLED,
+    init_max: float | None = _nodes(_POSITIVE, "the same for weights (default: the format's largest value)")
+    max_depth_of_reduction: int | None = _nodes(_LIMIT, "keep a node in FP32 if it sums more terms")
+
+    no_rescale: bool = _accuracy(
+        _SWITCH, "never scale or fold weights, as for refitting", InPlan.REPLACED, commands=(CONVERT,)
     )
-    custom_rule: NodeRule | None = option(None, parsing.node_rule, None, InPlan.SETTLED)
-    data_max: float | None = option(
-        None,
-        parsing.positive,
-        Flag(
-            HelpSection.NODES,
-            "keep a node in FP32 above this activation (default: from the format; inf: never)",
-            "X",
-            type=float,
-        ),
-        InPlan.SETTLED,
+    tolerance: parsing.Limits | None = _accuracy(
+        Kind(parsing.tolerances, "ERROR", repeats=True),
+        "the error to stay within (default: 0.01 for fp16, 0.05 for bf16); repeat as NAME:ERROR for one output",
+        _DEFAULT,
     )
-    init_max: float | None = option(
-        None,
-        parsing.positive,
-        Flag(HelpSection.NODES, "the same for weights (default: the format's largest value)", "X", type=float),
-        InPlan.SETTLED,
+    atol: parsing.Limits | None = _accuracy(
+        _ELEMENT_LIMITS, "also check each element, as Polygraphy does: [NAME:]X", _DEFAULT
     )
-    max_depth_of_reduction: int | None = option(
-        None,
-        parsing.limit,
-        Flag(HelpSection.NODES, "keep a node in FP32 if it sums more terms", "N", type=float),
-        InPlan.SETTLED,
+    rtol: parsing.Limits | None = _accuracy(_ELEMENT_LIMITS, "the relative limit of that check: [NAME:]X", _DEFAULT)
+    metric: MetricFunction | str | None = _accuracy(
+        Kind(parsing.metric, "SCRIPT", is_path=True),
+        "your own error, as script.py:function. It is called as function(expected, actual, feed)",
     )
-    no_rescale: bool = option(
-        False,
-        parsing.switch,
-        Flag(HelpSection.ACCURACY, "never scale or fold weights, as for refitting"),
-        InPlan.SETTLED,
+    verify_samples: int | None = _accuracy(
+        _COUNT, "verify on at most this many feeds (default: what a budget of work allows; 0 skips it)"
+    )
+    verify_on: str | None = _accuracy(
+        Kind(parsing.provider, "PROVIDER"),
+        "verify on a real device, not by emulation: cuda[:N], trt[:N], dml[:N] or webgpu",
     )
 
-    tolerance: parsing.Limits | None = option(
-        None,
-        parsing.tolerances,
-        Flag(
-            HelpSection.ACCURACY,
-            "the error to stay within (default: 0.01 for fp16, 0.05 for bf16); repeat as NAME:ERROR for one output",
-            "ERROR",
-            repeats=True,
-            commands=_JUDGING,
-        ),
-        InPlan.DEFAULT,
+    providers: tuple[str, ...] = _devices(
+        Kind(parsing.providers, "PROVIDER", nargs="+", default=("cpu",)),
+        "where the FP32 model runs: cpu (the default), cuda[:N], trt, dml[:N], webgpu",
+        commands=_RUNNING,
     )
-    atol: parsing.Limits | None = option(
-        None,
-        parsing.element_limits,
-        Flag(
-            HelpSection.ACCURACY,
-            "also check each element, as Polygraphy does: [NAME:]X",
-            "X",
-            repeats=True,
-            commands=_JUDGING,
-        ),
-        InPlan.DEFAULT,
+    trt_plugins: tuple[str, ...] = _devices(
+        Kind(parsing.texts, "LIBRARY", nargs="*", default=(), is_path=True),
+        "TensorRT plugin libraries",
+        commands=_RUNNING,
     )
-    rtol: parsing.Limits | None = option(
-        None,
-        parsing.element_limits,
-        Flag(HelpSection.ACCURACY, "the relative limit of that check: [NAME:]X", "X", repeats=True, commands=_JUDGING),
-        InPlan.DEFAULT,
-    )
-    metric: MetricFunction | str | None = option(
-        None,
-        parsing.metric,
-        Flag(
-            HelpSection.ACCURACY,
-            "your own error, as script.py:function. It is called as function(expected, actual, feed)",
-            "SCRIPT",
-            commands=_JUDGING,
-        ),
-        holds_paths=True,
-    )
-    verify_samples: int | None = option(
-        None,
-        parsing.count,
-        Flag(
-            HelpSection.ACCURACY,
-            "verify on at most this many feeds (default: what a budget of work allows; 0 skips it)",
-            "N",
-            type=int,
-            commands=_JUDGING,
-        ),
-    )
-    verify_on: str | None = option(
-        None,
-        parsing.provider,
-        Flag(
-            HelpSection.ACCURACY,
-            "verify on a real device, not by emulation: cuda[:N], trt[:N], dml[:N] or webgpu",
-            "PROVIDER",
-            commands=_JUDGING,
-        ),
-    )
-    providers: tuple[str, ...] = option(
-        ("cpu",),
-        parsing.providers,
-        Flag(
-            HelpSection.DEVICES,
-            "where the FP32 model runs: cpu (the default), cuda[:N], trt, dml[:N], webgpu",
-            "PROVIDER",
-            nargs="+",
-            commands=_RUNNING,
-        ),
-    )
-    trt_plugins: tuple[str, ...] = option(
-        (),
-        parsing.texts,
-        Flag(HelpSection.DEVICES, "TensorRT plugin libraries", "LIBRARY", nargs="*", commands=_RUNNING),
-        holds_paths=True,
+    check_build: bool = _devices(_SWITCH, "build the result with TensorRT; this needs no GPU")
+    profile_shapes: tuple[str, ...] = _devices(
+        _SHAPES, "shapes that the TensorRT profile must also cover: name:[1,512]"
     )
 
-    check_build: bool = option(
-        False, parsing.switch, Flag(HelpSection.DEVICES, "build the result with TensorRT; this needs no GPU")
+    preprocess: str | None = _data(
+        Kind(parsing.preprocess, "HOW", is_path=True), "take images: imagenet, yolo, raw or a preprocessor_config.json"
     )
-    profile_shapes: tuple[str, ...] = option(
-        (),
-        parsing.shapes,
-        Flag(HelpSection.DEVICES, "shapes that the TensorRT profile must also cover: name:[1,512]", "SHAPE", nargs="+"),
-    )
-
-    preprocess: str | None = option(
-        None,
-        parsing.preprocess,
-        Flag(
-            HelpSection.DATA, "take images: imagenet, yolo, raw or a preprocessor_config.json", "HOW", commands=_RUNNING
-        ),
-        holds_paths=True,
-    )
-    steps: int | None = option(
-        None,
-        parsing.count,
-        Flag(
-            HelpSection.DATA, "continue each prompt for this many tokens (default: 8)", "N", type=int, commands=_RUNNING
-        ),
-    )
-    state: tuple[str, ...] = option(
-        (),
-        parsing.states,
-        Flag(
-            HelpSection.DATA,
-            "an output that is fed back, if that is not found",
-            "OUTPUT:INPUT",
-            nargs="+",
-            commands=_RUNNING,
-        ),
+    steps: int | None = _data(_COUNT, "continue each prompt for this many tokens (default: 8)")
+    state: tuple[str, ...] = _data(
+        Kind(parsing.states, "OUTPUT:INPUT", nargs="+", default=()), "an output that is fed back, if that is not found"
     )
 
-    input_shapes: tuple[str, ...] = option(
-        (),
-        parsing.shapes,
-        Flag(
-            HelpSection.RANDOM,
-            "shapes of random inputs, images and first states: name:[1,3,224,224]",
-            "SHAPE",
-            nargs="+",
-            commands=_RUNNING,
-        ),
+    input_shapes: tuple[str, ...] = _random(
+        _SHAPES, "shapes of random inputs, images and first states: name:[1,3,224,224]"
     )
-    val_range: tuple[str, ...] = option(
-        (),
-        parsing.ranges,
-        Flag(
-            HelpSection.RANDOM,
-            "ranges of random inputs: name:[0,100], or [0,1] as the default",
-            "RANGE",
-            nargs="+",
-            commands=_RUNNING,
-        ),
+    val_range: tuple[str, ...] = _random(
+        Kind(parsing.ranges, "RANGE", nargs="+", default=()),
+        "ranges of random inputs: name:[0,100], or [0,1] as the default",
     )
-    seed: int = option(
-        0,
-        parsing.count,
-        Flag(
-            HelpSection.RANDOM,
-            "the seed of random inputs and random operators (default: 0)",
-            "N",
-            type=int,
-            commands=_RUNNING,
-        ),
+    seed: int = _random(
+        Kind(parsing.count, "N", int, default=0), "the seed of random inputs and random operators (default: 0)"
     )
 
-    given: frozenset[str] = field(default=frozenset(), compare=False)  # the names of those that the user set
+    given: frozenset[str] = field(default=frozenset(), compare=False)  # the names of the options that the user set
 
     @staticmethod
     def of(**given: Any) -> Options:
-        """Options from a user's values, where ``None`` means the default."""
+        """Check a user's values and return them as options. ``None`` means the default."""
         checked = {}
         for name, value in given.items():
             if name not in DECLARATIONS:
                 raise UsageError(f"The option '{name}' is unknown.{suggestion(name, DECLARATIONS)}")
             declaration = DECLARATIONS[name]
             if value is not None:
-                value = declaration.check(value, f"--{name}" if declaration.flag else name)
+                value = declaration.kind.check(value, f"--{name}" if declaration.commands else name)
             if value is not None:
                 checked[name] = value
-        # A switch that is off and an empty list are how a caller leaves those out.
+        # Python callers and argparse leave out a switch by passing False, and a list by passing an empty one.
         named = frozenset(name for name, value in checked.items() if value is not False and value not in ((), {}))
         options = Options(**checked, given=named)
         options._refuse_contradictions()
@@ -416,7 +260,7 @@ class Options:
 
     @staticmethod
     def among(arguments: Mapping[str, Any]) -> Options:
-        """Options from those of a function's or a job's arguments that are options."""
+        """Return the options among a function's or a job's arguments, and ignore the other arguments."""
         return Options.of(**{name: value for name, value in arguments.items() if name in DECLARATIONS})
 
     @property
@@ -425,13 +269,16 @@ class Options:
 
     @property
     def reference_providers(self) -> tuple[Provider, ...]:
-        """Where FP32 models run. Plugins need TensorRT, so they put it first."""
+        """The execution providers that run FP32 models. Plugins need TensorRT, which then comes first."""
         names = ("trt", *self.providers) if self.trt_plugins else self.providers
         return tuple(dict.fromkeys(parsing.parse_provider(name, "--providers") for name in names))
 
     @property
     def device(self) -> Provider | None:
-        """Where 16-bit models run, or ``None`` to emulate. The CPU skips the rounding, so it emulates."""
+        """The execution provider that runs 16-bit models, or ``None`` to emulate them.
+
+        The CPU provider runs most FP16 nodes in FP32, which hides their rounding, so asking for it means emulation.
+        """
         provider = parsing.parse_provider(self.verify_on or "cpu", "--verify_on")
         return None if provider.kind == "cpu" else provider
 
@@ -447,6 +294,7 @@ class Options:
 
     @property
     def forces_nodes_low(self) -> bool:
+        """Whether the user forces any node or tensor to 16 bits, whatever the rules say."""
         includes = self.nodes_to_include or self.op_types_to_include
         return bool(includes or self.trt_plugins_precision or self.force_io_types)
 
@@ -456,6 +304,7 @@ class Options:
         return not self.given.isdisjoint({"tolerance", "atol", "rtol", "metric"})
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the options for a report, with the user's Python objects replaced by their names."""
         values = {name: getattr(self, name) for name in DECLARATIONS}
         if self.custom_rule is not None:
             values["custom_rule"] = type(self.custom_rule).__name__
@@ -483,7 +332,60 @@ DECLARATIONS: dict[str, Declaration] = {
     each.name: each.metadata["declaration"] for each in fields(Options) if each.metadata
 }
 
+_PATH = Kind(parsing.text, "FILE", is_path=True)
+_file = partial(Declaration, Section.FILES)
+_workers = partial(Declaration, Section.WORKERS, commands=_DISTRIBUTED)
+_MODELOPT_SWITCH = Declaration(Section.OTHER, _SWITCH, "accepted for compatibility with ModelOpt, and not needed")
+
+# Every flag of the command line. Besides the options, these are the files and the settings of where the work runs.
+FLAGS = {
+    "onnx_path": _file(
+        Kind(parsing.text, "MODEL", is_path=True),
+        "the FP32 model, or the folder of an export",
+        commands=(CONVERT, CALIBRATE),
+    ),
+    "calibration_data": _file(
+        Kind(parsing.texts, "DATA", nargs="+", is_path=True),
+        ".npz, .npy, .safetensors, Polygraphy .json, images, recordings, folders, globs or "
+        "script.py[:function] (default: random inputs)",
+        short="-d",
+        commands=_RUNNING,
+    ),
+    "output_path": _file(
+        Kind(parsing.text, "PATH", is_path=True),
+        "where to write (default: NAME.fp16.onnx or NAME.bf16.onnx beside the model)",
+        commands=(CONVERT, CALIBRATE, RECORD, EMULATE),
+    ),
+    "report": _file(
+        Kind(parsing.texts, "FILE", repeats=True, is_path=True),
+        "write a .json or .html report; may be given twice",
+        commands=(*_JUDGING, BATCH),
+    ),
+    "save_plan": _file(_PATH, "write the plan here"),
+    "plan": _file(_PATH, "replay this plan"),
+    "statistics": _file(
+        Kind(parsing.texts, "FILE", nargs="+", is_path=True),
+        "use these files from 'autocast calibrate', and skip calibration",
+    ),
+    "shard": _workers(Kind(parsing.text, "I/N"), "take every N-th feed or job, from the I-th (counted from 0)"),
+    "workers": _workers(_COUNT, "start this many local Dask workers, one for each GPU"),
+    "scheduler": _workers(Kind(parsing.text, "ADDRESS"), "use the workers of this Dask scheduler"),
+    "log_level": Declaration(
+        Section.OTHER,
+        Kind(parsing.log_level, "LEVEL"),
+        f"{', '.join(LEVELS)} (default: INFO)",
+        commands=(*_RUNNING, RECORD, EMULATE, BATCH),
+    ),
+    "calibrate_per_node": _MODELOPT_SWITCH,
+    "use_standalone_type_inference": _MODELOPT_SWITCH,
+    **{name: declaration for name, declaration in DECLARATIONS.items() if declaration.commands},
+}
+
+
+def flags_of(command: str) -> list[str]:
+    return [name for name, flag in FLAGS.items() if command in flag.commands]
+
 
 def option_names(*roles: InPlan) -> list[str]:
-    """The options that play one of these roles in a plan."""
+    """Return the names of the options that play one of these roles in a plan."""
     return [name for name, declaration in DECLARATIONS.items() if declaration.in_plan in roles]

@@ -1,4 +1,15 @@
-"""Checks of the values that users give to options. Each returns the value in its one stored form."""
+"""Parses and checks the values that users give to options, and loads the Python scripts that they name.
+
+A value may come from the command line, from Python, from a job file or from a plan, so one option can arrive in several
+forms. ``--input_shapes`` may be the text ``"x:[1,3]"``, a list of such texts, or the mapping ``{"x": [1, 3]}``.
+
+The file has three parts:
+
+- The ``parse_`` functions read the flags that have a syntax of their own.
+- The script functions run a user's ``script.py[:function]``, for calibration data or for a metric.
+- The checks, which ``config.py`` attaches to the options. A check takes a value and the name of its flag. It returns
+  the value in the one form that ``Options`` and plans store, or raises a ``UsageError`` that says what is expected.
+"""
 
 from __future__ import annotations
 
@@ -9,27 +20,33 @@ import re
 import runpy
 import sys
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from autocast.arrays import FORMATS
 from autocast.errors import AutocastError, UsageError, brief, listing, suggestion
+from autocast.log import LEVELS
 
-# Parsers for the flags that have a syntax of their own.
+# Flags with a syntax of their own
 
-PROVIDERS = ("cpu", "cuda", "trt", "dml", "webgpu")
-PLUGIN_TYPES = ("fp32", "fp16", "bf16", "int64", "int32", "int8", "uint8", "bool")
+_PROVIDERS = ("cpu", "cuda", "trt", "dml", "webgpu")
+_PLUGIN_TYPES = ("fp32", "fp16", "bf16", "int64", "int32", "int8", "uint8", "bool")
 
 _DIMENSION_LIMIT = 1 << 62
 _NAMED_LIST = re.compile(r"(?:(?P<name>.*):)?\[(?P<items>[^\[\]]*)\]", re.DOTALL)
-_PLUGIN = re.compile(r"(?P<op>[^:\[\]]+):(?:(?P<all>\w+)|\[(?P<inputs>[\w,]*)\]:\[(?P<outputs>[\w,]*)\])")
+_TYPE = f"(?ai:{'|'.join(_PLUGIN_TYPES)})"
+_TYPES = rf"(?:{_TYPE}\b|,)*"
+_PLUGIN = re.compile(rf"(?P<op>[^:\[\]]+):(?:(?P<all>{_TYPE})|\[(?P<inputs>{_TYPES})\]:\[(?P<outputs>{_TYPES})\])")
 
 
 @dataclass(frozen=True)
 class Provider:
+    """An execution provider of ONNX Runtime, by its short name, and the number of its device."""
+
     kind: str
     device: int = 0
 
@@ -41,7 +58,7 @@ class Provider:
 
 @dataclass(frozen=True)
 class PluginTypes:
-    """The types of a plugin's inputs and outputs. A lone type serves all the operands on its side."""
+    """The types of a plugin's inputs and outputs. A single type applies to all the operands on its side."""
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
@@ -54,36 +71,31 @@ class Shard(NamedTuple):
     step: int
 
 
-class _NamedList(NamedTuple):
-    name: str  # empty if there is none
-    items: list[str]
-
-
 def parse_provider(text: str, flag: str) -> Provider:
-    """``cuda`` or ``cuda:1``, or ONNX Runtime's own name, such as ``CUDAExecutionProvider``."""
+    """Parse ``cuda`` or ``cuda:1``, or ONNX Runtime's own name, such as ``CUDAExecutionProvider``."""
     short_name = text.strip().lower().removesuffix("executionprovider")
     kind, colon, device = short_name.partition(":")
     if kind == "tensorrt":
         kind = "trt"
     message = f"{flag}: '{text}' is not a provider. Use cpu, cuda[:N], trt, dml[:N] or webgpu."
-    if kind not in PROVIDERS:
-        raise UsageError(message + suggestion(kind, PROVIDERS))
+    if kind not in _PROVIDERS:
+        raise UsageError(message + suggestion(kind, _PROVIDERS))
     if colon and not re.fullmatch(r"[0-9]{1,4}", device):
         raise UsageError(message)
     return Provider(kind, int(device or 0))
 
 
-def _named_list(text: str) -> _NamedList:
-    """``name:[a,b]`` or ``[a,b]``. Raises ``ValueError`` for anything else."""
+def _named_list(text: str) -> tuple[str, list[str]]:
+    """Split ``name:[a,b]`` or ``[a,b]`` into the name, which may be empty, and the items. Raises ``ValueError``."""
     match = _NAMED_LIST.fullmatch(text.strip())
     if match is None:
         raise ValueError(text)
     items = match["items"].split(",") if match["items"].strip() else []
-    return _NamedList(match["name"] or "", items)
+    return match["name"] or "", items
 
 
 def parse_states(entries: Iterable[str], outputs: Container[str] = ()) -> list[tuple[str, str]]:
-    """``OUTPUT:INPUT``. Names may hold colons too, so a colon after one of the ``outputs`` is preferred."""
+    """Parse ``OUTPUT:INPUT`` entries. Names may hold colons too, so a split after one of ``outputs`` is preferred."""
     pairs = []
     for entry in entries:
         splits = [(entry[: colon.start()], entry[colon.end() :]) for colon in re.finditer("(?<=.):(?=.)", entry)]
@@ -94,7 +106,7 @@ def parse_states(entries: Iterable[str], outputs: Container[str] = ()) -> list[t
 
 
 def parse_shapes(entries: Iterable[str], flag: str = "--input_shapes") -> dict[str, tuple[int, ...]]:
-    """``name:[1,3,224,224]``, where the name may hold wildcards."""
+    """Parse entries such as ``name:[1,3,224,224]``, where the name may hold wildcards."""
     shapes = {}
     for entry in entries:
         try:
@@ -109,12 +121,12 @@ def parse_shapes(entries: Iterable[str], flag: str = "--input_shapes") -> dict[s
 
 
 def names_matching(pattern: str, names: Collection[str]) -> list[str]:
-    """The name itself, or else all that match it as a wildcard."""
+    """Return the name that equals the pattern, or else all names that match it as a wildcard."""
     return [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
 
 
 def inputs_matching(pattern: str, inputs: Collection[str], flag: str) -> list[str]:
-    """The same for a flag's entry, which must match some input."""
+    """Return the model's inputs that an entry of a flag names, and refuse an entry that names none."""
     names = names_matching(pattern, inputs)
     if not names:
         hint = suggestion(pattern, inputs)
@@ -123,13 +135,13 @@ def inputs_matching(pattern: str, inputs: Collection[str], flag: str) -> list[st
 
 
 def shape_for(name: str, shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, ...] | None:
-    """The shape that is given for an input, by its name or else by the first wildcard that matches."""
+    """Return the shape that is given for an input, by its name or else by the first wildcard that matches."""
     matching = (shape for pattern, shape in shapes.items() if fnmatchcase(name, pattern))
     return shapes[name] if name in shapes else next(matching, None)
 
 
 def parse_ranges(entries: Iterable[str]) -> dict[str, tuple[float, float]]:
-    """``name:[low,high]``. A range without a name is the default, and has the key ``""``."""
+    """Parse ``name:[low,high]`` entries. A range without a name is the default, and has the key ``""``."""
     ranges = {}
     for entry in entries:
         try:
@@ -145,41 +157,30 @@ def parse_ranges(entries: Iterable[str]) -> dict[str, tuple[float, float]]:
 
 
 def parse_plugin_types(entries: Iterable[str]) -> dict[str, PluginTypes]:
-    """``Op:fp16`` or ``Op:[fp16,fp32]:[fp16]``."""
+    """Parse entries such as ``Op:fp16`` or ``Op:[fp16,fp32]:[fp16]``, and return the types by operator."""
     plugins = {}
     for entry in entries:
-        try:
-            match = _PLUGIN.fullmatch(entry.replace(" ", ""))
-            if match is None:
-                raise ValueError(entry)
-            inputs = _type_names(match["all"] or match["inputs"])
-            outputs = _type_names(match["all"] or match["outputs"])
-        except ValueError:
+        match = _PLUGIN.fullmatch(entry.replace(" ", ""))
+        if match is None:
             raise UsageError(
                 f"--trt_plugins_precision: cannot read '{entry}'. Write 'Op:fp16' or "
-                f"'Op:[fp16,fp32]:[fp16]', with types from {', '.join(PLUGIN_TYPES)}."
-            ) from None
-        plugins[match["op"]] = PluginTypes(inputs, outputs)
+                f"'Op:[fp16,fp32]:[fp16]', with types from {', '.join(_PLUGIN_TYPES)}."
+            )
+        inputs = re.findall(r"\w+", (match["all"] or match["inputs"]).lower())
+        outputs = re.findall(r"\w+", (match["all"] or match["outputs"]).lower())
+        plugins[match["op"]] = PluginTypes(tuple(inputs), tuple(outputs))
     return plugins
 
 
-def _type_names(text: str) -> tuple[str, ...]:
-    """The types in ``fp16,fp32``. Raises ``ValueError`` if one is unknown."""
-    names = tuple(name for name in text.lower().split(",") if name)
-    if not set(names) <= set(PLUGIN_TYPES):
-        raise ValueError(text)
-    return names
-
-
-def parse_shard(text: str) -> Shard:
-    """``I/N``, counted from 0."""
+def parse_shard(text: str, flag: str = "--shard") -> Shard:
+    """Parse ``I/N``, where I is counted from 0."""
     match = re.fullmatch(r"(?P<first>[0-9]{1,9})/(?P<step>[0-9]{1,9})", text.strip())
     if match is None or int(match["first"]) >= int(match["step"]):
-        raise UsageError(f"--shard: cannot read '{text}'. Write I/N with I from 0 to N-1, such as 0/4.")
+        raise UsageError(f"{flag}: cannot read '{text}'. Write I/N with I from 0 to N-1, such as 0/4.")
     return Shard(int(match["first"]), int(match["step"]))
 
 
-# Users' own Python scripts, named as ``script.py[:function]``.
+# Users' scripts
 
 SCRIPT_ERRORS = (Exception, SystemExit)  # a script's sys.exit(0) must not pass for our success
 
@@ -190,7 +191,7 @@ class Script(NamedTuple):
 
 
 def script_of(text: str, default_function: str = "load_data") -> Script | None:
-    """The script and the function, if the text names them."""
+    """Return the script and the function that ``script.py[:function]`` names, or ``None`` for any other text."""
     match = re.fullmatch(r"(?P<path>.*\.py)(?::(?P<function>\w+))?", text, re.DOTALL)
     if match is None or os.path.isdir(text):
         return None
@@ -199,7 +200,7 @@ def script_of(text: str, default_function: str = "load_data") -> Script | None:
 
 @contextmanager
 def importing_beside(script: Script) -> Iterator[None]:
-    """Let a script import its neighbours, and keep what it prints out of the summary."""
+    """Let a script import the modules in its folder, and send what it prints to stderr, away from the summary."""
     folder = str(script.path.resolve().parent)
     sys.path.insert(0, folder)
     try:
@@ -210,7 +211,7 @@ def importing_beside(script: Script) -> Iterator[None]:
 
 
 def load_function(script: Script, error_type: type[AutocastError], purpose: str) -> Callable[..., Any]:
-    """Run the script, and return its function. ``purpose`` is what messages call it."""
+    """Run the script, and return its function. ``purpose`` says in an error message what the script is for."""
     path = script.path
     if not path.is_file():
         raise error_type(f"{path}: no such script. Check the path of {purpose}.")
@@ -227,38 +228,42 @@ def script_failure(script: Script, error: BaseException, error_type: type[Autoca
     return error_type(f"{script.path}: the script raised {type(error).__name__}: {brief(error)}.")
 
 
-# Checks of the values that users give to options. Each returns the value in its one stored form.
+# Checks
 
-DEFAULT_KEY = ""  # among limits by output name, that of all other outputs
+DEFAULT_KEY = ""  # in a mapping from output names to limits, the key of the limit for all other outputs
 PREPROCESSINGS = ("imagenet", "yolo", "raw")
 Limits = float | Mapping[str, float]
 
 _UNLIMITED = 1 << 62
-_LARGEST_OPSET = 1000
-_LARGEST_BATCH = (1 << 31) - 1  # TensorRT's limit on a dimension
 
 
-def wrong(flag: str, value: object, wanted: str) -> UsageError:
+def _wrong(flag: str, value: object, wanted: str) -> UsageError:
     return UsageError(f"{flag} must be {wanted}, not {value!r:.80}.")
 
 
 def switch(value: Any, flag: str) -> bool:
     if not isinstance(value, int) or value not in (False, True):
-        raise wrong(flag, value, "true or false")
+        raise _wrong(flag, value, "true or false")
     return bool(value)
 
 
 def text(value: Any, flag: str) -> str:
     if not isinstance(value, str):
-        raise wrong(flag, value, "text")
+        raise _wrong(flag, value, "text")
     return value
 
 
 def format_name(value: Any, flag: str) -> str:
     name = text(value, flag).lower()
     if name not in FORMATS:
-        raise wrong(flag, value, " or ".join(FORMATS))
+        raise _wrong(flag, value, " or ".join(FORMATS))
     return name
+
+
+def log_level(value: Any, flag: str) -> str:
+    if text(value, flag).upper() not in LEVELS:
+        raise _wrong(flag, value, f"one of {', '.join(LEVELS)}")
+    return str(value)
 
 
 def count(value: Any, flag: str, most: int = _UNLIMITED) -> int:
@@ -267,18 +272,17 @@ def count(value: Any, flag: str, most: int = _UNLIMITED) -> int:
     is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if not is_whole or not 0 <= int(value) <= most:
         upper_end = "up" if most == _UNLIMITED else f"to {most}"
-        raise wrong(flag, value, f"a whole number from 0 {upper_end}")
+        raise _wrong(flag, value, f"a whole number from 0 {upper_end}")
     return int(value)
 
 
-def opset(value: Any, flag: str) -> int:
-    return count(value, flag, _LARGEST_OPSET)
+opset = partial(count, most=1000)
 
 
 def batch_size(value: Any, flag: str) -> int:
     if value == 0:
-        raise wrong(flag, value, "1 or more")
-    return count(value, flag, _LARGEST_BATCH)
+        raise _wrong(flag, value, "1 or more")
+    return count(value, flag, most=(1 << 31) - 1)  # TensorRT's limit on a dimension
 
 
 def gpu(value: Any, flag: str) -> str:
@@ -287,35 +291,32 @@ def gpu(value: Any, flag: str) -> str:
 
 
 def limit(value: Any, flag: str) -> int | None:
-    """A count, where infinity means that there is no limit."""
+    """Check a count that may be infinite. Infinity means that there is no limit, and becomes ``None``."""
     return None if value == math.inf else count(value, flag)
 
 
-def positive(value: Any, flag: str) -> float:
+def _number(value: Any, flag: str, may_be_zero: bool) -> float:
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not is_number or not value > 0:
-        raise wrong(flag, value, "a number above 0")
+    if not is_number or not (value >= 0 if may_be_zero else value > 0):
+        raise _wrong(flag, value, "a number from 0 up" if may_be_zero else "a number above 0")
     if isinstance(value, int) and value > 1e308:  # float() would overflow
         return math.inf
     return float(value)
 
 
-def not_negative(value: Any, flag: str) -> float:
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not is_number or not value >= 0:
-        raise wrong(flag, value, "a number from 0 up")
-    return positive(value, flag) if value else 0.0
-
-
-def _limits(value: Any, flag: str, check: Callable[[Any, str], float]) -> Limits | None:
-    """A number; a mapping from output names to numbers; or entries such as "0.01" and "scores:0.001"."""
+def _limits(value: Any, flag: str, may_be_zero: bool) -> Limits | None:
+    """Check a number, a mapping from output names to numbers, or entries such as "0.01" and "scores:0.001"."""
     if isinstance(value, Mapping):
         pairs = list(value.items())
     else:
         entries = value if isinstance(value, list | tuple) else [value]
         pairs = [_name_and_number(entry) for entry in entries]
-    found = {text(name, f"An output's name in {flag}"): check(_as_number(number), flag) for name, number in pairs}
-    return found.get(DEFAULT_KEY) if found.keys() <= {DEFAULT_KEY} else found
+    limits = {}
+    for name, number in pairs:
+        with suppress(ValueError):  # text that is no number is refused on the next line
+            number = float(number) if isinstance(number, str) else number
+        limits[text(name, f"An output's name in {flag}")] = _number(number, flag, may_be_zero)
+    return limits.get(DEFAULT_KEY) if limits.keys() <= {DEFAULT_KEY} else limits
 
 
 def _name_and_number(entry: Any) -> tuple[str, Any]:
@@ -325,42 +326,29 @@ def _name_and_number(entry: Any) -> tuple[str, Any]:
     return name, number
 
 
-def _as_number(value: Any) -> Any:
-    try:
-        return float(value) if isinstance(value, str) else value
-    except ValueError:
-        return value
+positive = partial(_number, may_be_zero=False)
+tolerances = partial(_limits, may_be_zero=False)
+element_limits = partial(_limits, may_be_zero=True)
 
 
-def tolerances(value: Any, flag: str) -> Limits | None:
-    return _limits(value, flag, positive)
-
-
-def element_limits(value: Any, flag: str) -> Limits | None:
-    return _limits(value, flag, not_negative)
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def metric(value: Any, flag: str) -> Any:
-    if isinstance(value, list) and len(value) == 1:  # as a job file gives paths
-        (value,) = value
-    given = os.fspath(value) if isinstance(value, os.PathLike) else value
+    given = _path_as_text(value)
     if not callable(given) and not (isinstance(given, str) and script_of(given)):
-        raise wrong(flag, value, "a function, or script.py:function")
+        raise _wrong(flag, value, "a function, or script.py:function")
     return given
 
 
 def texts(value: Any, flag: str) -> tuple[str, ...]:
-    """One text or path, or several."""
-    items = [value] if isinstance(value, str | os.PathLike) else value
-    if not isinstance(items, Iterable) or isinstance(items, Mapping):
-        raise wrong(flag, value, "text, or a list of texts")
-    found = []
-    for item in items:
-        entry = os.fspath(item) if isinstance(item, os.PathLike) else item
-        if not isinstance(entry, str):
-            raise wrong(flag, value, "text, or a list of texts")
-        found.append(entry)
-    return tuple(found)
+    """Check one text or path, or a collection of them."""
+    is_collection = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
+    found = tuple(map(_path_as_text, value if is_collection else [value]))
+    if not all(isinstance(item, str) for item in found):
+        raise _wrong(flag, value, "text, or a list of texts")
+    return found
 
 
 def patterns(value: Any, flag: str) -> tuple[str, ...]:
@@ -377,7 +365,7 @@ def patterns(value: Any, flag: str) -> tuple[str, ...]:
 
 
 def _entries(value: Any, flag: str, parse: Callable[[Iterable[str]], object]) -> tuple[str, ...]:
-    """Entries in a flag's own syntax. In Python, a mapping from names to lists says the same."""
+    """Check that ``parse`` reads each entry. Python may also give ``{"x": [1, 3]}`` for the entry ``x:[1,3]``."""
     if isinstance(value, Mapping) and all(isinstance(items, list | tuple) for items in value.values()):
         value = [f"{name}:[{','.join(map(str, items))}]" for name, items in value.items()]
     entries = texts(value, flag)
@@ -389,8 +377,7 @@ def shapes(value: Any, flag: str) -> tuple[str, ...]:
     return _entries(value, flag, lambda entries: parse_shapes(entries, flag))
 
 
-def plugin_types(value: Any, flag: str) -> tuple[str, ...]:
-    return _entries(value, flag, parse_plugin_types)
+plugin_types = partial(_entries, parse=parse_plugin_types)
 
 
 def ranges(value: Any, flag: str) -> tuple[str, ...]:
@@ -406,13 +393,11 @@ def states(value: Any, flag: str) -> tuple[str, ...]:
 
 
 def preprocess(value: Any, flag: str) -> str:
-    if isinstance(value, list) and len(value) == 1:  # as a job file gives paths
-        (value,) = value
-    given = text(os.fspath(value) if isinstance(value, os.PathLike) else value, flag)
+    given = text(_path_as_text(value), flag)
     if given.lower() in PREPROCESSINGS:
         return given.lower()
     if not given.lower().endswith(".json") and not os.path.exists(given):
-        raise wrong(flag, value, f"{', '.join(PREPROCESSINGS)} or the path of a preprocessor_config.json")
+        raise _wrong(flag, value, f"{', '.join(PREPROCESSINGS)} or the path of a preprocessor_config.json")
     return given
 
 
@@ -426,12 +411,13 @@ def providers(value: Any, flag: str) -> tuple[str, ...] | None:
 
 def node_rule(value: Any, flag: str) -> Any:
     if isinstance(value, type) or not callable(getattr(value, "check", None)):
-        raise wrong(flag, value, "an object with a check(node) method")
+        raise _wrong(flag, value, "an object with a check(node) method")
     return value
 
 
 def blocked_tensors(value: Any, flag: str) -> dict[str, dict[str, tuple[int, ...]]]:
-    misshapen = wrong(flag, value, 'of the form {op_type: {"inp": [0], "out": [0]}}')
+    """Check ModelOpt's ``tensor_block_dict``: by operator, the positions of the inputs and outputs to keep FP32."""
+    misshapen = _wrong(flag, value, 'of the form {op_type: {"inp": [0], "out": [0]}}')
     if not isinstance(value, Mapping):
         raise misshapen
     blocked: dict[str, dict[str, tuple[int, ...]]] = {}

@@ -1,11 +1,21 @@
-"""A plan: every decision of a conversion, and nothing that depends on the weights' values."""
+"""A plan holds every decision of a conversion, so that the conversion can be saved, edited and replayed.
+
+Planning needs calibration data and many runs of the model. Applying a plan needs neither, and gives the same bytes.
+A plan holds nothing that depends on the values of the weights, so it also applies to a retrained model. It is tied to
+its model by a fingerprint of the graph's structure.
+
+A plan lists the nodes that stay in FP32, and every other node that can be 16-bit becomes so. Each listed node has a
+reason, which plans and reports store as the text ``heading: detail``. ``docs/formats.md`` describes the file.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
 
 from autocast import stored
 from autocast.arrays import FORMATS
@@ -13,7 +23,8 @@ from autocast.config import FUSERS, InPlan, Options, option_names
 from autocast.errors import UsageError
 from autocast.files import AnyPath
 
-# Why a node is FP32. Plans and reports store a reason as ``heading: detail``.
+VERSION = 4
+_STORED_OPTIONS = option_names(InPlan.BINDING, InPlan.DEFAULT)
 
 
 class Heading(StrEnum):
@@ -44,6 +55,8 @@ class Heading(StrEnum):
 
 @dataclass(frozen=True)
 class Reason:
+    """Why a node stays in FP32."""
+
     heading: Heading | str  # a user who edits a plan may write any text
     detail: str = ""
 
@@ -52,7 +65,7 @@ class Reason:
 
     @staticmethod
     def from_stored(text: str) -> Reason:
-        """The reason that a plan or a report holds as this text."""
+        """Return the reason that a plan or a report holds as this text."""
         heading, _, detail = text.partition(": ")
         if not detail:
             return Reason(text)
@@ -62,48 +75,49 @@ class Reason:
 _HEADINGS = {str(heading): heading for heading in Heading}
 
 
-# A plan: every decision of a conversion, and nothing that depends on the weights' values.
+class _StoredPlan(Struct, kw_only=True):
+    """The keys of a plan's file. Those with a default are missing from older versions."""
 
-VERSION = 4
-_MAX_STORED_EXPONENT = 60
-
-_KEYS = ("format", "version", "graph", "options", "fp32", "fp32_arithmetic", "rescaled", "masks", "rewritten", "fuser")
-_STORED_OPTIONS = option_names(InPlan.BINDING, InPlan.DEFAULT)
+    graph: str
+    options: dict[str, Any]
+    fp32: dict[str, str]
+    fp32_arithmetic: dict[str, str] = {}  # since version 2
+    rescaled: dict[str, Annotated[int, Meta(ge=-60, le=60)]]
+    masks: tuple[str, ...]
+    rewritten: tuple[str, ...] = ()  # since version 3
+    fuser: str | None = None  # since version 3
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Replays a conversion. Only ``save``, ``load`` and ``to_dict`` are public."""
+    """The decisions for one model. Only ``save``, ``load`` and ``to_dict`` are public."""
 
     graph: str  # a fingerprint of the graph's structure
     options: Options
     fp32: Mapping[str, Reason]  # by node name; every other node that can be 16-bit is
-    exponents: Mapping[str, int] = field(default_factory=dict)  # tensor -> k, held as its value / 2^k
+    exponents: Mapping[str, int] = field(default_factory=dict)  # tensor -> k, where it holds its value / 2^k
     masks: tuple[str, ...] = ()  # constants and inputs that are clamped
     fp32_arithmetic: Mapping[str, Reason] = field(default_factory=dict)  # 16-bit nodes that compute in FP32
-    rewritten: tuple[str, ...] = ()  # the nodes that were folded, joined or taken apart beforehand
-    fuser: str | None = None  # the library that fused the graph before that
-    origin: str = field(default="the plan", compare=False)  # what messages call it
+    rewritten: tuple[str, ...] = ()  # the nodes that were folded, fused or unfused before planning
+    fuser: str | None = None  # the library that --fuse ran on the graph
+    origin: str = field(default="the plan", compare=False)  # what error messages call the plan
 
     def to_dict(self) -> dict[str, Any]:
-        """The plan as it is saved."""
+        """Return the plan as it is saved."""
         options = {name: getattr(self.options, name) for name in _STORED_OPTIONS}
         if self.options.metric is not None:
             options["tolerance"] = None  # a plan cannot hold the metric, without which its limit means nothing
-        document: dict[str, Any] = stored.strict(
-            {
-                **stored.header("plan", VERSION),
-                "graph": self.graph,
-                "options": options,
-                "fp32": {name: str(reason) for name, reason in self.fp32.items()},
-                "fp32_arithmetic": {name: str(reason) for name, reason in self.fp32_arithmetic.items()},
-                "rescaled": self.exponents,
-                "masks": self.masks,
-                "rewritten": self.rewritten,
-                "fuser": self.fuser,
-            }
+        content = _StoredPlan(
+            graph=self.graph,
+            options=options,
+            fp32={name: str(reason) for name, reason in self.fp32.items()},
+            fp32_arithmetic={name: str(reason) for name, reason in self.fp32_arithmetic.items()},
+            rescaled=dict(self.exponents),
+            masks=self.masks,
+            rewritten=self.rewritten,
+            fuser=self.fuser,
         )
-        return document
+        return stored.to_document("plan", VERSION, content)
 
     def save(self, path: AnyPath) -> None:
         """Write the plan as JSON to ``path``."""
@@ -112,32 +126,15 @@ class Plan:
     @staticmethod
     def load(path: AnyPath) -> Plan:
         """Read the plan at ``path``, which this release or an earlier one wrote."""
-        root = stored.read_json(path, "plan", VERSION)
-        if "parts" in root.value:
+        document = stored.read_document(path, "plan", VERSION)
+        if "parts" in document:
             raise UsageError(f"{path}: this is the plan of a folder. Give that folder as the model.")
-        return Plan.from_stored(root, str(path))
-
-    @staticmethod
-    def from_stored(root: stored.Entry, origin: str) -> Plan:
-        root.check_keys(_KEYS)
-        rewritten = root["rewritten"].elements() if "rewritten" in root.value else []  # since version 3
-        arithmetic = root["fp32_arithmetic"].items() if "fp32_arithmetic" in root.value else []  # since version 2
-        return Plan(
-            graph=root["graph"].of(str),
-            options=_read_options(root["options"]),
-            fp32={name: _read_reason(entry) for name, entry in root["fp32"].items()},
-            exponents={name: _read_exponent(entry) for name, entry in root["rescaled"].items()},
-            masks=tuple(entry.of(str) for entry in root["masks"].elements()),
-            fp32_arithmetic={name: _read_reason(entry) for name, entry in arithmetic},
-            rewritten=tuple(entry.of(str) for entry in rewritten),
-            fuser=_read_fuser(root["fuser"]) if "fuser" in root.value else None,
-            origin=origin,
-        )
+        return _read_plan(document, str(path))
 
     def applied_to(self, options: Options) -> Options:
-        """The user's options, with this plan's in place of those that were not given. A contradiction is refused."""
+        """Return the user's options, with this plan's in place of those not given. Refuses a contradiction."""
         given = options.given
-        contradicting = [name for name in option_names(InPlan.SETTLED) if name in given]
+        contradicting = [name for name in option_names(InPlan.REPLACED) if name in given]
         for name in option_names(InPlan.BINDING):
             if name in given and getattr(options, name) != getattr(self.options, name):
                 contradicting.append(name)
@@ -148,13 +145,13 @@ class Plan:
             )
         inherited = {name: getattr(self.options, name) for name in _STORED_OPTIONS if name not in given}
         if options.metric is not None or self.options.metric is not None:
-            inherited.pop("tolerance", None)
+            inherited.pop("tolerance", None)  # a limit for a metric and one for the built-in error differ in meaning
         return replace(options, **inherited)
 
 
 @dataclass(frozen=True)
 class FolderPlan:
-    """The plans of a folder's parts, by their names."""
+    """The plans of the models in a folder, by their paths within it."""
 
     parts: Mapping[str, Plan]
 
@@ -163,7 +160,7 @@ class FolderPlan:
         return next(iter(self.parts.values())).options
 
     def to_dict(self) -> dict[str, Any]:
-        """The plan as it is saved."""
+        """Return the plan as it is saved."""
         return {**stored.header("plan", VERSION), "parts": {name: plan.to_dict() for name, plan in self.parts.items()}}
 
     def save(self, path: AnyPath) -> None:
@@ -172,37 +169,39 @@ class FolderPlan:
 
     @staticmethod
     def load(path: AnyPath) -> FolderPlan:
-        root = stored.read_json(path, "plan", VERSION)
-        if not root.value.get("parts"):
-            raise UsageError(f"{path}: this is the plan of one model. Give that model, or a folder's --save_plan.")
-        root.check_keys(("format", "version", "parts"))
-        return FolderPlan({name: Plan.from_stored(part, f"{path} ({name})") for name, part in root["parts"].items()})
+        document = stored.read_document(path, "plan", VERSION)
+        with stored.naming(path):
+            if not document.get("parts"):
+                raise UsageError("this is the plan of one model. Give that model, or a folder's --save_plan.")
+            stored.check_keys(document, ("format", "version", "parts"))
+            parts = stored.convert(document["parts"], dict[str, dict[str, Any]], "parts")
+        return FolderPlan({name: _read_plan(part, f"{path} ({name})") for name, part in parts.items()})
 
 
-def _read_options(entry: stored.Entry) -> Options:
-    entry.check_keys(_STORED_OPTIONS)
-    given = dict(entry.value)
-    try:
-        return Options.of(**given)
-    except UsageError as error:
-        raise UsageError(f"{entry.file}: {error}") from error
+def _read_plan(document: dict[str, Any], origin: str) -> Plan:
+    with stored.naming(origin):
+        stored.check_keys(document, ("format", "version", *_StoredPlan.__struct_fields__))
+        content = stored.convert(document, _StoredPlan)
+        stored.check_keys(content.options, _STORED_OPTIONS, "options")
+        if content.fuser not in (None, *FUSERS):
+            raise UsageError(f"'fuser' must be null, {' or '.join(FUSERS)}, not {content.fuser!r:.60}.")
+        return Plan(
+            graph=content.graph,
+            options=Options.of(**content.options),
+            fp32=_read_reasons(content.fp32, "fp32"),
+            exponents=content.rescaled,
+            masks=content.masks,
+            fp32_arithmetic=_read_reasons(content.fp32_arithmetic, "fp32_arithmetic"),
+            rewritten=content.rewritten,
+            fuser=content.fuser,
+            origin=origin,
+        )
 
 
-def _read_reason(entry: stored.Entry) -> Reason:
-    text = entry.of(str)
-    if text.strip().lower() in FORMATS:
-        entry.refuse("holds a reason, not a type. Delete its line to let the node go to 16 bits.")
-    return Reason.from_stored(text)
-
-
-def _read_exponent(entry: stored.Entry) -> int:
-    exponent = entry.of(int)
-    if abs(exponent) > _MAX_STORED_EXPONENT:
-        entry.refuse(f"must lie between -{_MAX_STORED_EXPONENT} and {_MAX_STORED_EXPONENT}.")
-    return exponent
-
-
-def _read_fuser(entry: stored.Entry) -> str | None:
-    if entry.value not in (None, *FUSERS):
-        entry.refuse(f"must be null, {' or '.join(FUSERS)}.")
-    return None if entry.value is None else entry.of(str)
+def _read_reasons(texts: Mapping[str, str], key: str) -> dict[str, Reason]:
+    for name, text in texts.items():
+        if text.strip().lower() in FORMATS:  # the user meant to change the node's type
+            raise UsageError(
+                f"'{key}.{name}' holds a reason, not a type. Delete its line to let the node go to 16 bits."
+            )
+    return {name: Reason.from_stored(text) for name, text in texts.items()}

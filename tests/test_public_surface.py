@@ -126,7 +126,7 @@ def test_every_parameter_is_documented(function):
 
 @pytest.mark.parametrize("command", ["convert", "compare", "calibrate"])
 def test_each_option_with_a_flag_is_a_keyword_of_its_function(command):
-    declared = {name for name, option in DECLARATIONS.items() if option.flag and command in option.flag.commands}
+    declared = {name for name, option in DECLARATIONS.items() if command in option.commands}
     assert declared and declared <= set(inspect.signature(getattr(autocast, command)).parameters)
 
 

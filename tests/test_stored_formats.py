@@ -29,6 +29,17 @@ def test_every_version_opens_whole(kind, tmp_path):
     assert versions == list(range(1, sys.modules[getattr(autocast, kind).__module__].VERSION + 1))
 
 
+def test_an_error_deep_in_a_file_names_its_key_and_infinities_are_read(tmp_path):
+    document = json.loads((STORED / "statistics-2.json").read_text())
+    document["ranges"]["image"]["max"] = "Infinity"
+    (path := tmp_path / "s.json").write_text(json.dumps(document))
+    assert autocast.Statistics.load(path).to_dict()["ranges"]["image"]["max"] == "Infinity"
+    document["ranges"]["mean"]["min"] = "low"
+    path.write_text(json.dumps(document))
+    with pytest.raises(autocast.UsageError, match=r"s\.json: 'ranges\.mean\.min' must be a number, not 'low'"):
+        autocast.Statistics.load(path)
+
+
 def test_a_version_1_plan_and_statistics_still_fit_their_model():
     replayed = autocast.convert(SAMPLE, SAMPLE_DATA, plan=STORED / "plan-1.json")
     planned = autocast.convert(SAMPLE, statistics=STORED / "statistics-1.json")

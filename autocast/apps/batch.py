@@ -1,4 +1,10 @@
-"""Summarises a batch, as a table for people and as JSON for programs."""
+"""Runs the jobs of ``autocast batch``, and summarises their outcomes.
+
+``jobs.py`` reads the jobs and knows which are up to date. The others run here in turn, or on Dask workers. Either way
+each job gets a child process of its own, so that a crash in ONNX Runtime or an out-of-memory kill fails that job alone.
+
+The summary is a table for people, and a JSON file for programs, which ``docs/formats.md`` describes.
+"""
 
 from __future__ import annotations
 
@@ -8,22 +14,22 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+
+from msgspec.structs import asdict
 
 from autocast import api, stored
-from autocast.apps.jobs import Job, figures_if_unchanged, inputs_digest, write
+from autocast.apps.jobs import Figures, Job, figures_if_unchanged, inputs_digest, write_stamp
 from autocast.errors import EXIT_FAULT, ProviderError, brief, explain
 from autocast.log import configure_logging, logger
 from autocast.runtime import cluster
 from autocast.runtime.child import Child, ChildCrashError
 
-# Runs jobs, here or on Dask workers. Each job gets a child process, so that a crash fails that job alone.
+_VERSION = 1
+_HEADINGS = ("Job", "Output", "Status", "Error", "16-bit", "Seconds")
+# An interrupted job must first return from ONNX Runtime, and then removes its temporary files.
+_SECONDS_TO_CLEAN_UP = 10
 
-_SECONDS_TO_CLEAN_UP = 10  # an interrupted job must first return from ONNX Runtime, and then removes its drafts
-
-DONE = "done"
-SKIPPED = "skipped"
-FAILED = "failed"
+DONE, SKIPPED, FAILED = "done", "skipped", "failed"
 
 
 @dataclass(frozen=True)
@@ -31,13 +37,13 @@ class Outcome:
     job: Job
     status: str
     seconds: float = 0.0
-    figures: dict[str, Any] = field(default_factory=dict)
+    figures: Figures = field(default_factory=Figures)
     exit_code: int = 0
     message: str | None = None
     log: str = ""
 
 
-def run_job(job: Job) -> Outcome:
+def _run_job(job: Job) -> Outcome:
     """Run one job in a child process, and wait for its outcome."""
     started = time.monotonic()
     with Child(job.folder, seconds_to_clean_up=_SECONDS_TO_CLEAN_UP) as child:
@@ -57,14 +63,11 @@ def _convert(job: Job) -> Outcome:
     configure_logging(arguments.pop("log_level", "WARNING"))
     try:
         inputs = inputs_digest(job)
-        report = api.convert(arguments.pop("onnx_path"), **arguments).report.to_dict()
-        figures = {
-            "passed": report["passed"],
-            "error": report["error"],
-            "warnings": report["warnings"],
-            "low_share": report["totals"]["low_share"] if "totals" in report else None,  # a folder has no totals
-        }
-        write(job, inputs, figures)
+        report = api.convert(arguments.pop("onnx_path"), **arguments).report
+        record = report.to_dict()
+        low_share = record["totals"]["low_share"] if "totals" in record else None  # a folder has no totals
+        figures = Figures(report.passed, report.error, low_share, record["warnings"])
+        write_stamp(job, inputs, figures)
     except Exception as error:
         exit_code, message = explain(error)
         return Outcome(job, FAILED, exit_code=exit_code, message=message)
@@ -90,7 +93,7 @@ def run_jobs(jobs: Sequence[Job], workers: int | None, scheduler: str | None) ->
     todo = [job for job in jobs if job.number not in outcomes]
     logger.info("%d of %d jobs to run.", len(todo), len(jobs))
     is_local = not todo or (workers is None and scheduler is None)
-    finished = map(run_job, todo) if is_local else _run_on_workers(todo, workers, scheduler)
+    finished = map(_run_job, todo) if is_local else _run_on_workers(todo, workers, scheduler)
     for outcome in finished:
         job = outcome.job
         outcomes[job.number] = outcome
@@ -108,7 +111,7 @@ def _run_on_workers(jobs: Sequence[Job], workers: int | None, scheduler: str | N
     unfinished = dict(enumerate(jobs))
     with cluster.connect(workers, scheduler, needs_gpu=any(needs_gpu)) as pool:
         try:
-            for number, outcome in pool.as_completed(run_job, tasks, needs_gpu):
+            for number, outcome in pool.as_completed(_run_job, tasks, needs_gpu):
                 job = unfinished.pop(number)
                 if isinstance(outcome, BaseException):
                     yield Outcome(job, FAILED, exit_code=EXIT_FAULT, message=f"Its workers died: {brief(outcome)}.")
@@ -122,10 +125,7 @@ def _run_on_workers(jobs: Sequence[Job], workers: int | None, scheduler: str | N
                 yield Outcome(job, FAILED, exit_code=EXIT_FAULT, message=f"{brief(error)}.")
 
 
-# Summarises a batch, as a table for people and as JSON for programs.
-
-VERSION = 1
-_HEADINGS = ("Job", "Output", "Status", "Error", "16-bit", "Seconds")
+# The summary
 
 
 def _counts(outcomes: Sequence[Outcome]) -> dict[str, int]:
@@ -133,27 +133,18 @@ def _counts(outcomes: Sequence[Outcome]) -> dict[str, int]:
     return {status: counts[status] for status in (DONE, SKIPPED, FAILED)}
 
 
-def _error_cell(outcome: Outcome) -> str:
-    error = outcome.figures.get("error")
-    if outcome.status == FAILED:
-        text = ""
-    elif error is None:
-        text = "unverified"
-    else:
-        text = f"{float(error):.2g}"
-    return text
-
-
 def _row(outcome: Outcome) -> tuple[str, ...]:
     output = Path(outcome.job.arguments["output_path"]).name
-    share = outcome.figures.get("low_share")
-    share_cell = "" if share is None else f"{share:.1%}"
-    seconds_cell = "" if outcome.status == SKIPPED else f"{outcome.seconds:.1f}"
-    return str(outcome.job.number), output, outcome.status, _error_cell(outcome), share_cell, seconds_cell
+    figures = outcome.figures
+    no_error = "" if outcome.status == FAILED else "unverified"
+    error = no_error if figures.error is None else f"{figures.error:.2g}"
+    share = "" if figures.low_share is None else f"{figures.low_share:.1%}"
+    seconds = "" if outcome.status == SKIPPED else f"{outcome.seconds:.1f}"
+    return str(outcome.job.number), output, outcome.status, error, share, seconds
 
 
-def table(outcomes: Sequence[Outcome]) -> str:
-    """A row for each job, then the message of each failure, then the totals."""
+def summary_table(outcomes: Sequence[Outcome]) -> str:
+    """Return a row for each job, then the message of each failure, then the totals."""
     rows = [_HEADINGS, *map(_row, outcomes)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = []
@@ -168,23 +159,18 @@ def table(outcomes: Sequence[Outcome]) -> str:
     return "\n".join(lines)
 
 
-def _job_entry(outcome: Outcome) -> dict[str, Any]:
-    return {
-        "job": outcome.job.number,
-        "onnx_path": outcome.job.arguments["onnx_path"],
-        "output_path": outcome.job.arguments["output_path"],
-        "status": outcome.status,
-        "exit_code": outcome.exit_code,
-        "message": outcome.message,
-        "seconds": round(outcome.seconds, 2),
-        "passed": outcome.figures.get("passed"),
-        "error": outcome.figures.get("error"),
-        "low_share": outcome.figures.get("low_share"),
-        "warnings": outcome.figures.get("warnings", []),
-    }
-
-
-def document(outcomes: Sequence[Outcome]) -> dict[str, Any]:
-    """The summary as a JSON document."""
-    jobs = [_job_entry(outcome) for outcome in outcomes]
-    return {**stored.header("batch", VERSION), **_counts(outcomes), "jobs": jobs}
+def save_summary(outcomes: Sequence[Outcome], path: Path) -> None:
+    jobs = [
+        {
+            "job": outcome.job.number,
+            "onnx_path": outcome.job.arguments["onnx_path"],
+            "output_path": outcome.job.arguments["output_path"],
+            "status": outcome.status,
+            "exit_code": outcome.exit_code,
+            "message": outcome.message,
+            "seconds": round(outcome.seconds, 2),
+            **asdict(outcome.figures),
+        }
+        for outcome in outcomes
+    ]
+    stored.write_json(path, {**stored.header("batch", _VERSION), **_counts(outcomes), "jobs": jobs})

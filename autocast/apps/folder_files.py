@@ -1,4 +1,8 @@
-"""Writes a converted folder, whole or not at all.
+"""Reads the folder of an export, and writes its converted copy, whole or not at all.
+
+Exporters such as Optimum write a folder: several .onnx models, their external weight files, and other files, such as a
+tokenizer. ``Contents`` sorts the files into those three kinds. The converted folder has the same layout, with the other
+files copied, so an application can load it in place of the original.
 
 The new folder is filled as a hidden draft beside the output, and then renamed into its place. Its manifest,
 ``.autocast.json``, lists the digest of each file. A later run replaces the folder only if the manifest shows that no
@@ -17,6 +21,8 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec import Struct
+
 from autocast import stored
 from autocast.data.recordings import is_recording
 from autocast.errors import ModelError, OutputError, UsageError, brief, listing
@@ -25,9 +31,12 @@ from autocast.graph import save
 from autocast.graph.graph import Graph
 from autocast.passes.retype import load_original
 
-# Sorts the files of an export's folder into models, their weight files, and other files that are only copied.
+MANIFEST = ".autocast.json"
+_MANIFEST_VERSION = 1
 
-MANIFEST = ".autocast.json"  # in a folder that we wrote, the digest of each file
+
+class _Manifest(Struct):
+    files: dict[str, str]  # the SHA-256 of each file that autocast wrote, by its path within the folder
 
 
 @dataclass(frozen=True)
@@ -61,12 +70,12 @@ class Contents:
         for name, files in external.items():
             if len(files) == 1 and users[files[0]] == 1 and os.path.dirname(files[0]) == os.path.dirname(name):
                 data_files[name] = files[0]
-        return Contents(
-            folder, models, data_files, [name for name in names if name not in models and name not in users]
-        )
+        others = [name for name in names if name not in models and name not in users]
+        return Contents(folder, models, data_files, others)
 
     @property
     def files(self) -> list[Path]:
+        """Every file that the conversion reads, with any weight files that lie outside the folder."""
         weights = [file for graph in self.models.values() for file in graph.weights.files]
         return [*(self.folder / name for name in (*self.models, *self.others)), *weights]
 
@@ -77,20 +86,18 @@ def is_model(name: str) -> bool:
 
 def files_in(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
     """Yield the files under the folder, without hidden folders such as .git, and without recordings."""
-    if folder.resolve() in ancestors:
+    if folder.resolve() in ancestors:  # a link leads back to a folder above
         return
     for path in folder.iterdir():
         if not path.exists():
-            raise ModelError(f"{path}: this is a link to {os.readlink(path)}, which does not exist. Mend or remove it.")
-        if not path.is_dir():
-            yield from [path] if path.name != MANIFEST else []
-        elif not path.name.startswith(".") and not is_recording(path):
+            raise ModelError(f"{path}: this is a link to {os.readlink(path)}, which does not exist. Fix or remove it.")
+        if not path.is_dir() and path.name != MANIFEST:
+            yield path
+        elif path.is_dir() and not path.name.startswith(".") and not is_recording(path):
             yield from files_in(path, (*ancestors, folder.resolve()))
 
 
-# Writes a converted folder, whole or not at all.
-
-_MANIFEST_VERSION = 1
+# Writing the converted folder
 
 
 def check_folder(contents: Contents, output: Path, documents: Collection[Path] = ()) -> None:
@@ -117,8 +124,8 @@ def check_folder(contents: Contents, output: Path, documents: Collection[Path] =
             raise UsageError(f"{document}: another output has this name too. Give each its own.")
         taken.add(document.resolve())
     asked_for = {path.resolve() for path in documents}
-    on_the_way = {folder for path in asked_for for folder in path.parents}
-    present = sorted(set(target.rglob("*")) - asked_for - on_the_way)
+    their_folders = {folder for path in asked_for for folder in path.parents}
+    present = sorted(set(target.rglob("*")) - asked_for - their_folders)
     if present and not stored.is_ours(target / MANIFEST):
         found = listing((path.relative_to(target).as_posix() for path in present), 3)
         raise UsageError(
@@ -138,21 +145,17 @@ def documents_within(output: Path, documents: Collection[Path]) -> list[Path]:
 
 def _files_that_would_be_lost(contents: Contents, target: Path, present: Collection[Path]) -> list[str]:
     """Return the names of the files that are neither as autocast wrote them nor copies of the export's."""
-    written = stored.read_json(target / MANIFEST, "folder", _MANIFEST_VERSION)["files"].of(dict)
+    written = stored.load(target / MANIFEST, "folder", _MANIFEST_VERSION, _Manifest).files
     lost = []
     for path in present:
         name = path.relative_to(target).as_posix()
         if name == MANIFEST or (path.is_dir() and not path.is_symlink()):
             continue
         is_unchanged = name in written and path.is_file() and written[name] == _digest(path)
-        is_a_copy = name in contents.others and _is_a_copy(path, contents.folder / name)
+        is_a_copy = name in contents.others and path.exists() and filecmp.cmp(path, contents.folder / name, False)
         if not is_unchanged and not is_a_copy:
             lost.append(name)
     return lost
-
-
-def _is_a_copy(copy: Path, source: Path) -> bool:
-    return copy.exists() and filecmp.cmp(copy, source, shallow=False)
 
 
 def _digest(path: Path) -> str:
@@ -185,17 +188,18 @@ def write_folder(
 
 
 def _fill(draft: Path, contents: Contents, models: Mapping[str, Graph], external_data: bool) -> None:
+    """Write the copied files, the models and the manifest into the draft."""
     for name in (*contents.others, *models):
         (draft / name).parent.mkdir(parents=True, exist_ok=True)
     for name in contents.others:
         shutil.copy(contents.folder / name, draft / name)
-    # Those whose data file has its name go first, so that the others find that name taken.
+    # Models that keep the name of their weight file are saved first, so that no other model picks that name.
     for name in sorted(models, key=lambda name: name not in contents.data_files):
         data_file = draft / contents.data_files[name] if name in contents.data_files else None
         graph = models[name]
         save.save(graph.proto, graph.weights, draft / name, external_data=external_data, data_file=data_file)
     files = {path.relative_to(draft).as_posix(): _digest(path) for path in sorted(draft.rglob("*")) if path.is_file()}
-    stored.write_json(draft / MANIFEST, {**stored.header("folder", _MANIFEST_VERSION), "files": files})
+    stored.write_json(draft / MANIFEST, stored.to_document("folder", _MANIFEST_VERSION, _Manifest(files)))
 
 
 def _carry_over(documents: Collection[Path], target: Path, draft: Path) -> None:

@@ -1,7 +1,15 @@
-"""Reads a job file, and checks all of it before any job runs.
+"""Reads the job file of ``autocast batch``, and remembers which of its jobs are finished.
+
+A job file is TOML. Each ``[[job]]`` table is one conversion, with the flags of ``convert`` as its keys, and the table
+``[defaults]`` applies to every job. The whole file is checked before any job runs, so that a typo in the last job
+does not show only after hours.
 
 A job keeps its paths as the file gives them, and runs with the file's folder as its current folder. So its reports and
 messages name files as the user did.
+
+A finished job leaves a stamp, which is a hidden file beside its output. The stamp holds a digest of the job's arguments
+and of the state of every file that the job read, and another of the files that it wrote. A rerun skips the job if both
+digests still match. A job that runs the user's code gets no stamp, because a script or a plugin may read anything.
 """
 
 from __future__ import annotations
@@ -11,40 +19,34 @@ import hashlib
 import os
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from autocast import stored
+from msgspec import Struct
+
+from autocast import parsing, stored
 from autocast.apps.folder_files import files_in, is_model
-from autocast.config import DECLARATIONS, Options
+from autocast.config import CONVERT, DECLARATIONS, FLAGS, Options, flags_of
 from autocast.data.images import settings_files
 from autocast.data.recordings import is_index
 from autocast.data.sources import files_at
 from autocast.errors import AutocastError, UsageError, brief
 from autocast.files import default_output
 from autocast.graph.load import external_locations
-from autocast.log import LEVELS
-from autocast.parsing import PREPROCESSINGS, script_of
 from autocast.plan import FolderPlan, Plan
 from autocast.report.report import check_suffix
-from autocast.stored import VERSION as RELEASE
 from autocast.targets.target import target_of
 
-# Reads a job file, and checks all of it before any job runs.
+_VERSION = 1
+_STAMP_VERSION = 2
+_MAX_BYTES = 16 << 20
 
-VERSION = 1
-MAX_BYTES = 16 << 20
-
-_OPTIONS = [name for name, option in DECLARATIONS.items() if option.flag is not None]
-_PATH_OPTIONS = [name for name in _OPTIONS if DECLARATIONS[name].holds_paths]
-_MODELOPT_SWITCHES = ("calibrate_per_node", "use_standalone_type_inference")
-_ONE_PATH = ("onnx_path", "output_path", "plan", "save_plan")
-_SEVERAL_PATHS = ("calibration_data", "statistics", "report", *_PATH_OPTIONS)
-
-READ_KEYS = ("onnx_path", "plan", "calibration_data", "statistics", *_PATH_OPTIONS)
-WRITTEN_KEYS = ("output_path", "save_plan", "report")
-KEYS = {*_OPTIONS, *READ_KEYS, *WRITTEN_KEYS, *_MODELOPT_SWITCHES, "log_level"}
+KEYS = flags_of(CONVERT)
+PATH_KEYS = [key for key in KEYS if FLAGS[key].kind.is_path]
+_WRITTEN_KEYS = ("output_path", "save_plan", "report")
+_READ_KEYS = [key for key in PATH_KEYS if key not in _WRITTEN_KEYS]
 
 
 @dataclass(frozen=True)
@@ -70,98 +72,93 @@ class Job:
 
 def _names_a_recipe(key: str, value: object) -> bool:
     """Return whether this is a built-in preprocessing, such as "imagenet", in the place of a path."""
-    return key == "preprocess" and isinstance(value, str) and value.lower() in PREPROCESSINGS
+    return key == "preprocess" and isinstance(value, str) and value.lower() in parsing.PREPROCESSINGS
 
 
 def _without_function(path: str) -> str:
-    script = script_of(path)
+    """Return the file of ``script.py:function``, and any other path as it is."""
+    script = parsing.script_of(path)
     return path if script is None else str(script.path)
 
 
 def read_jobs(path: Path) -> list[Job]:
-    root = _read_toml(path)
-    _check_top_level(root)
+    """Read and check a job file."""
+    text = stored.read_text(path, _MAX_BYTES)
     folder = Path(os.path.abspath(path)).parent
-    defaults = _arguments(stored.Entry(root.value.get("defaults", {}), str(path), "defaults"))
-    jobs = []
-    for number, table in enumerate(root.value["job"], 1):
-        entry = stored.Entry(table, str(path), f"job {number}")
-        jobs.append(_job(number, folder, defaults | _arguments(entry), entry))
-    _check_outputs(jobs, path)
+    with stored.naming(path):
+        root = _parse_toml(text)
+        defaults = _arguments(root.get("defaults", {}), "defaults")
+        jobs = []
+        for number, table in enumerate(root["job"], 1):
+            arguments = defaults | _arguments(table, f"job {number}")
+            if "onnx_path" not in arguments:
+                raise UsageError(f"'job {number}' lacks the key 'onnx_path'.")
+            with stored.naming(f"'job {number}' is wrong"):
+                jobs.append(_job(number, folder, arguments))
+        _check_outputs(jobs, path)
     return jobs
 
 
-def _read_toml(path: Path) -> stored.Entry:
-    text = stored.read_text(path, MAX_BYTES)
+def _parse_toml(text: str) -> dict[str, Any]:
+    """Parse a job file, and check its top level."""
     try:
-        return stored.Entry(tomllib.loads(text), str(path))
+        root = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         hint = " Write a Windows path in 'single quotes', or with forward slashes." if "\\" in text else ""
-        raise UsageError(f"{path}: this is not valid TOML: {brief(error)}.{hint}") from error
-
-
-def _check_top_level(root: stored.Entry) -> None:
-    for key in root.value:
+        raise UsageError(f"this is not valid TOML: {brief(error)}.{hint}") from error
+    for key in root:
         if key.replace("-", "_") in KEYS:
-            root.refuse(f"has the key '{key}' outside any table. Put it under [defaults] or a [[job]].")
-    root.check_keys(("version", "defaults", "job"))
-    if "version" in root.value:
-        root["version"].check_version(VERSION)
-    if not isinstance(root.value.get("job"), list) or not root.value["job"]:
-        root.refuse("has no jobs. Begin each with [[job]], in double brackets.")
+            raise UsageError(f"the file has the key '{key}' outside any table. Put it under [defaults] or a [[job]].")
+    stored.check_keys(root, ("version", "defaults", "job"))
+    stored.check_version(root.get("version", _VERSION), _VERSION)
+    if not isinstance(root.get("job"), list) or not root["job"]:
+        raise UsageError("the file has no jobs. Begin each with [[job]], in double brackets.")
+    return root
 
 
-def _arguments(table: stored.Entry) -> dict[str, Any]:
-    """Return a table's values, under keys that are spelled with underscores."""
-    values = {key.lstrip("-").replace("-", "_"): value for key, value in table.of(dict).items()}
-    if len(values) < len(table.value):
-        table.refuse("has a key twice, with hyphens and with underscores.")
+def _arguments(table: Any, place: str) -> dict[str, Any]:
+    """Return a table's values, under keys that are spelled with underscores. ``_job`` checks the options among them."""
+    given = stored.convert(table, dict[str, Any], place)
+    values = {key.lstrip("-").replace("-", "_"): value for key, value in given.items()}
+    if len(values) < len(given):
+        raise UsageError(f"'{place}' has a key twice, with hyphens and with underscores.")
     if "model" in values:
-        table.refuse("has the unknown key 'model'. Did you mean 'onnx_path'?")
-    table = stored.Entry(values, table.file, table.place)
-    table.check_keys(sorted(KEYS))
+        raise UsageError(f"'{place}' has the unknown key 'model'. Did you mean 'onnx_path'?")
+    stored.check_keys(values, KEYS, place)
 
-    for key, entry in table.items():
-        if key in _ONE_PATH:
-            values[key] = _path_text(entry)
-        elif key == "preprocess" and _names_a_recipe(key, entry.of(str)):
-            continue
-        elif key in _SEVERAL_PATHS:
-            items = entry.elements() if isinstance(entry.value, list) else [entry]
-            values[key] = [_path_text(item) for item in items]
-        elif key == "log_level" and entry.of(str).upper() not in LEVELS:
-            entry.refuse(f"must be one of {', '.join(LEVELS)}.")
-        elif key in _MODELOPT_SWITCHES:
-            entry.of(bool)
+    for key, value in values.items():
+        kind, subject = FLAGS[key].kind, f"'{place}.{key}'"
+        if kind.is_path and (kind.nargs or kind.repeats):
+            values[key] = [_path(item, subject) for item in parsing.texts(value, subject)]
+        elif kind.is_path:
+            values[key] = _path(value, subject)
+        elif key not in DECLARATIONS:
+            kind.check(value, subject)
     return values
 
 
-def _path_text(entry: stored.Entry) -> str:
-    text = entry.of(str)
+def _path(value: Any, subject: str) -> str:
+    text = parsing.text(value, subject)
     if not text or "\0" in text:
-        entry.refuse("is not a path.")
+        raise UsageError(f"{subject} is not a path.")
     return os.path.expanduser(text)
 
 
-def _job(number: int, folder: Path, arguments: dict[str, Any], entry: stored.Entry) -> Job:
-    if "onnx_path" not in arguments:
-        entry.refuse("lacks the key 'onnx_path'.")
+def _job(number: int, folder: Path, arguments: dict[str, Any]) -> Job:
+    """Check a job's options, against its plan too, and name its output if the file does not."""
     source = folder / arguments["onnx_path"]
     checked = dict(arguments)
-    if isinstance(arguments.get("preprocess"), list):  # its check looks for the file
-        checked["preprocess"] = [str(folder / text) for text in arguments["preprocess"]]
-    try:
-        options = Options.among(checked)
-        if "plan" in arguments and source.is_dir():
-            parts = FolderPlan.load(folder / arguments["plan"]).parts.values()
-            options = next(iter(parts)).applied_to(options)
-        elif "plan" in arguments and source.exists():  # a missing model fails only its own job
-            options = Plan.load(folder / arguments["plan"]).applied_to(options)
-        target_of(options)
-        for report in arguments.get("report", ()):
-            check_suffix(report)
-    except UsageError as error:
-        entry.refuse(f"is wrong: {error}")
+    if "preprocess" in arguments and not _names_a_recipe("preprocess", arguments["preprocess"]):
+        checked["preprocess"] = folder / arguments["preprocess"]  # this option's check looks for the file
+    options = Options.among(checked)
+    if "plan" in arguments and source.is_dir():
+        parts = FolderPlan.load(folder / arguments["plan"]).parts.values()
+        options = next(iter(parts)).applied_to(options)
+    elif "plan" in arguments and source.exists():  # a missing model fails only its own job
+        options = Plan.load(folder / arguments["plan"]).applied_to(options)
+    target_of(options)  # refuses an unknown target or GPU
+    for report in arguments.get("report", ()):
+        check_suffix(report)
     if "output_path" not in arguments:
         output = default_output(source, options.precision.name)
         is_absolute = os.path.isabs(arguments["onnx_path"])
@@ -175,54 +172,62 @@ def _check_outputs(jobs: list[Job], path: Path) -> None:
     def identity(file: str | Path) -> str:
         return os.path.normcase(os.path.realpath(file))
 
-    owners = {identity(file): f"an input of job {job.number}" for job in jobs for file in job.paths(*READ_KEYS)}
+    owners = {identity(file): f"an input of job {job.number}" for job in jobs for file in job.paths(*_READ_KEYS)}
     owners[identity(path)] = "the job file"
     for folder in (Path.cwd(), *Path.cwd().parents):
         owners[identity(folder)] = "the current folder, or holds it"
     for job in jobs:
-        for file in job.paths(*WRITTEN_KEYS):
+        for file in job.paths(*_WRITTEN_KEYS):
             if identity(file) in owners:
                 raise UsageError(
-                    f"{path}: job {job.number} would write {file}, which is also {owners[identity(file)]}. "
+                    f"job {job.number} would write {file}, which is also {owners[identity(file)]}. "
                     "Give each job outputs of its own."
                 )
             owners[identity(file)] = f"an output of job {job.number}"
 
 
-# Remembers finished jobs, so that a rerun of the batch can skip them.
-#
-# A job's stamp is a hidden file beside its output. It holds a digest of the job's arguments and of the state of every
-# file that the job read, and another of the files that it wrote. A job that runs the user's code gets no stamp, because
-# a script or a plugin may read anything.
+# Stamps
 
-STAMP_VERSION = 2
 _UNREADABLE = (AutocastError, OSError, ValueError)
+
+
+class Figures(Struct):
+    """What the summary of a batch shows of a job's report. A failed job has the defaults."""
+
+    passed: bool | None = None
+    error: float | None = None
+    low_share: float | None = None
+    warnings: list[str] = []
+
+
+class _Stamp(Struct):
+    inputs: str
+    outputs: str
+    figures: Figures
 
 
 def inputs_digest(job: Job) -> str | None:
     """Return a digest of everything that the job's result depends on, or ``None`` if that cannot be known."""
-    runs_scripts = any(script_of(text) for text in job.texts(*READ_KEYS))
+    runs_scripts = any(parsing.script_of(text) for text in job.texts(*_READ_KEYS))
     if runs_scripts or job.texts("trt_plugins"):
         return None
     arguments = sorted((key, value) for key, value in job.arguments.items() if key != "log_level")
-    return _digest(_input_files(job), repr((RELEASE, arguments)))
+    return _digest(_input_files(job), repr((stored.VERSION, arguments)))
 
 
-def write(job: Job, inputs: str | None, figures: dict[str, Any]) -> None:
+def write_stamp(job: Job, inputs: str | None, figures: Figures) -> None:
     """Stamp a job as finished. ``inputs`` is the digest from before it ran, so that a change meanwhile is noticed."""
-    if inputs is not None and figures["passed"] is not False:
-        stamp = {"inputs": inputs, "outputs": _digest(_output_files(job)), "figures": figures}
-        stored.write_json(_stamp_path(job), {**stored.header("job", STAMP_VERSION), **stamp})
+    outputs = _digest(_output_files(job))
+    if inputs and outputs and figures.passed is not False:
+        stored.write_json(_stamp_path(job), stored.to_document("job", _STAMP_VERSION, _Stamp(inputs, outputs, figures)))
 
 
-def figures_if_unchanged(job: Job) -> dict[str, Any] | None:
+def figures_if_unchanged(job: Job) -> Figures | None:
     """Return the figures of the job's last run, or ``None`` if the job must run."""
-    try:
-        stamp = stored.read_json(_stamp_path(job), "job", STAMP_VERSION)
-        if stamp["inputs"].of(str) == inputs_digest(job) and stamp["outputs"].of(str) == _digest(_output_files(job)):
-            return stamp["figures"].of(dict)
-    except _UNREADABLE:
-        pass
+    with suppress(*_UNREADABLE):
+        stamp = stored.load(_stamp_path(job), "job", _STAMP_VERSION, _Stamp)
+        if stamp.inputs == inputs_digest(job) and stamp.outputs == _digest(_output_files(job)):
+            return stamp.figures
     return None
 
 
@@ -242,16 +247,15 @@ def _digest(files: Iterable[Path], request: str = "") -> str | None:
             if not file.is_file():
                 return None
             status = file.stat()
-            states.append(
-                (os.path.realpath(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
-            )
+            real_path = os.path.realpath(file)
+            states.append((real_path, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino))
     except _UNREADABLE:  # the job itself reports what is wrong
         return None
     return hashlib.sha256(ascii((request, states)).encode()).hexdigest()
 
 
 def _input_files(job: Job) -> Iterator[Path]:
-    for key in READ_KEYS:
+    for key in _READ_KEYS:
         for text in job.texts(key):
             if key == "onnx_path":
                 yield from _model_files(job.folder / text)
@@ -264,7 +268,7 @@ def _input_files(job: Job) -> Iterator[Path]:
 
 
 def _output_files(job: Job) -> Iterator[Path]:
-    for key in WRITTEN_KEYS:
+    for key in _WRITTEN_KEYS:
         for path in job.paths(key):
             yield from _model_files(path) if key == "output_path" else [path]
 

@@ -1,17 +1,28 @@
-"""What calibration saw. Statistics merge exactly, so shards give the result of a single run."""
+"""Holds what calibration measured: the range of each tensor, the shapes that occurred, and the feeds behind them.
+
+The rules choose each node's precision from these statistics alone. So ``autocast calibrate`` can save them on one
+machine, and a conversion on another can use them without the data.
+
+Statistics merge exactly. Every field is a minimum, a maximum, a sum or a union, and ties are broken by content, never
+by order. So shards of the data, calibrated apart and merged in any order, give the result of a single run.
+
+Three fingerprints tie a saved file to what was measured: one of the graph with its weights, one of the nodes'
+attributes, and one of the feeds. ``docs/formats.md`` describes the file.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import math
-import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import reduce
-from typing import Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
+from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec.structs import astuple
 from onnx import AttributeProto
 
 from autocast import stored
@@ -26,14 +37,18 @@ from autocast.graph.weights import as_bytes, is_on_disk
 from autocast.log import warn
 from autocast.parsing import parse_shard
 
-# Fingerprints that tie stored statistics to what they were measured on.
+VERSION = 2
+_DIGITS = 16  # of a fingerprint, which is hexadecimal
 
-_DIGITS = 16
-_DATA_MODULUS = 16**_DIGITS
+_K = TypeVar("_K")
+_T = TypeVar("_T")
+_ShapeCounts = Mapping[str, Mapping[Shape, int]]  # by input, how many feeds had each shape
+
+# Fingerprints
 
 
 def model_fingerprint(graph: Graph) -> str:
-    """Identifies the graph with its weights, however they are stored."""
+    """Identify the graph and the values of its weights, however they are stored."""
     digest = hashlib.sha256(graph.fingerprint.encode())
     for _, tensor in sorted((graph.constants | graph.defaults).items()):
         if is_on_disk(tensor):
@@ -46,7 +61,7 @@ def model_fingerprint(graph: Graph) -> str:
 
 
 def attributes_fingerprint(graph: Graph) -> str:
-    """Identifies what ``model_fingerprint`` leaves out: the opsets, and the nodes' attributes."""
+    """Identify what ``model_fingerprint`` leaves out: the opsets, and the nodes' attributes."""
     digest = hashlib.sha256(repr(sorted(graph.opsets.items())).encode())
     for node in protos.all_nodes(graph.proto):
         if node.op_type == "Constant":
@@ -62,25 +77,20 @@ def data_fingerprint(feeds: Feeds, indices: Iterable[int]) -> str:
     return _as_text(sum(map(feeds.fingerprint, indices)))
 
 
-def add_data_fingerprints(first: str, second: str) -> str:
-    return _as_text(int(first, 16) + int(second, 16))
-
-
 def _as_text(total: int) -> str:
-    return f"{total % _DATA_MODULUS:0{_DIGITS}x}"
+    return f"{total % 16**_DIGITS:0{_DIGITS}x}"
 
 
-# The part of the statistics that is about the model's inputs: their shapes, and the values of flags.
-
-Tallies = Mapping[str, Mapping[Shape, int]]
-K = TypeVar("K")
-T = TypeVar("T")
+# The statistics
 
 
 class TypicalFeed(NamedTuple):
-    """One real feed, which stands for all of about its size. Inputs constrain each other, so it is kept whole."""
+    """The shapes of one real feed, which represents all feeds of about its size.
 
-    feeds: int
+    The inputs' shapes constrain each other, as a mask must be as long as its tokens, so they are kept together.
+    """
+
+    feeds: int  # how many it represents
     dimensions: Mapping[str, Shape]  # each input's shape, or a shape tensor's values
 
     def merged(self, other: TypicalFeed) -> TypicalFeed:
@@ -90,14 +100,16 @@ class TypicalFeed(NamedTuple):
 
 @dataclass(frozen=True)
 class InputStatistics:
-    shapes: Tallies = field(default_factory=dict)  # how often each input had each shape
-    shape_values: Tallies = field(default_factory=dict)  # the same for the values of inputs that set sizes
+    """What the model's inputs looked like. TensorRT's optimization profile is derived from this."""
+
+    shapes: _ShapeCounts = field(default_factory=dict)  # how often each input had each shape
+    shape_values: _ShapeCounts = field(default_factory=dict)  # the same for the values of inputs that set sizes
     flags: Mapping[str, tuple[bool, ...]] = field(default_factory=dict)  # the values of each input that is one bool
     batches: Mapping[str, Shape] = field(default_factory=dict)  # the largest sizes before batches were split
     typical: Mapping[int, TypicalFeed] = field(default_factory=dict)  # by class of size
 
     def usual_feed(self) -> Mapping[str, Shape]:
-        """The dimensions of a feed of median size."""
+        """Return the dimensions of a feed of median size."""
         remaining = sum(example.feeds for example in self.typical.values()) / 2
         for _, example in sorted(self.typical.items()):
             remaining -= example.feeds
@@ -107,74 +119,30 @@ class InputStatistics:
 
     def merged(self, other: InputStatistics) -> InputStatistics:
         return InputStatistics(
-            merge_tables(self.shapes, other.shapes, _add_counts),
-            merge_tables(self.shape_values, other.shape_values, _add_counts),
-            merge_tables(self.flags, other.flags, lambda first, second: tuple(sorted({*first, *second}))),
-            merge_tables(self.batches, other.batches, lambda first, second: tuple(map(max, first, second))),
-            merge_tables(self.typical, other.typical, TypicalFeed.merged),
+            _merge_tables(self.shapes, other.shapes, _add_counts),
+            _merge_tables(self.shape_values, other.shape_values, _add_counts),
+            _merge_tables(self.flags, other.flags, lambda first, second: tuple(sorted({*first, *second}))),
+            _merge_tables(self.batches, other.batches, lambda first, second: tuple(map(max, first, second))),
+            _merge_tables(self.typical, other.typical, TypicalFeed.merged),
         )
 
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "input_shapes": {name: sorted(counts.items()) for name, counts in sorted(self.shapes.items())},
-            "shape_values": {name: sorted(counts.items()) for name, counts in sorted(self.shape_values.items())},
-            "flags": dict(sorted(self.flags.items())),
-            "batch_shapes": dict(sorted(self.batches.items())),
-            "typical_feeds": [
-                {"size_class": size_class, "feeds": example.feeds, "dimensions": example.dimensions}
-                for size_class, example in sorted(self.typical.items())
-            ],
-        }
 
-    @staticmethod
-    def from_stored(root: stored.Entry) -> InputStatistics:
-        shapes = _read_tallies(root["input_shapes"])
-        shape_values = _read_tallies(root["shape_values"])
-        if root["version"].value == 1:
-            return InputStatistics(shapes, shape_values)
-        flags = {name: tuple(value.of(bool) for value in entry.elements()) for name, entry in root["flags"].items()}
-        typical = {}
-        for entry in root["typical_feeds"].elements():
-            typical[entry["size_class"].of(int)] = TypicalFeed(entry["feeds"].of(int), read_shapes(entry["dimensions"]))
-        return InputStatistics(shapes, shape_values, flags, read_shapes(root["batch_shapes"]), typical)
-
-
-def merge_tables(first: Mapping[K, T], second: Mapping[K, T], join: Callable[[T, T], T]) -> dict[K, T]:
+def _merge_tables(first: Mapping[_K, _T], second: Mapping[_K, _T], join: Callable[[_T, _T], _T]) -> dict[_K, _T]:
     in_both = {key: join(first[key], second[key]) for key in first if key in second}
     return {**first, **second, **in_both}
-
-
-def read_shapes(table: stored.Entry) -> dict[str, Shape]:
-    return {name: entry.integers() for name, entry in table.items()}
 
 
 def _add_counts(first: Mapping[Shape, int], second: Mapping[Shape, int]) -> Mapping[Shape, int]:
     return dict(Counter(first) + Counter(second))
 
 
-def _read_tallies(table: stored.Entry) -> Tallies:
-    tallies: dict[str, dict[Shape, int]] = {}
-    for name, entries in table.items():
-        tallies[name] = {}
-        for entry in entries.elements():
-            if len(entry.elements()) != 2:
-                entry.refuse("must be a shape and a count.")
-            shape, count = entry.elements()
-            tallies[name][shape.integers()] = count.of(int)
-    return tallies
-
-
-# What calibration saw. Statistics merge exactly, so shards give the result of a single run.
-
-VERSION = 2
-
-
 def larger(first: Shape, second: Shape) -> Shape:
+    """Return the shape with more elements."""
     return max(first, second, key=lambda shape: (math.prod(shape), shape))
 
 
-class FeedSize(NamedTuple):
-    """How large one feed's activations are. The largest feed is the one that other feeds are derived from."""
+class FeedSize(Struct, frozen=True, order=True):
+    """How large one feed's activations are. Calibration derives its extra feeds from the largest one."""
 
     mean_log_peak: float  # the mean over all probed tensors of log2 of their peaks
     fingerprint: int = 0
@@ -196,13 +164,13 @@ class Statistics:
     shapes: Mapping[str, Shape]  # the largest seen, for tensors whose shape is not static
     inputs: InputStatistics
     attributes: str | None = None  # a fingerprint of the nodes' attributes; format version 1 has none
-    data: str | None = None  # and one of the feeds
+    data: str | None = None  # a fingerprint of the feeds; version 1 has none
     shards: tuple[tuple[int, int], ...] = ()  # I and N of the shards that do not yet add up to a whole run
     derived_from: FeedSize = NO_FEED  # the feed on which the ranges' responses were measured
-    origin: str = field(default="the statistics", compare=False)
+    origin: str = field(default="the statistics", compare=False)  # what error messages call them
 
     def merge(self, *others: Statistics | Iterable[Statistics]) -> Statistics:
-        """The statistics of these feeds and of those of ``others``. Also works as ``Statistics.merge([a, b])``."""
+        """Return the statistics of these feeds and those of ``others``. Also works as ``Statistics.merge([a, b])``."""
         parts: list[Statistics] = []
         for given in (self, *others):
             parts += given if isinstance(given, Iterable) else [given]
@@ -214,24 +182,8 @@ class Statistics:
         return merged
 
     def to_dict(self) -> dict[str, Any]:
-        """The statistics as they are saved."""
-        document: dict[str, Any] = stored.strict(
-            {
-                **stored.header("statistics", VERSION),
-                "model": self.model,
-                "attributes": self.attributes,
-                "data": self.data,
-                "feeds": self.feeds,
-                "samples": self.samples,
-                "random": self.random,
-                "shards": [f"{first}/{step}" for first, step in self.shards],
-                "derived_from": self.derived_from._asdict(),
-                "ranges": {name: _stored_range(seen) for name, seen in sorted(self.ranges.items())},
-                "shapes": dict(sorted(self.shapes.items())),
-                **self.inputs.to_dict(),
-            }
-        )
-        return document
+        """Return the statistics as they are saved."""
+        return stored.to_document("statistics", VERSION, _to_stored(self))
 
     def save(self, path: AnyPath) -> None:
         """Write the statistics as JSON to ``path``."""
@@ -240,86 +192,17 @@ class Statistics:
     @staticmethod
     def load(path: AnyPath) -> Statistics:
         """Read the statistics at ``path``, which this release or an earlier one wrote."""
-        root = stored.read_json(path, "statistics", VERSION)
-        statistics = Statistics(
-            model=root["model"].of(str),
-            feeds=root["feeds"].of(int),
-            samples=root["samples"].of(int),
-            random=root["random"].of(bool),
-            ranges={name: _read_range(entry) for name, entry in root["ranges"].items()},
-            shapes=read_shapes(root["shapes"]),
-            inputs=InputStatistics.from_stored(root),
-            shards=tuple(map(_read_shard, root["shards"].elements())),
-            derived_from=_read_derived_from(root),
-            origin=str(path),
-        )
-        if root["version"].value == 1:
-            return statistics
-        return replace(
-            statistics, attributes=_read_fingerprint(root["attributes"]), data=_read_fingerprint(root["data"])
-        )
+        content = stored.load(path, "statistics", VERSION, _StoredStatistics)
+        with stored.naming(path):
+            return _from_stored(content, str(path))
 
     def is_of(self, model: str, attributes: str | None) -> bool:
-        """Whether these are the statistics of the model with these fingerprints."""
+        """Return whether these are the statistics of the model with these fingerprints."""
         return self.model == model and (None in (self.attributes, attributes) or self.attributes == attributes)
 
 
-def _read_fingerprint(entry: stored.Entry) -> str | None:
-    if entry.value is not None and not re.fullmatch("[0-9a-f]{16}", entry.of(str)):
-        entry.refuse("must be 16 hexadecimal digits, or null.")
-    return None if entry.value is None else entry.of(str)
-
-
-def _stored_range(seen: Range) -> dict[str, Any]:
-    return {
-        "min": seen.min,
-        "max": seen.max,
-        "mean": seen.mean,
-        "nan": seen.nan,
-        "loudest_feed": seen.peak_feed.number,
-        "quietest_feed": seen.smallest_feed.number,
-        "fingerprints": [seen.peak_feed.fingerprint, seen.smallest_feed.fingerprint],
-        **({"response": seen.response._asdict()} if seen.response else {}),
-    }
-
-
-def _read_derived_from(root: stored.Entry) -> FeedSize:
-    if "derived_from" in root.value:
-        entry = root["derived_from"]
-        return FeedSize(entry["mean_log_peak"].number(), entry["fingerprint"].of(int))
-    has_responses = any("response" in entry.of(dict) for _, entry in root["ranges"].items())
-    return _UNKNOWN_FEED if has_responses else NO_FEED
-
-
-def _read_range(entry: stored.Entry) -> Range:
-    fingerprints = entry["fingerprints"].integers() if "fingerprints" in entry.of(dict) else (0, 0)
-    if len(fingerprints) != 2:
-        entry["fingerprints"].refuse("must hold two numbers.")
-    seen = Range(
-        min=entry["min"].number(),
-        max=entry["max"].number(),
-        mean=entry["mean"].number(),
-        nan=entry["nan"].of(bool),
-        peak_feed=FeedId(fingerprints[0], entry["loudest_feed"].of(int)),
-        smallest_feed=FeedId(fingerprints[1], entry["quietest_feed"].of(int)),
-    )
-    if "response" in entry.of(dict):
-        seen = replace(seen, response=Response(*(entry["response"][name].number() for name in Response._fields)))
-    if not (seen.min <= seen.max and seen.mean >= 0):
-        entry.refuse("must have a min that is at most its max, and a mean of 0 or more.")
-    return seen
-
-
-def _read_shard(entry: stored.Entry) -> tuple[int, int]:
-    text = entry.of(str)
-    try:
-        return parse_shard(text)
-    except UsageError:
-        entry.refuse("must be of the form I/N.")
-
-
 def incomplete_shards(shards: Iterable[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
-    """The shards that remain when each complete set is taken away."""
+    """Return the shards that remain when each complete set, from 0/N to (N-1)/N, is taken away."""
     counts = Counter(shards)
     distinct_by_step = Counter(step for _, step in counts)
     for step, distinct in distinct_by_step.items():
@@ -341,12 +224,118 @@ def _merge_two(first: Statistics, second: Statistics) -> Statistics:
         feeds=first.feeds + second.feeds,
         samples=first.samples + second.samples,
         random=first.random or second.random,
-        ranges=merge_tables(larger_part.ranges, without_responses, Range.union),
-        shapes=merge_tables(first.shapes, second.shapes, larger),
+        ranges=_merge_tables(larger_part.ranges, without_responses, Range.union),
+        shapes=_merge_tables(first.shapes, second.shapes, larger),
         inputs=first.inputs.merged(second.inputs),
         attributes=first.attributes or second.attributes,
-        data=add_data_fingerprints(first.data, second.data) if first.data and second.data else None,
+        data=_as_text(int(first.data, 16) + int(second.data, 16)) if first.data and second.data else None,
         shards=incomplete_shards(first.shards + second.shards),
         derived_from=larger_part.derived_from,
         origin=first.origin,
+    )
+
+
+# The file. A key with a default is missing from older files.
+
+_Fingerprint = Annotated[str, Meta(pattern=r"^[0-9a-f]{16}$")]
+
+
+class _StoredResponse(Struct):
+    to_larger: float
+    to_smaller: float
+    to_alike: float
+
+
+class _StoredRange(Struct):
+    min: float
+    max: float
+    mean: Annotated[float, Meta(ge=0)]
+    nan: bool
+    loudest_feed: int
+    quietest_feed: int
+    fingerprints: tuple[int, int] = (0, 0)  # of those two feeds
+    response: _StoredResponse | UnsetType = UNSET
+
+
+class _StoredFeed(Struct):
+    size_class: int
+    feeds: int
+    dimensions: dict[str, Shape]
+
+
+class _StoredStatistics(Struct, kw_only=True):
+    model: str
+    attributes: _Fingerprint | None = None
+    data: _Fingerprint | None = None
+    feeds: int
+    samples: int
+    random: bool
+    shards: list[str]
+    derived_from: FeedSize | None = None
+    ranges: dict[str, _StoredRange]
+    shapes: dict[str, Shape]
+    input_shapes: dict[str, list[tuple[Shape, int]]]
+    shape_values: dict[str, list[tuple[Shape, int]]]
+    flags: dict[str, tuple[bool, ...]] = {}
+    batch_shapes: dict[str, Shape] = {}
+    typical_feeds: list[_StoredFeed] = []
+
+
+def _to_stored(statistics: Statistics) -> _StoredStatistics:
+    """Sort every table, so that equal statistics give equal bytes."""
+    ranges = {}
+    for name, seen in sorted(statistics.ranges.items()):
+        fingerprints, numbers = zip(seen.peak_feed, seen.smallest_feed, strict=True)
+        response = _StoredResponse(*seen.response) if seen.response else UNSET
+        ranges[name] = _StoredRange(seen.min, seen.max, seen.mean, seen.nan, *numbers, fingerprints, response)
+    inputs = statistics.inputs
+    typical = sorted(inputs.typical.items())
+    return _StoredStatistics(
+        model=statistics.model,
+        attributes=statistics.attributes,
+        data=statistics.data,
+        feeds=statistics.feeds,
+        samples=statistics.samples,
+        random=statistics.random,
+        shards=[f"{first}/{step}" for first, step in statistics.shards],
+        derived_from=statistics.derived_from,
+        ranges=ranges,
+        shapes=dict(sorted(statistics.shapes.items())),
+        input_shapes={name: sorted(counts.items()) for name, counts in sorted(inputs.shapes.items())},
+        shape_values={name: sorted(counts.items()) for name, counts in sorted(inputs.shape_values.items())},
+        flags=dict(sorted(inputs.flags.items())),
+        batch_shapes=dict(sorted(inputs.batches.items())),
+        typical_feeds=[_StoredFeed(size, feed.feeds, dict(feed.dimensions)) for size, feed in typical],
+    )
+
+
+def _from_stored(content: _StoredStatistics, origin: str) -> Statistics:
+    ranges = {}
+    for name, seen in content.ranges.items():
+        if not seen.min <= seen.max:
+            raise UsageError(f"'ranges.{name}' must have a min that is at most its max, not {seen.min} and {seen.max}.")
+        peak_feed, smallest_feed = map(FeedId, seen.fingerprints, (seen.loudest_feed, seen.quietest_feed))
+        response = None if seen.response is UNSET else Response(*astuple(seen.response))
+        ranges[name] = Range(seen.min, seen.max, seen.mean, seen.nan, peak_feed, smallest_feed, response=response)
+    has_responses = any(seen.response for seen in ranges.values())
+    inputs = InputStatistics(
+        shapes={name: dict(counts) for name, counts in content.input_shapes.items()},
+        shape_values={name: dict(counts) for name, counts in content.shape_values.items()},
+        flags=content.flags,
+        batches=content.batch_shapes,
+        typical={feed.size_class: TypicalFeed(feed.feeds, feed.dimensions) for feed in content.typical_feeds},
+    )
+    return Statistics(
+        model=content.model,
+        feeds=content.feeds,
+        samples=content.samples,
+        random=content.random,
+        ranges=ranges,
+        shapes=content.shapes,
+        inputs=inputs,
+        attributes=content.attributes,
+        data=content.data,
+        shards=tuple(parse_shard(text, "'shards'") for text in content.shards),
+        derived_from=content.derived_from or (_UNKNOWN_FEED if has_responses else NO_FEED),
+        origin=origin,
     )

@@ -1,7 +1,16 @@
-"""Reads a recording, and finds a model's feeds in it.
+"""Reads NumPy's array files, and the recordings of ``autocast record``, which consist of such files.
 
-A recording lists its models by the digests of their bytes. Version 1 of the format used a shorter digest, of samples of
-the bytes. Such an entry can only be renamed once its model is at hand, so that happens when the model is looked up.
+**Array files.** Calibration data may be larger than memory, and may be damaged or hold pickles. So ``np.load`` is not
+used on it. Only the header of each .npy file or .npz member is read and checked, which gives the offset of its values.
+The values are read later, one feed at a time, and nothing is ever unpickled.
+
+**Recordings.** A recording is a folder that holds the feeds that an application gave to its ONNX Runtime sessions: an
+index in ``recording.json``, and one .npy file for each distinct array. ``recorder/`` writes it, and
+``docs/formats.md`` describes it. Each process of the application writes a subfolder, and reading merges them.
+
+The index lists its models by the digests of their bytes. A model that was exported again has other bytes, so it is then
+looked up by its file name and its interface. Version 1 of the format used a shorter digest, of samples of the bytes.
+Such an entry can only be migrated once its model is at hand, so that happens when the model is looked up.
 """
 
 from __future__ import annotations
@@ -9,7 +18,6 @@ from __future__ import annotations
 import hashlib
 import io
 import os
-import re
 import struct
 import tokenize
 import warnings
@@ -20,9 +28,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
-from typing import IO, NamedTuple
+from typing import IO, Annotated, NamedTuple
 
 import numpy as np
+from msgspec import Meta, Struct
+from msgspec.structs import asdict
 from onnx import ModelProto
 
 from autocast import stored
@@ -46,31 +56,26 @@ from autocast.recorder.index import (
     model_digest,
 )
 
-# Finds the arrays in .npy and .npz files without reading or unpickling them.
+# Array files
 
-MAX_HEADER_BYTES = 10_000
-MAX_ARRAY_BYTES = 1 << 40
+_MAX_HEADER_BYTES = 10_000  # NumPy's own limit
+_MAX_ARRAY_BYTES = 1 << 40
 NPY_MAGIC = b"\x93NUMPY"
 ZIP_MAGIC = b"PK"
 _PREAMBLE_BYTES = 12  # before an .npy header: the magic string, the version and the header's length
 _LOCAL_HEADER = struct.Struct("<26xHH")  # a zip member's, ending in the lengths of its name and extras
 
 
-class ParsedHeader(NamedTuple):
-    header: Header
-    values_offset: int
-
-
-def read_header(stream: IO[bytes], size: int, subject: str) -> ParsedHeader:
-    """The header of an .npy stream of ``size`` bytes, and the offset of its values."""
+def _read_header(stream: IO[bytes], size: int, subject: str) -> tuple[Header, int]:
+    """Return the header of an .npy stream of ``size`` bytes, and the offset of its values."""
     # The read is bounded, so that a false header length costs nothing.
-    start = io.BytesIO(stream.read(_PREAMBLE_BYTES + MAX_HEADER_BYTES))
+    start = io.BytesIO(stream.read(_PREAMBLE_BYTES + _MAX_HEADER_BYTES))
     try:
         major, _ = np.lib.format.read_magic(start)
         parse = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            shape, fortran, dtype = parse(start, max_header_size=MAX_HEADER_BYTES)
+            shape, fortran, dtype = parse(start, max_header_size=_MAX_HEADER_BYTES)
     except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError, tokenize.TokenError) as error:
         raise CalibrationDataError(f"{subject} has a damaged or oversized .npy header. Save it again.") from error
     if dtype.hasobject:
@@ -80,7 +85,7 @@ def read_header(stream: IO[bytes], size: int, subject: str) -> ParsedHeader:
         )
     header = Header(shape, dtype, fortran)
     is_negative = min(shape, default=0) < 0
-    is_too_large = max((header.bytes, *shape)) > MAX_ARRAY_BYTES
+    is_too_large = max((header.bytes, *shape)) > _MAX_ARRAY_BYTES
     if is_negative or is_too_large or not dtype.itemsize:
         raise CalibrationDataError(f"{subject} claims the shape {list(shape)}, beyond the limit of 1 TiB.")
     values_offset = start.tell()
@@ -90,24 +95,24 @@ def read_header(stream: IO[bytes], size: int, subject: str) -> ParsedHeader:
             f"{subject} is truncated: the shape {list(shape)} needs {header.bytes:,} bytes, but there are "
             f"{available:,}. Save or copy it again."
         )
-    return ParsedHeader(header, values_offset)
+    return header, values_offset
 
 
 def from_bytes(raw: bytes, subject: str) -> Array:
-    """The array in the bytes of an .npy file."""
-    header, offset = read_header(io.BytesIO(raw), len(raw), subject)
+    """Return the array in the bytes of an .npy file."""
+    header, offset = _read_header(io.BytesIO(raw), len(raw), subject)
     values = np.frombuffer(memoryview(raw)[offset : offset + header.bytes], header.dtype)
     return values.reshape(header.shape, order=header.order)
 
 
 def open_npy(path: Path) -> Column:
     with path.open("rb") as file:
-        header, offset = read_header(file, path.stat().st_size, f"{path}: the array")
+        header, offset = _read_header(file, path.stat().st_size, f"{path}: the array")
     return OnDisk(header, path, offset)
 
 
 def open_npz(path: Path, spool: Spool, is_wanted: Callable[[str], bool]) -> dict[str, Column | list[Column]]:
-    """The archive's arrays, by name.
+    """Return the archive's arrays by name, without reading their values.
 
     A member that is not wanted may hold anything. Only its name is kept, for a note or a suggestion.
     """
@@ -129,7 +134,7 @@ def open_npz(path: Path, spool: Spool, is_wanted: Callable[[str], bool]) -> dict
             is_compressed = member.compress_type != zipfile.ZIP_STORED
             size = member.file_size if is_compressed else min(member.file_size, member.compress_size)
             with archive.open(member) as stream:
-                header, offset = read_header(stream, size, f"{path}: '{key}'")
+                header, offset = _read_header(stream, size, f"{path}: '{key}'")
             if is_compressed:
                 columns[key] = Compressed(header, shared, name, offset, spool)
             else:
@@ -142,15 +147,14 @@ def _is_macos_metadata(member_name: str) -> bool:
 
 
 def _content_offset(file: IO[bytes], member: zipfile.ZipInfo) -> int:
-    """Where a member's content begins in the archive's file."""
+    """Return the offset of a member's content in the archive's file, which ``zipfile`` does not tell."""
     file.seek(member.header_offset)
     name_length, extras_length = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
     return member.header_offset + _LOCAL_HEADER.size + int(name_length) + int(extras_length)
 
 
-# Reads a recording, and finds a model's feeds in it.
+# Recordings
 
-_DIGEST = re.compile(r"[0-9a-f]{24}")
 _VERSION_1_DIGITS = 16
 _VERSION_1_BLOCKS = 64
 _VERSION_1_BLOCK_BYTES = 1 << 20
@@ -166,7 +170,7 @@ def is_index(path: Path) -> bool:
     return path.name == INDEX and is_recording(path.parent)
 
 
-class Match(NamedTuple):
+class _Match(NamedTuple):
     """The entry of a recording that holds a model's feeds."""
 
     digest: str
@@ -175,6 +179,8 @@ class Match(NamedTuple):
 
 @dataclass
 class Recording:
+    """An open recording. Its arrays stay on disk."""
+
     folder: Path
     index: Index
     files: dict[str, Path]  # of the arrays, by digest
@@ -182,16 +188,16 @@ class Recording:
     @staticmethod
     def open(folder: Path, prefix: str = PROCESS_PREFIX) -> Recording:
         """Read a recording, merged with its subfolders that begin with ``prefix``, which processes have written."""
-        homes = [folder, *(path.parent for path in folder.glob(f"{prefix}*/{INDEX}"))]
-        files = {path.stem: path for home in reversed(homes) for path in (home / ARRAYS).glob("*.npy")}
+        folders = [folder, *(path.parent for path in folder.glob(f"{prefix}*/{INDEX}"))]
+        files = {path.stem: path for each in reversed(folders) for path in (each / ARRAYS).glob("*.npy")}
         try:
-            earlier, *processes = (_read_index(home / INDEX, files) for home in homes)
+            earlier, *processes = (_read_index(each / INDEX, files) for each in folders)
         except UsageError as error:
             raise CalibrationDataError(str(error)) from error
-        # Processes start in no fixed order, so their content decides.
+        # Processes start in no fixed order, so they are sorted by their content to make the result reproducible.
         return Recording(folder, _merged([earlier, *sorted(processes, key=Index.text)]), files)
 
-    def find(self, models: Mapping[str, Graph]) -> dict[str, Match]:
+    def find(self, models: Mapping[str, Graph]) -> dict[str, _Match]:
         """Return the entry of each model that was recorded: by its bytes, or else by its name and its interface.
 
         An entry that has the bytes of one of the models is never matched to another by its name.
@@ -206,30 +212,30 @@ class Recording:
         matches = {}
         for name, graph in models.items():
             if digests[name] in self.index.models:
-                matches[name] = Match(digests[name], is_exact=True)
+                matches[name] = _Match(digests[name], is_exact=True)
                 continue
             alike = [digest for digest in unclaimed if _looks_like(self.index.models[digest], graph)]
             if len(alike) == 1:
-                matches[name] = Match(alike[0], is_exact=False)
+                matches[name] = _Match(alike[0], is_exact=False)
         return matches
 
     def find_parts(self, models: Mapping[str, Graph]) -> dict[str, str]:
         """Return the digest of each model of a folder that has usable calls in the recording."""
-        return {name: match.digest for name, match in self.find(models).items() if self.usable_calls(match.digest)}
+        return {name: match.digest for name, match in self.find(models).items() if self._usable_calls(match.digest)}
 
-    def usable_calls(self, digest: str) -> list[Call]:
+    def _usable_calls(self, digest: str) -> list[Call]:
         """Return a model's calls without those whose inputs hold NaN, which a user cannot remove by hand."""
         model = self.index.models[digest]
-        spoilt = [call for call in model.calls if any(_holds_nan(self.files[each.digest]) for each in call.tensors())]
-        if spoilt:
-            numbers = listing(str(call.number) for call in spoilt)
+        with_nan = [call for call in model.calls if any(_holds_nan(self.files[each.digest]) for each in call.tensors())]
+        if with_nan:
+            numbers = listing(str(call.number) for call in with_nan)
             warn(f"{self.folder}: skipping the calls of {model.name or 'the model'} that hold NaN: {numbers}.")
-        return [call for call in model.calls if call not in spoilt]
+        return [call for call in model.calls if call not in with_nan]
 
     def sources(self, digest: str, label: str | None = None) -> Iterator[Source]:
         """Yield one feed for each usable call. Messages name the recording by ``label``, or else by its folder."""
         model = self.index.models[digest]
-        for call in self.usable_calls(digest):
+        for call in self._usable_calls(digest):
             columns: dict[str | int, Column | list[Column]] = {}
             for name, value in call.inputs.items():
                 columns[name] = list(map(self._column, value)) if isinstance(value, list) else self._column(value)
@@ -245,6 +251,7 @@ class NotRecordedError(CalibrationDataError):
 
 
 def read_recording(folder: Path, graph: Graph) -> Iterator[Source]:
+    """Return the feeds that a recording holds for one model."""
     recording = Recording.open(folder)
     name = _file_name(graph)
     match = recording.find({name: graph}).get(name)
@@ -343,36 +350,55 @@ def _merged(indexes: Sequence[Index]) -> Index:
     return merged
 
 
+# The index file
+
+_Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
+
+
+class _StoredCall(Struct):
+    number: _Count
+    inputs: dict[str, str | list[str]]  # the digests of arrays; a list for a sequence
+    kind: str
+    measures: dict[str, float]
+
+
+class _StoredModel(Struct):
+    name: str
+    inputs: list[str]
+    outputs: list[str]
+    total_calls: _Count
+    calls: list[_StoredCall]
+
+
+class _StoredLink(Struct):
+    producer: str
+    output: str
+    consumer: str
+    input: str
+
+
+class _StoredIndex(Struct):
+    models: dict[str, _StoredModel]
+    links: list[_StoredLink]
+
+
 def _read_index(path: Path, files: dict[str, Path]) -> Index:
-    root = stored.read_json(path, "recording", VERSION)
-    index = Index()
-    for digest, entry in root["models"].items():
-        index.models[digest] = Model(
-            name=entry["name"].of(str),
-            inputs=[name.of(str) for name in entry["inputs"].elements()],
-            outputs=[name.of(str) for name in entry["outputs"].elements()],
-            total_calls=_count(entry["total_calls"]),
-            calls=[_read_call(call, files) for call in entry["calls"].elements()],
-        )
-    for entry in root["links"].elements():
-        index.links.add(Link(*(entry[key].of(str) for key in Link._fields)))
+    """Read an index into the recorder's own classes, and check that ``files`` has every array that it names."""
+
+    def tensor(digest: str) -> Tensor:
+        if digest not in files:
+            raise UsageError(f"{path}: the array {digest!r:.60} is not in {ARRAYS}/. Copy the whole recording again.")
+        return Tensor(files[digest].stat().st_size, digest=digest)
+
+    def call(entry: _StoredCall) -> Call:
+        inputs: dict[str, Tensor | list[Tensor]] = {}
+        for name, digests in entry.inputs.items():
+            inputs[name] = list(map(tensor, digests)) if isinstance(digests, list) else tensor(digests)
+        return Call(entry.number, inputs, entry.kind, entry.measures)
+
+    content = stored.load(path, "recording", VERSION, _StoredIndex)
+    index = Index(links={Link(**asdict(link)) for link in content.links})
+    for digest, model in content.models.items():
+        calls = list(map(call, model.calls))
+        index.models[digest] = Model(model.name, model.inputs, model.outputs, model.total_calls, calls)
     return index
-
-
-def _read_call(entry: stored.Entry, files: dict[str, Path]) -> Call:
-    def tensor(digest: stored.Entry) -> Tensor:
-        if not _DIGEST.fullmatch(digest.of(str)) or digest.value not in files:
-            digest.refuse(f"names an array that is not in {ARRAYS}/. Copy the whole recording again.")
-        return Tensor(files[digest.value].stat().st_size, digest=digest.value)
-
-    inputs: dict[str, Tensor | list[Tensor]] = {}
-    for name, value in entry["inputs"].items():
-        inputs[name] = list(map(tensor, value.elements())) if isinstance(value.value, list) else tensor(value)
-    measures = {name: value.number() for name, value in entry["measures"].items()}
-    return Call(_count(entry["number"]), inputs, entry["kind"].of(str), measures)
-
-
-def _count(entry: stored.Entry) -> int:
-    if not 0 <= entry.of(int) < 1 << 62:
-        entry.refuse("must be a count.")
-    return entry.of(int)

@@ -68,13 +68,14 @@ class Report:
     @staticmethod
     def load(path: AnyPath) -> Report:
         """Read the JSON report at ``path``, which this release or an earlier one wrote."""
-        root = stored.read_json(path, "report", VERSION)
-        if root["passed"].value is not None:
-            root["passed"].of(bool)
-            root["error"].number()
-        elif root["error"].value is not None:
-            root["error"].refuse("must be null where nothing was verified.")
-        return Report(root.value)
+        record = stored.read_document(path, "report", VERSION)
+        with stored.naming(path):
+            if record.get("passed", "") is not None:
+                stored.convert(record.get("passed"), bool, "passed")
+                stored.convert(record.get("error"), float, "error")
+            elif record.get("error", "") is not None:
+                raise UsageError("'error' must be null where nothing was verified.")
+        return Report(record)
 
     def __str__(self) -> str:
         """The summary that the command line prints."""

@@ -1,7 +1,12 @@
 """Describes the runtimes on which a result must run: their kernels, their arithmetic and their speed.
 
-Each JSON file in this folder describes one runtime. Together with a GPU from ``gpus.py`` it gives a ``Runtime``.
-A ``Target`` is what ``--target`` names: one runtime, or for ``any`` both TensorRT and the CUDA provider.
+Conversion usually happens without the GPU at hand, yet it must know three things about it. The rules need to know which
+operators have 16-bit kernels. Verification needs to know what those kernels round. The partition and the estimate of
+the speedup need to know what a kernel costs.
+
+Each JSON file in this folder answers that for one runtime, and says where its facts come from. Together with a GPU from
+the table below it gives a ``Runtime``. A ``Target`` is what ``--target`` names: one runtime, or for ``any`` both
+TensorRT and ONNX Runtime's CUDA provider, whose limits then both apply.
 """
 
 from __future__ import annotations
@@ -18,13 +23,14 @@ from autocast.config import Options
 from autocast.errors import UsageError, suggestion
 from autocast.graph.node import Node
 
-# The GPUs that ``--gpu`` can name, with the rates and the arithmetic of each.
-#
-# The rates are the dense peaks of NVIDIA's data sheets. A tensor core that sums in FP16 rounds its running sum after
-# every 8 terms on Turing, Ampere and Ada, and after every 16 from Hopper on.
 
+class _Gpu(NamedTuple):
+    """A GPU that ``--gpu`` can name. The rates are the dense peaks of NVIDIA's data sheets.
 
-class Gpu(NamedTuple):
+    A tensor core that sums in FP16 rounds its running sum after every 8 terms on Turing, Ampere and Ada, and after
+    every 16 from Hopper on.
+    """
+
     title: str
     gigabytes_per_second: float
     fp32_teraflops: float  # without tensor cores
@@ -34,29 +40,25 @@ class Gpu(NamedTuple):
     terms_per_rounding: int = 8
 
 
-GPUS = {
-    "t4": Gpu("T4", 320, 8.1, None, 65),
-    "l4": Gpu("L4", 300, 30.3, 60, 121),
-    "a100": Gpu("A100", 2039, 19.5, 156, 312),
-    "h100": Gpu("H100", 3350, 67, 495, 989, terms_per_rounding=16),
-    "rtx3060": Gpu("GeForce RTX 3060", 360, 12.7, 12.7, 25.5, is_geforce=True),
-    "rtx3090": Gpu("GeForce RTX 3090", 936, 35.6, 35.6, 71, is_geforce=True),
-    "rtx4090": Gpu("GeForce RTX 4090", 1008, 82.6, 82.6, 165.2, is_geforce=True),
+_GPUS = {
+    "t4": _Gpu("T4", 320, 8.1, None, 65),
+    "l4": _Gpu("L4", 300, 30.3, 60, 121),
+    "a100": _Gpu("A100", 2039, 19.5, 156, 312),
+    "h100": _Gpu("H100", 3350, 67, 495, 989, terms_per_rounding=16),
+    "rtx3060": _Gpu("GeForce RTX 3060", 360, 12.7, 12.7, 25.5, is_geforce=True),
+    "rtx3090": _Gpu("GeForce RTX 3090", 936, 35.6, 35.6, 71, is_geforce=True),
+    "rtx4090": _Gpu("GeForce RTX 4090", 1008, 82.6, 82.6, 165.2, is_geforce=True),
 }
 
 # This GPU has TF32 and rounds every 8 terms, so its arithmetic is also the least accurate in the table.
-DEFAULT_GPU = "rtx4090"
-
-
-# Describes the runtimes on which a result must run: their kernels, their arithmetic and their speed.
+_DEFAULT_GPU = "rtx4090"
 
 ANY = "any"
 _IN_ANY = ("tensorrt", "cuda")
-_TIE_BREAK = 0.02  # to TensorRT most plans for light nodes are equal, so CUDA's time decides between them
+# TensorRT fuses elementwise nodes, so most plans for them cost it the same. This much of CUDA's time breaks the tie.
+_TIE_BREAK = 0.02
 _FOLDER = resources.files("autocast.targets")
 _CPU = "cpu"  # not a target to choose: it says what `any` must also load on, and what can be measured
-
-
 _GAIN_OF_FP16_SUMS = 1.6  # on a GeForce. An RTX 5090 was measured at 290 TFLOPS, against 180 with FP32 sums
 
 
@@ -91,6 +93,8 @@ class Rates:
 
 @dataclass(frozen=True)
 class Runtime:
+    """One runtime on one GPU."""
+
     title: str
     runs_contrib: bool  # whether it runs ONNX Runtime's own operators at all
     kernels: Mapping[str, Mapping[str, str]]  # operator -> type -> opsets, such as "7-21,23-"
@@ -107,7 +111,7 @@ class Runtime:
         return False
 
     def runs_on_the_cpu(self, node: Node, element_type: int, opset: int) -> bool:
-        """Whether ONNX Runtime has no kernel for the node on this provider, and so falls back to the CPU."""
+        """Return whether ONNX Runtime has no kernel for the node on this provider, and so falls back to the CPU."""
         if self.rates.compiles or node.proto is None or node.is_stand_in:
             return False
         op = f"{node.proto.domain}.{node.proto.op_type}".removeprefix(".")
@@ -116,7 +120,10 @@ class Runtime:
         return is_described and not self.has_kernel(op, TYPE_NAMES[element_type], opset)
 
     def refuses(self, op: str, type_name: str, node: Node) -> bool:
-        """Whether it fails on the node in spite of a kernel: with one of the listed features, or with none listed."""
+        """Return whether the runtime fails on the node, although it has a kernel for the operator and the type.
+
+        The table lists the optional inputs and attributes that make it fail. An empty list means that it always does.
+        """
         features = self.refused.get(op, {}).get(type_name)
         if features is None:
             return False
@@ -137,7 +144,7 @@ class Target:
 
     @property
     def arithmetic(self) -> Arithmetic:
-        """The least accurate of its runtimes'."""
+        """The least accurate arithmetic among the target's runtimes."""
         kinds = [runtime.arithmetic for runtime in self.runtimes]
         steps = [kind.terms_per_rounding for kind in kinds if kind.terms_per_rounding]
         narrow_means = frozenset().union(*(kind.narrow_means for kind in kinds))
@@ -155,14 +162,14 @@ class Target:
         return self.name in (ANY, "tensorrt")
 
     def missing_kernel(self, node: Node, op: str, is_standard: bool, precision: Format, opset: int) -> str | None:
-        """The title of a runtime that has no 16-bit kernel for the node, whose operator is ``op``."""
+        """Return the title of a runtime that has no 16-bit kernel for the node, whose operator is ``op``."""
         runtimes = self.runtimes
         if not is_standard:
             op = f"com.microsoft.{op}"  # some contrib operators share a standard one's name
         if self.name == ANY and precision == FP16 and runtime_named(_CPU).refuses(op, FP16.name, node):
             return runtime_named(_CPU).title
         if self.name == ANY and not is_standard:
-            # A model with a contrib operator runs on ONNX Runtime alone, so only that has a say.
+            # A model with a contrib operator runs on ONNX Runtime alone, so TensorRT's kernels do not count.
             runtimes = tuple(runtime for runtime in runtimes if runtime.runs_contrib)
         for runtime in reversed(runtimes):
             if not runtime.has_kernel(op, precision.name, opset) or runtime.refuses(op, precision.name, node):
@@ -170,7 +177,7 @@ class Target:
         return None
 
     def losing_kernel(self, op: str, old_opset: int, new_opset: int) -> str | None:
-        """The title of a runtime on which raising the opset leaves the operator without an FP32 kernel that it had."""
+        """Return the title of a runtime that has an FP32 kernel for the operator at the old opset, but not the new."""
         for runtime in (*self.runtimes, runtime_named(_CPU)):
             if runtime.has_kernel(op, "fp32", old_opset) and not runtime.has_kernel(op, "fp32", new_opset):
                 return runtime.title
@@ -179,15 +186,16 @@ class Target:
 
 def target_of(options: Options, tf32: bool = True) -> Target:
     """Return the target that the options name. With ``tf32`` false, its runtimes have TF32 turned off."""
-    return target_named(options.target, options.gpu or DEFAULT_GPU, tf32)
+    return target_named(options.target, options.gpu or _DEFAULT_GPU, tf32)
 
 
 @cache
-def target_named(name: str, gpu: str = DEFAULT_GPU, tf32: bool = True) -> Target:
+def target_named(name: str, gpu: str = _DEFAULT_GPU, tf32: bool = True) -> Target:
+    """Return the target of this name on this GPU, and refuse a name that is unknown."""
     files = sorted(file.name for file in _FOLDER.iterdir() if file.name.endswith(".json"))
     known = [ANY, *(file.removesuffix(".json") for file in files)]
     known.remove(_CPU)
-    for flag, given, names in (("--target", name, known), ("--gpu", gpu, GPUS)):
+    for flag, given, names in (("--target", name, known), ("--gpu", gpu, _GPUS)):
         if given not in names:
             raise UsageError(f"{flag} must be one of {', '.join(names)}, not '{given}'.{suggestion(given, names)}")
     runtimes = _IN_ANY if name == ANY else [name]
@@ -195,17 +203,17 @@ def target_named(name: str, gpu: str = DEFAULT_GPU, tf32: bool = True) -> Target
 
 
 @cache
-def runtime_named(name: str, gpu: str = DEFAULT_GPU, tf32: bool = True) -> Runtime:
+def runtime_named(name: str, gpu: str = _DEFAULT_GPU, tf32: bool = True) -> Runtime:
     table = _table(name)
     behaviour = _table("cuda") if name == _CPU else table  # of the CPU provider, only the kernels are ever read
-    arithmetic = _arithmetic(behaviour["arithmetic"], GPUS[gpu], tf32)
+    arithmetic = _arithmetic(behaviour["arithmetic"], _GPUS[gpu], tf32)
     return Runtime(
         title=table["title"],
         runs_contrib=table["contrib"],
         kernels=table["kernels"] | table.get("added", {}),
         refused=table.get("refused", {}),
         arithmetic=arithmetic,
-        rates=_rates(behaviour, GPUS[gpu], arithmetic),
+        rates=_rates(behaviour, _GPUS[gpu], arithmetic),
     )
 
 
@@ -214,7 +222,7 @@ def _table(name: str) -> Any:
     return json.loads((_FOLDER / f"{name}.json").read_text(encoding="utf-8"))
 
 
-def _arithmetic(described: Mapping[str, Any], gpu: Gpu, tf32: bool) -> Arithmetic:
+def _arithmetic(described: Mapping[str, Any], gpu: _Gpu, tf32: bool) -> Arithmetic:
     terms_per_rounding = gpu.terms_per_rounding if described["tensor_cores"] else 1
     return Arithmetic(
         terms_per_rounding=terms_per_rounding if described["fp16_sums"] else None,
@@ -223,7 +231,8 @@ def _arithmetic(described: Mapping[str, Any], gpu: Gpu, tf32: bool) -> Arithmeti
     )
 
 
-def _rates(table: Mapping[str, Any], gpu: Gpu, arithmetic: Arithmetic) -> Rates:
+def _rates(table: Mapping[str, Any], gpu: _Gpu, arithmetic: Arithmetic) -> Rates:
+    """Combine a runtime's overheads with a GPU's rates. Without tensor cores every type runs at the FP32 rate."""
     teraflops = dict.fromkeys((FLOAT, FLOAT16, BFLOAT16), gpu.fp32_teraflops)
     with_fp32_sums = gpu.fp32_teraflops
     if table["arithmetic"]["tensor_cores"]:

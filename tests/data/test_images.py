@@ -47,6 +47,7 @@ def test_yolo_letterboxes(photo):
     ("config", "expected"),
     [
         ({"size": 8, "feature_extractor_type": "ViTFeatureExtractor"}, lambda: resized(8, 8)),
+        ({"size": [6, 10]}, lambda: resized(10, 6)),
         ({"size": {"max_height": 6, "max_width": 100}}, lambda: resized(10, 6)),
         ({"size": {"shortest_edge": 6, "longest_edge": 100}}, lambda: resized(10, 6)),
         ({"size": {"shortest_edge": 9, "longest_edge": 10}}, lambda: resized(10, 6)),
