@@ -131,7 +131,7 @@ _IGNORED_STEPS = ("do_pad", "do_convert_rgb", "do_convert_annotations", "do_redu
 _DO_IT_YOURSELF = "Run the processor yourself, and save its arrays as .npz."
 
 _Side = Annotated[int, Meta(ge=1, le=1 << 14)]
-# A pair is not declared as tuple[_Side, _Side]: msgspec 0.23 crashes on a fixed-length tuple in a union with a dict.
+# A pair is a list here, because msgspec 0.23 crashes on a union of a fixed-length tuple and a constrained integer.
 _Sides = _Side | list[_Side] | dict[str, _Side | None]
 _Positive = Annotated[float, Meta(gt=0)]
 

@@ -270,7 +270,7 @@ def test_a_folder_and_its_files_keep_their_permissions_and_the_draft_is_private(
     for path, mode in modes.items():
         os.chmod(path, mode)
 
-    draft_modes, save = set(), autocast.ir.save.save
+    draft_modes, save = set(), autocast.graph.save.save
 
     def watched_save(*arguments, **keywords):
         draft_modes.update(map(mode_of, here.glob(".out*/")))
