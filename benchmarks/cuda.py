@@ -55,11 +55,8 @@ def _row(space: Workspace, model: str) -> list[str]:
         time_after([sys.executable, "-c", _PEER_SCRIPT, name, home / "model.onnx", output]) for name in fusers
     )
     cells = [f"{time:,.0f}" if time < float("inf") else "invalid" for time in (original, plain, min(fused))]
-    report = output.with_suffix(".json")
     for flags in _OURS.values():
-        time = time_after(ours(home, output, "--target", "cuda", "--report", str(report), *flags))
-        (said,) = json.loads(report.read_bytes())["speed"]
-        cells.append(f"{time:,.0f} ({original / time:.2f}x, says {said['estimated_speedup']:.2f}x)")
+        cells.append(f"{time_after(ours(home, output, '--target', 'cuda', *flags)):,.0f}")
     return [model, *cells]
 
 

@@ -18,16 +18,14 @@ _MODELS = ("minilm", "flan_t5_encoder", "resnet50", "distilgpt2", "smollm2", "wh
 
 def run(space: Workspace, models: Sequence[str]) -> str:
     rows = [_row(space, model) for model in _MODELS if model in models]
-    return table(["Model", "FP32", ONNXRUNTIME, MODELOPT, OURS, "Speed-up", f"{OURS}'s own estimate"], rows)
+    return table(["Model", "FP32", ONNXRUNTIME, MODELOPT, OURS], rows)
 
 
 def _row(space: Workspace, model: str) -> list[str]:
     home = space.model(model)
     runs = [convert(space, converter, model) for converter in (ONNXRUNTIME, MODELOPT, OURS)]
     engines = [compile_model(home, path) for path in (home / "model.onnx", *(run.output for run in runs))]
-    original, own = engines[0], engines[-1]
-    speedup = f"{original.microseconds / own.microseconds:.2f}" if original and own else ""
-    return [model, *map(_cell, engines), speedup, _own_estimate(runs[-1].output.with_suffix(".json"))]
+    return [model, *map(_cell, engines)]
 
 
 def compile_model(home: Path, path: Path) -> Compiled | None:
@@ -42,8 +40,3 @@ def _cell(engine: Compiled | None) -> str:
         return "no engine"
     attention = f" ({engine.fused_attention})" if engine.fused_attention else ""
     return f"{engine.microseconds:,.0f}{attention}"
-
-
-def _own_estimate(report: Path) -> str:
-    (entry,) = (entry for entry in json.loads(report.read_bytes())["speed"] if entry["runtime"] == "TensorRT")
-    return f"{entry['estimated_speedup']:.2f}"

@@ -15,8 +15,6 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-import msgspec
-
 from autocast import stored
 from autocast.errors import UsageError
 from autocast.files import AnyPath
@@ -37,7 +35,7 @@ class Report:
 
     def __init__(self, document: Record | Mapping[str, Any]) -> None:
         # The document is kept as it came, so a stored report loses no key when it is saved again.
-        self._document: dict[str, Any] = stored.header("report", VERSION) | _as_json(document)
+        self._document: dict[str, Any] = stored.to_document("report", VERSION, document)
         self._record = parse(self._document)
 
     @property
@@ -64,10 +62,9 @@ class Report:
     @staticmethod
     def load(path: AnyPath) -> Report:
         """Read the JSON report at ``path``, which this release or an earlier one wrote."""
-        try:
-            return Report(stored.read_json(path, "report", VERSION).value)
-        except msgspec.ValidationError as error:
-            raise UsageError(f"{path}: this is not a whole report. {error}.") from error
+        document = stored.read_document(path, "report", VERSION)
+        with stored.naming(path):
+            return Report(document)
 
     def __str__(self) -> str:
         """Return the summary that the command line prints."""
@@ -77,16 +74,10 @@ class Report:
         return f"Report(passed={self.passed}, error={self.error})"
 
 
-def _as_json(document: Record | Mapping[str, Any]) -> dict[str, Any]:
-    """Return plain dicts and lists, with Python's numbers for NumPy's, and with strings for infinities and NaN."""
-    plain: dict[str, Any] = stored.strict(msgspec.to_builtins(document, enc_hook=lambda number: number.item()))
-    return plain
-
-
 def _page(record: Record) -> str:
     """Return one HTML file that holds the record, and the script that shows it."""
     files = resources.files("autocast.report")
     page, style, script = ((files / f"page.{kind}").read_text(encoding="utf-8") for kind in ("html", "css", "js"))
     # With no "<" in the data, no name from the model can end the script element that holds it.
-    data = json.dumps(_as_json(record), separators=(",", ":")).replace("<", "\\u003c")
+    data = json.dumps(stored.to_document("report", VERSION, record), separators=(",", ":")).replace("<", "\\u003c")
     return Template(page).substitute(style=style, script=script, data=data)

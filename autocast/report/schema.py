@@ -10,11 +10,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Annotated, Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, TypeVar, cast
 
-import msgspec
 from msgspec import Meta, Struct
 
+from autocast import stored
 from autocast.plan import Reason
 
 VERSION = 2
@@ -233,7 +233,7 @@ class ModelRecord(Record, kw_only=True):
 
     def __post_init__(self) -> None:
         if self.passed is not None and (self.error is None or self.verification is None):
-            raise ValueError("A verdict needs its `error` and its `verification`")
+            raise ValueError("a verdict needs its 'error' and its 'verification'")
 
 
 class ConversionRecord(ModelRecord, tag="conversion"):
@@ -293,9 +293,8 @@ AnyRecord = ConversionRecord | ComparisonRecord | FolderRecord | ApplicationReco
 
 
 def parse(document: Mapping[str, Any]) -> AnyRecord:
-    """Return the record of a report of any version, or raise ``msgspec.ValidationError``."""
-    # The lax mode reads the strings "Infinity" and "NaN" as numbers.
-    record: AnyRecord = msgspec.convert(document, AnyRecord, strict=False)
+    """Return the record of a report of any version, or raise a ``UsageError`` that names the wrong key."""
+    record = stored.convert(document, cast(type[AnyRecord], AnyRecord))
     if record.version == 1 and isinstance(record, ModelRecord):
         _migrate_version_1(record)
     return record
