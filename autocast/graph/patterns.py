@@ -1,9 +1,21 @@
-"""What rounding a quantization scale to 16 bits does to the tensor that it scales."""
+"""Recognises the groups of nodes that runtimes fuse into one kernel.
+
+A Cast in the middle of such a group breaks the fusion, so the partition, the speed estimate and the passes all need to
+know where the groups are. There are four kinds:
+
+- activations: ``x * gate(x)``, such as GELU and SiLU;
+- attention blocks: ``Softmax(q @ k ...) @ v``;
+- norms: ``(x - mean(x)) / sqrt(mean(square(...)) + epsilon) * gain + bias``, perhaps without centring, gain or bias;
+- quantized operators, with the QuantizeLinear and DequantizeLinear nodes around them.
+
+"Spelled out" means written as primitive operators, and exporters do that in many ways. So the code follows dataflow
+where it can, and matches no fixed sequence of nodes. A GELU, for example, is recognised by evaluating it at 25 points.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -26,15 +38,13 @@ from autocast.graph.dataflow import (
 )
 from autocast.graph.graph import Graph
 from autocast.graph.node import Node, Use
-from autocast.graph.operators import ADDING, COPYING, NUMERATOR, PASSING, QUANTIZING, SCALE, SCALING, ZERO_POINT, Effect
-from autocast.graph.weights import Array, KeepPositive, Retype
+from autocast.graph.operators import ADDING, COPYING, NUMERATOR, SCALE, SCALING, ZERO_POINT, Effect
+from autocast.graph.weights import Array
 from autocast.graph.work import reduced_axes
 
-# Spelled-out activations, which a runtime fuses into one kernel unless a Cast stands among their nodes.
+# Activations
 
 _IN_AN_ACTIVATION = frozenset({Effect.ADD, Effect.MULTIPLY, Effect.DIVIDE, Effect.POWER, Effect.SATURATE})
-
-
 _ARITHMETIC: dict[str, Callable[..., Array]] = {
     "Add": np.add,
     "Mul": np.multiply,
@@ -48,38 +58,41 @@ _GELUS = {  # by the attribute `approximate` of ONNX's operator
     "none": _POINTS * (1 + _ARITHMETIC["Erf"](_POINTS / math.sqrt(2))) / 2,
     "tanh": _POINTS * (1 + np.tanh(math.sqrt(2 / math.pi) * (_POINTS + 0.044715 * _POINTS**3))) / 2,
 }
-_SAME_FUNCTION = 5e-5  # a tenth of how far those two lie apart
+_SAME_FUNCTION = 5e-5  # the absolute difference allowed: a tenth of that between the two GELUs
 
 
 class Gelu(NamedTuple):
+    """A spelled-out GELU, with the input and the attribute of the Gelu node that could replace it."""
+
     argument: str
     approximate: str
-    nodes: list[Node]  # in order
+    nodes: list[Node]  # in topological order
 
 
 class _Function(NamedTuple):
-    """A value that is an elementwise function of one tensor, with only scalars beside it."""
+    """Describes a tensor that is computed elementwise from one other tensor and scalar constants."""
 
     argument: str
-    is_gate: bool  # it has passed through a saturating function, and has not yet multiplied the argument
+    is_gate: bool  # it comes from a Tanh, Sigmoid or Erf, and was not yet multiplied by the argument
 
 
 @once_per_graph
 def gated_activations(graph: Graph) -> Iterator[list[Node]]:
-    """x times a saturating function of x: the GELUs, and SiLU."""
+    """Yield the nodes of each ``x * gate(x)`` whose gate is a Tanh, Sigmoid or Erf, with any later Mul by 0.5."""
     functions = _elementwise_functions(graph)
     for product in graph.nodes:
         if product.effect is not Effect.MULTIPLY or product.outputs[0] not in functions:
             continue
         factors = [_function_of(graph, value, functions) for value in product.inputs if graph.scalar(value) is None]
         if {factor.is_gate for factor in factors} == {True, False}:
-            halving = [node for node in graph.real_consumers(product.outputs[0]) if _halves(graph, node)]
+            after = [node for node in graph.real_consumers(product.outputs[0]) if node.effect is Effect.MULTIPLY]
+            halving = [node for node in after if 0.5 in map(graph.scalar, node.inputs)]
             yield _formula_of(graph, product, functions) + halving
 
 
 @once_per_graph
 def spelled_out_gelus(graph: Graph) -> Iterator[Gelu]:
-    """The activations that give a GELU's numbers, however they are spelled."""
+    """Yield the gated activations that give the same numbers as an exact GELU or as its tanh approximation."""
     for formula in gated_activations(graph):
         nodes = sorted(formula, key=lambda node: node.index)
         if any(node.op not in _ARITHMETIC for node in nodes):
@@ -98,11 +111,14 @@ def spelled_out_gelus(graph: Graph) -> Iterator[Gelu]:
 
 
 def _function_of(graph: Graph, value: str, functions: Mapping[str, _Function]) -> _Function:
+    """Return the tensor's description. A tensor that has none is its own argument."""
     value = graph.skip_copies(value)
     return functions.get(value, _Function(value, False))
 
 
 def _elementwise_functions(graph: Graph) -> dict[str, _Function]:
+    """Describe every tensor that is an elementwise function of one other tensor."""
+
     def transfer(node: Node, functions: Mapping[str, _Function]) -> dict[str, _Function]:
         if node.effect not in _IN_AN_ACTIVATION:
             return {}
@@ -119,10 +135,10 @@ def _elementwise_functions(graph: Graph) -> dict[str, _Function]:
 
 
 def _formula_of(graph: Graph, product: Node, functions: Mapping[str, _Function]) -> list[Node]:
-    """The nodes from the point where the product's two factors part, up to the product.
+    """Return the nodes from the tensor at which the product's two factors branch, up to the product.
 
-    It steps back from the product, latest node first, until just one value is still open. Every value on the way
-    is a function of the same argument, so at the latest that argument is the one.
+    The walk goes back from the product, latest node first, until only one tensor is left to explain. Every tensor on
+    the way is a function of the same argument, so the walk ends at that argument at the latest.
     """
     open_values = {product.outputs[0]}
     formula: list[Node] = []
@@ -135,22 +151,18 @@ def _formula_of(graph: Graph, product: Node, functions: Mapping[str, _Function])
     return formula
 
 
-def _halves(graph: Graph, node: Node) -> bool:
-    return node.effect is Effect.MULTIPLY and 0.5 in map(graph.scalar, node.inputs)
+# Attention
 
-
-# Attention: the scores that go into a Softmax, the weights that come out of it, and the block around both.
-
-_IN_ATTENTION = COPYING | ADDING | SCALING | {Effect.BOUND, Effect.SATURATE}
-_IN_A_SPELLED_OUT_SOFTMAX = _IN_ATTENTION | {Effect.CARRY, Effect.EXP}
+# What may stand between the two MatMuls and the Softmax: reshapes, a scale, a mask, a soft cap.
+IN_ATTENTION = COPYING | ADDING | SCALING | {Effect.BOUND, Effect.SATURATE}
 
 
 @once_per_graph
 def attention_blocks(graph: Graph) -> Iterator[list[Node]]:
-    """For each ``Softmax(q @ k ...) @ v``: the nodes from the first product to the second, in order."""
+    """Yield the nodes of each ``Softmax(q @ k ...) @ v`` in order, from the first MatMul to the second."""
 
     def is_between(node: Node) -> bool:
-        return node.effect in _IN_ATTENTION and graph.is_float(node.outputs[0])
+        return node.effect in IN_ATTENTION and graph.is_float(node.outputs[0])
 
     products = [node for node in graph.nodes if node.op in ("MatMul", "Einsum")]
     products = [node for node in products if not any(map(graph.is_foldable, node.inputs))]
@@ -167,9 +179,9 @@ def attention_blocks(graph: Graph) -> Iterator[list[Node]]:
 
 
 def with_projections(graph: Graph, block: Sequence[Node]) -> list[Node]:
-    """An attention block, with the products that only reshaping separates from it.
+    """Return an attention block together with the projections that only reshapes and Transposes separate from it.
 
-    A Cast between them would have no light kernel to join, and so would be a kernel of its own.
+    ONNX Runtime's transformer fuser makes one node of all these.
     """
 
     def reshapes(node: Node) -> bool:
@@ -184,23 +196,6 @@ def with_projections(graph: Graph, block: Sequence[Node]) -> list[Node]:
     return [*block, *before.nodes, *after.nodes, *products]
 
 
-class AroundSoftmaxes(NamedTuple):
-    scores: Container[str]
-    weights: Container[str]
-
-
-def around_softmaxes(graph: Graph) -> AroundSoftmaxes:
-    """The values that only light arithmetic separates from a Softmax, or from the Exp of a spelled-out one."""
-
-    def passes(node: Node) -> bool:
-        return node.effect in _IN_A_SPELLED_OUT_SOFTMAX
-
-    softmaxes = [node for node in graph.nodes if node.effect in (Effect.SOFTMAX, Effect.EXP)]
-    scores = upstream(graph, unlabelled(node.inputs[0] for node in softmaxes), passes, Along.DATA)
-    weights = downstream(graph, outputs_of(softmaxes), passes, Along.DATA)
-    return AroundSoftmaxes(scores.values, weights.values)
-
-
 def applies_attention_weights(graph: Graph, node: Node) -> bool:
     """Whether the node is a MatMul that sums values with the unchanged results of a Softmax."""
     if node.op != "MatMul":
@@ -209,24 +204,24 @@ def applies_attention_weights(graph: Graph, node: Node) -> bool:
     return any(value in graph.producers and graph.producers[value].op == "Softmax" for value in sources)
 
 
-# Spelled-out norms: ``(x - mean(x)) / sqrt(mean(square(...)) + epsilon) * gain + bias``.
-#
-# The centring, the gain and the bias may be missing. ONNX Runtime fuses a norm even across Casts, so the recogniser
-# looks through them too.
+# Norms
 
 
 @dataclass(frozen=True)
 class Norm:
-    inputs: list[str]  # what its first nodes read: all are x, but for Casts
-    axis: int  # the first of the trailing axes that it covers, from the end
+    """A spelled-out LayerNorm or RMSNorm. ``gain`` and ``bias`` say where a Mul and an Add read those parameters."""
+
+    inputs: list[str]  # the tensors that its first nodes read. Each is x or a Cast of x
+    axis: int  # the first normalized axis, as a negative number. All later axes are normalized too
     epsilon: float
-    is_centred: bool
-    core: list[Node]  # up to the node that divides, which is the last
+    is_centred: bool  # true for a LayerNorm, false for an RMSNorm
+    core: list[Node]  # the nodes without the gain and the bias. The last one divides
     gain: Use | None
     bias: Use | None
 
     @property
     def parameters(self) -> list[str]:
+        """The names of the gain and the bias, as far as the norm has them."""
         return [use.consumer.inputs[use.position] for use in (self.gain, self.bias) if use is not None]
 
     @property
@@ -235,7 +230,7 @@ class Norm:
 
     @property
     def is_fused_by_onnx_runtime(self) -> bool:
-        """Whether it is spelled as that optimiser expects."""
+        """Whether ONNX Runtime's optimiser recognises this spelling: it needs a Pow, a Sqrt, a Div and a gain."""
         ops = {node.op for node in self.core}
         divides = self.core[-1].op == "Div" or (not self.is_centred and "Div" in ops)
         return {"Pow", "Sqrt"} <= ops and divides and self.gain is not None
@@ -243,6 +238,7 @@ class Norm:
 
 @once_per_graph
 def spelled_out_norms(graph: Graph) -> Iterator[Norm]:
+    """Yield the graph's norms. The search looks through Casts, because ONNX Runtime fuses a norm across them too."""
     for node in graph.nodes:
         if node.effect is Effect.POWER and graph.power(node) in (0.5, -0.5):
             norm = _norm_around(graph, node)
@@ -251,11 +247,12 @@ def spelled_out_norms(graph: Graph) -> Iterator[Norm]:
 
 
 def before_casts(graph: Graph, value: str) -> str:
-    """The value of which this one is a copy, in the same float type or in another."""
+    """Return the tensor from which this one comes through Identity nodes and Casts between float types."""
     return origins(graph, value, partial(_keeps_floats, graph))[0] if value else value
 
 
 def _norm_around(graph: Graph, root: Node) -> Norm | None:
+    """Return the norm whose ``sqrt(variance + epsilon)`` this node computes, if there is one."""
     guard = _producer(graph, root.inputs[0], "Add")
     if guard is None:
         return None
@@ -266,47 +263,39 @@ def _norm_around(graph: Graph, root: Node) -> Norm | None:
         return None
     axis = _first_trailing_axis(graph, variance)
     square = graph.producers.get(before_casts(graph, variance.inputs[0]))
-    dividing = _division_by(graph, root)
-    if axis is None or square is None or graph.power(square) != 2 or dividing is None:
+    dividing = _uses_dividing_by(graph, root)
+    if axis is None or square is None or graph.power(square) != 2 or not dividing:
         return None
 
-    squared, numerator = square.inputs[0], dividing.numerator
+    squared = square.inputs[0]
+    division, root_position = dividing[-1]
+    numerator = division.inputs[1 - root_position]
     centring = _centring(graph, squared, numerator, axis)
     if not centring and before_casts(graph, squared) != before_casts(graph, numerator):
         return None
     inputs = [node.inputs[0] for node in centring] or [squared, numerator]
-    core = [*centring, square, variance, guard, root, *dividing.nodes]
+    core = [*centring, square, variance, guard, root, *(use.consumer for use in dividing)]
     gain = _parameter(graph, core[-1], "Mul", inputs[0], axis)
     bias = _parameter(graph, gain.consumer, "Add", inputs[0], axis) if gain and centring else None
     return Norm(inputs, axis, number, bool(centring), core, gain, bias)
 
 
-class _Division(NamedTuple):
-    nodes: list[Node]
-    numerator: str
-
-
-def _division_by(graph: Graph, root: Node) -> _Division | None:
-    """The nodes that divide by the root: a Div, or a Mul after whatever inverts it."""
-    nodes = []
-    is_inverted = graph.power(root) == -0.5
+def _uses_dividing_by(graph: Graph, root: Node) -> list[Use]:
+    """Return the steps that divide by the root's result: a Div, or a Mul after an inversion. Empty if none do."""
     use = _only_use(graph, root)
-    if use is not None and not is_inverted and _inverts(graph, use):
-        nodes.append(use.consumer)
-        is_inverted = True
-        use = _only_use(graph, use.consumer)
-    if use is None or use.consumer.op != ("Mul" if is_inverted else "Div") or not (is_inverted or use.position):
-        return None
-    return _Division([*nodes, use.consumer], use.consumer.inputs[1 - use.position])
-
-
-def _inverts(graph: Graph, use: Use) -> bool:
+    if use is None:
+        return []
     node = use.consumer
-    return graph.power(node) == -1 or (node.op == "Div" and graph.single_number(node.inputs[NUMERATOR]) == 1)
+    if graph.power(root) == -0.5:
+        return [use] if node.op == "Mul" else []
+    if graph.power(node) == -1 or (node.op == "Div" and graph.single_number(node.inputs[NUMERATOR]) == 1):
+        product = _only_use(graph, node)
+        return [use, product] if product is not None and product.consumer.op == "Mul" else []
+    return [use] if node.op == "Div" and use.position != NUMERATOR else []
 
 
 def _centring(graph: Graph, squared: str, numerator: str, axis: int) -> list[Node]:
-    """The mean and its subtractions, if both values are ``x - mean(x)``. Exporters may subtract twice."""
+    """Return the ReduceMean and the Subs if both tensors are ``x - mean(x)``. Exporters may subtract twice."""
     subtractions = dict.fromkeys(_producer(graph, value, "Sub") for value in (squared, numerator))
     found = [node for node in subtractions if node is not None]
     means = {_producer(graph, node.inputs[1], "ReduceMean") for node in found}
@@ -318,14 +307,17 @@ def _centring(graph: Graph, squared: str, numerator: str, axis: int) -> list[Nod
 
 
 def _first_trailing_axis(graph: Graph, mean: Node) -> int | None:
-    """From the end; ``None`` unless the mean keeps its axes, and they are the last ones."""
+    """Return the mean's first axis as a negative number, if it reduces the last axes and has ``keepdims``."""
     rank = len(graph.shape(mean.inputs[0]) or ())
     axes = sorted(axis if axis < 0 else axis - rank for axis in reduced_axes(graph, mean) or ())
     return axes[0] if axes and mean.attribute("keepdims", 1) and axes == list(range(-len(axes), 0)) else None
 
 
 def _parameter(graph: Graph, node: Node, op: str, x: str, axis: int) -> Use | None:
-    """Where the node's only consumer, if it has this operator, reads a tensor with the shape of the norm's axes."""
+    """Return where the node's only consumer reads a gain or a bias, if that consumer's operator is ``op``.
+
+    The parameter must have the shape of the normalized axes, and must not raise the rank of ``x`` by broadcasting.
+    """
     use = _only_use(graph, node)
     if use is None or use.consumer.op != op:
         return None
@@ -336,6 +328,7 @@ def _parameter(graph: Graph, node: Node, op: str, x: str, axis: int) -> Use | No
 
 
 def _only_use(graph: Graph, node: Node) -> Use | None:
+    """Return the one place where the node's result is read, looking through Casts, or ``None`` if there are more."""
     value = node.outputs[0]
     consumers = destinations(graph, value, partial(_keeps_floats, graph))
     if len(consumers) != 1:
@@ -350,15 +343,16 @@ def _keeps_floats(graph: Graph, node: Node) -> bool:
 
 
 def _producer(graph: Graph, value: str, op: str) -> Node | None:
+    """Return the node that computes the tensor, looking through Casts, if its operator is ``op``."""
     node = graph.producers.get(before_casts(graph, value))
     return node if node is not None and node.op == op else None
 
 
-# Quantized groups: an operator with the Q and DQ nodes around it, and a bias that is stored as 32-bit integers.
+# Quantized operators
 
 
 def integer_bias(graph: Graph, node: Node) -> Array | None:
-    """The values, if the node dequantizes a stored vector of 32-bit integers."""
+    """Return the dequantized values, if the node dequantizes a stored vector of 32-bit integers."""
     if node.effect is not Effect.DEQUANTIZE or graph.types.get(node.inputs[0]) != TensorProto.INT32:
         return None
     stored = [graph.constants.get(graph.skip_copies(value)) for value in node.inputs if value]
@@ -373,7 +367,11 @@ def integer_bias(graph: Graph, node: Node) -> Array | None:
 
 
 def quantized_operators(graph: Graph) -> Iterator[list[Node]]:
-    """An operator with its DequantizeLinears, bias, activation and QuantizeLinear, as overlapping groups."""
+    """Yield each DequantizeLinear with its consumers, and each QuantizeLinear with its producers.
+
+    The groups overlap. Merged, they give an operator with its inputs' DQ nodes, its bias, its activation and its Q
+    node.
+    """
 
     def reshapes(node: Node) -> bool:
         return node.op in ("Transpose", "Reshape") or graph.is_copy(node)
@@ -388,7 +386,7 @@ def quantized_operators(graph: Graph) -> Iterator[list[Node]]:
 
 
 def _quantized_producers(graph: Graph, quantize: Node) -> list[Node]:
-    """The activation, the operator before it, and for a bias the product before that."""
+    """Return what fuses with a QuantizeLinear: a Relu or Clip, the operator before it, and a bias's MatMul."""
     data = unlabelled(quantize.inputs[:1])
     activations = upstream(graph, data, lambda node: node.op in ("Relu", "Clip") or graph.is_copy(node), Along.FLOATS)
     computed = [value for value in activations.values if not graph.is_foldable(value) or value in data]
@@ -398,73 +396,20 @@ def _quantized_producers(graph: Graph, quantize: Node) -> list[Node]:
     return nodes + [node for node in addends if node is not None and node.effect is Effect.LINEAR]
 
 
-# What rounding a quantization scale to 16 bits does to the tensor that it scales.
-
-_HARMLESS_ERROR = 2.0**-10  # twice what rounding any tensor to FP16 may do
-_LEAST_PEAK = 1 / 8  # of the smallest normal number. Below it even 8-bit codes give a tensor with few digits
-_GAIN_OF_A_NORM = 300  # it divides a channel that has no variance by the root of its epsilon
-_NORMS_OF_CHANNELS = ("BatchNormalization", "InstanceNormalization", "GroupNormalization")
-
-
-def harmful_scale(graph: Graph, node: Node, precision: Format) -> float | None:
-    """A scale of a Q or DQ node that the format cannot hold without harm.
-
-    A dead channel's scale is far below the format's range, but so is all that the channel adds to the tensor.
-    """
-    scales = _sizes(graph, node.input(SCALE))
-    if scales is None or not scales.size:
-        return None
-    if scales.max() > precision.largest:
-        return float(scales.max())
-    tiny = scales[scales < precision.smallest_normal]
-    if not tiny.size:
-        return None
-    is_stored = graph.skip_copies(node.inputs[SCALE]) in graph.constants  # only then is it kept above zero
-    if not is_stored or scales.max() < precision.smallest_normal * _LEAST_PEAK:
-        return float(tiny.min())
-
-    rounded = Retype(precision.onnx_type)(KeepPositive(precision.onnx_type)(tiny.astype(np.float32)))
-    error = np.linalg.norm(rounded.astype(np.float64) - tiny) / np.linalg.norm(scales)
-    return float(tiny.min()) if error * _later_gain(graph, node) > _HARMLESS_ERROR else None
-
-
 def is_folded_bias(graph: Graph, node: Node, precision: Format) -> bool:
-    """Whether this is an integer bias that fits the format, although its scale or its codes do not."""
+    """Whether the node dequantizes a bias that fits the format, although its scale or its integer codes do not.
+
+    Such a bias is dequantized during the conversion, and stored as 16-bit floats.
+    """
     values = integer_bias(graph, node)
     if values is None or not values.size or np.abs(values).max() > precision.largest:
         return False
-    scales, codes = _sizes(graph, node.inputs[SCALE]), _sizes(graph, node.inputs[0])
-    assert scales is not None and codes is not None
+    scales = nonzero_magnitudes(graph, node.inputs[SCALE])
+    codes = nonzero_magnitudes(graph, node.inputs[0])
     return bool(scales.min(initial=1) < precision.smallest_normal or codes.max(initial=0) > precision.largest)
 
 
-def _sizes(graph: Graph, value: str) -> Array | None:
-    """The magnitudes in a constant, without its zeros."""
+def nonzero_magnitudes(graph: Graph, value: str) -> Array:
+    """Return the absolute values in a constant, without its zeros. The array is empty if the values are unknown."""
     values = graph.constant_values(value)
-    return None if values is None else np.abs(values[values != 0].astype(np.float64))
-
-
-def _later_gain(graph: Graph, quantizer: Node) -> float:
-    """How much the light operators after the quantized one may enlarge one channel against the others."""
-
-    def keeps_channels(node: Node) -> bool:
-        return node.effect in PASSING | ADDING | QUANTIZING | {Effect.BOUND}
-
-    before = downstream(graph, outputs_of([quantizer]), lambda node: node.effect in PASSING | QUANTIZING, Along.DATA)
-    products = [node for value in before.values for node in graph.consumers(value) if node.effect is Effect.LINEAR]
-    after = downstream(graph, outputs_of(products) | dict(before.values), keeps_channels, Along.DATA)
-    return max((_gain(graph, node) for value in after.values for node in graph.consumers(value)), default=1.0)
-
-
-def _gain(graph: Graph, node: Node) -> float:
-    if node.op in _NORMS_OF_CHANNELS:
-        return _GAIN_OF_A_NORM
-    if node.effect not in SCALING:
-        return 1.0
-    gain = 1.0
-    for value in filter(graph.is_foldable, node.inputs):
-        factors = _sizes(graph, value)
-        if factors is not None and factors.size:
-            factors = 1 / factors if node.effect is Effect.DIVIDE else factors
-            gain = max(gain, float(factors.max() / np.quantile(factors, 0.1)))
-    return gain if math.isfinite(gain) else 1.0
+    return np.empty(0) if values is None else np.abs(values[values != 0].astype(np.float64))

@@ -1,4 +1,12 @@
-"""The range of every FP32 tensor: read from a weight, measured, or following from its inputs' ranges."""
+"""Finds the range of values in each FP32 tensor, which the rules compare with the limits of the 16-bit format.
+
+A range has one of three sources:
+
+- ``weight_ranges`` reads it from a weight, chunk by chunk;
+- calibration measures it;
+- ``complete`` derives it from the ranges of a node's inputs. A Transpose keeps its input's range, a Relu clips it, and
+  a Softmax gives 0 to 1. Calibration saves time by not measuring such tensors.
+"""
 
 from __future__ import annotations
 
@@ -27,12 +35,12 @@ class FeedId(NamedTuple):
     number: int = 0
 
 
-_NO_FEED = FeedId()
+_NO_FEED = FeedId()  # the range is that of a weight, or was not measured
 
 
 @dataclass(frozen=True, slots=True)
 class Range:
-    """The values that one tensor held."""
+    """A summary of the values that one tensor held, over all feeds."""
 
     min: float
     max: float
@@ -45,9 +53,11 @@ class Range:
 
     @property
     def peak(self) -> float:
+        """The largest magnitude."""
         return max(abs(self.min), abs(self.max))
 
     def scaled(self, exponent: int) -> Range:
+        """Return the range of the tensor times ``2 ** exponent``."""
         factor = 2.0**exponent
         return replace(self, min=self.min * factor, max=self.max * factor, mean=self.mean * factor)
 
@@ -68,21 +78,24 @@ class Range:
 
 
 class Response(NamedTuple):
-    """How a tensor answers feeds that are derived from one of the user's, as multiples of what that feed gives."""
+    """How a tensor changes when calibration varies one of the user's feeds.
 
-    to_larger: float = 1.0  # its peak
-    to_smaller: float = 1.0  # its mean magnitude
-    to_alike: float = 1.0  # its mean magnitude, where rows or inputs hardly differ
+    Each number is a ratio to the same statistic on the unchanged feed. For example, the square of an input has
+    ``to_larger == 16`` when the input is 4 times as large. ``calibration/calibrate.py`` makes the varied feeds.
+    """
+
+    to_larger: float = 1.0  # the peak, with inputs `HEADROOM` times as large
+    to_smaller: float = 1.0  # the mean magnitude, with much smaller inputs
+    to_alike: float = 1.0  # the mean magnitude, with rows or inputs that hardly differ from each other
 
 
 Ranges = Mapping[str, Range]
 
-_PROBABILITY = Range(0.0, 1.0)
 _KEEPING_MAGNITUDE = EXACT | ADDING | {Effect.MULTIPLY, Effect.CAST}
 
 
-def range_of(chunks: Iterable[Array]) -> Range:
-    """The range of a constant. Infinite values are left out of its bounds: every format holds them."""
+def _range_of(chunks: Iterable[Array]) -> Range:
+    """Return the range of a constant. Its bounds leave out infinities, because every format can hold those."""
     least, most = math.inf, -math.inf
     magnitude_sum, count = 0.0, 0
     has_nan = has_infinity = False
@@ -105,22 +118,23 @@ def range_of(chunks: Iterable[Array]) -> Range:
 
 
 def weight_ranges(graph: Graph, known: Container[str] = ()) -> dict[str, Range]:
-    """The ranges of the FP32 weights that are not ``known``."""
+    """Return the ranges of the FP32 weights whose names are not in ``known``."""
     tensors = graph.constants | graph.defaults
-    return {name: range_of(graph.weights.chunks(tensors[name])) for name in graph.floats(tensors) if name not in known}
+    return {name: _range_of(graph.weights.chunks(tensors[name])) for name in graph.floats(tensors) if name not in known}
 
 
 def complete(graph: Graph, known: Ranges, guess_for: Format | None = None) -> dict[str, Range]:
-    """The known ranges, and those that follow from them.
+    """Return the known ranges together with those that follow from them.
 
-    Without measurements, give ``guess_for``: a constant that this format cannot hold is then taken to pass
-    its magnitude on through the arithmetic that reads it.
+    For a conversion without data, pass the 16-bit format as ``guess_for``. A constant that this format cannot hold is
+    then assumed to pass its magnitude on, so that the result of ``x * 1e9`` counts as too large as well.
     """
     unknown = [node for node in graph.nodes if not all(value in known for value in graph.floats(node.outputs))]
     return solve(graph, Direction.FORWARD, known, partial(_output_ranges, graph, guess_for), starts=unknown)
 
 
 def _output_ranges(graph: Graph, guess_for: Format | None, node: Node, ranges: Ranges) -> dict[str, Range]:
+    """Return ranges for those of the node's outputs that have none yet."""
     found = {}
     for value in graph.floats(node.outputs):
         if value in ranges:
@@ -134,29 +148,36 @@ def _output_ranges(graph: Graph, guess_for: Format | None, node: Node, ranges: R
 
 
 def _folded_range(graph: Graph, node: Node, value: str) -> list[Range]:
+    """Return the range of a small tensor that is computed from constants alone, or an empty list."""
     is_worth_folding = node.op == "ConstantOfShape" or (graph.is_foldable(value) and node.effect not in REARRANGING)
     numbers = graph.small_constant(value) if is_worth_folding else None
-    return [] if numbers is None else [range_of([numbers])]
+    return [] if numbers is None else [_range_of([numbers])]
 
 
 def _implied_ranges(graph: Graph, node: Node, ranges: Ranges, is_measured: bool) -> list[Range]:
-    """Ranges whose union is that of the node's output. Calibration relies on this: see ``probes.needs_probe``."""
+    """Return ranges whose union is the range of the node's output, or an empty list if the inputs do not imply one.
+
+    This must cover every operator for which ``probes.needs_probe`` is false, since calibration does not measure those.
+    """
     inputs = graph.floats(node.data_inputs)
     seen = [ranges[value] for value in inputs if value in ranges]
     if node.op == "Softmax":
-        return [_PROBABILITY] if seen else []
+        return [Range(0.0, 1.0)] if seen else []
     if node.op == "Relu":
         return [replace(each, min=max(each.min, 0), max=max(each.max, 0)) for each in seen]
     if node.op == "MaxPool":
         return seen
     if node.effect in REARRANGING:
-        # An input that calibration never saw with values adds none, but one that nobody measured may add any.
+        # After calibration, an input without a range was always empty. Without calibration, it may hold anything.
         return seen if is_measured or len(seen) == len(inputs) else []
     return seen if is_measured and node.effect in MOVING and len(inputs) == 1 else []
 
 
 def _guessed_ranges(graph: Graph, node: Node, ranges: Ranges, precision: Format) -> list[Range]:
-    """The ranges of those inputs that the format cannot hold, if the node passes their magnitude on."""
+    """Return the ranges of the inputs that the format cannot hold, if the node passes their magnitude on.
+
+    One huge input makes the result huge. A tiny input makes a product tiny, but a sum only if all its terms are tiny.
+    """
     if node.effect not in _KEEPING_MAGNITUDE:
         return []
     inputs = graph.floats(node.data_inputs)

@@ -1,4 +1,15 @@
-"""How large each tensor is and how much each node computes, at the largest shapes that were seen."""
+"""Counts the elements of each tensor and the multiply-adds of each node.
+
+The speed estimate and several rules need these counts, but most models have dynamic shapes. A tensor's shape comes from
+the first of three sources that has it:
+
+1. the static shape that the model declares or that shape inference finds;
+2. the largest shape that calibration saw;
+3. a guess, in which each free axis has size 1, times the strides of the ConvTranspose nodes before the tensor.
+
+A compute-bound node's multiply-adds are the elements of its output times its *depth*, the number of terms in each sum.
+A MatMul of [M, K] by [K, N] has depth K, and so M * N * K multiply-adds.
+"""
 
 from __future__ import annotations
 
@@ -11,22 +22,25 @@ from autocast.graph.graph import Graph
 from autocast.graph.node import Node
 from autocast.graph.operators import HEAVY, WEIGHT, Effect
 
-_GUESSED_CHANNELS = 64  # for a tensor of which not even the rank is known
-_MOST_UPSAMPLING = 1e6
+_GUESSED_CHANNELS = 64  # the elements assumed for a tensor of unknown rank
+_MAX_UPSAMPLING = 1e6  # bounds the guess for a long chain of ConvTranspose nodes
 ATTENTION = ("Attention", "MultiHeadAttention", "GroupQueryAttention")
 
-Sizes = Sequence[int | None]  # None for a size that is not known
+_Sizes = Sequence[int | None]  # None for a size that is not known
 
 
 class Work:
+    """The counts for one graph. ``shapes`` holds the largest shapes that calibration saw, and may be empty."""
+
     def __init__(self, graph: Graph, shapes: Mapping[str, Shape], batch_factor: float = 1) -> None:
         self._graph = graph
-        self._batch_factor = batch_factor  # on the size of every activation
+        self._batch_factor = batch_factor  # multiplies the size of every activation
         self._shapes = shapes
         self._elements: dict[str, float] = {}
         self._multiply_adds: dict[Node, float] = {}
 
     def known_shape(self, value: str) -> Shape | None:
+        """Return the static shape, or else the measured one, or else ``None``."""
         static = self._graph.static_shape(value)
         return self._shapes.get(value) if static is None else static
 
@@ -62,24 +76,23 @@ class Work:
         return Work(converted, known)
 
     def elements(self, value: str) -> float:
-        """The value's number of elements, or a guess at it."""
+        """Return the tensor's number of elements, which is a guess if its shape is unknown."""
         if value not in self._elements:
-            factor = 1 if self._batch_factor == 1 or self._graph.is_foldable(value) else self._batch_factor
-            self._elements[value] = self._count_elements(value) * factor
+            shape = self.known_shape(value)
+            if shape is not None:
+                count: float = math.prod(shape)
+            else:
+                declared = self._graph.shape(value) or (_GUESSED_CHANNELS,)
+                count = math.prod(size for size in declared if isinstance(size, int)) * self._upsampling.get(value, 1.0)
+            self._elements[value] = count if self._graph.is_foldable(value) else count * self._batch_factor
         return self._elements[value]
 
-    def _count_elements(self, value: str) -> float:
-        shape = self.known_shape(value)
-        if shape is not None:
-            return math.prod(shape)
-        declared = self._graph.shape(value) or (_GUESSED_CHANNELS,)
-        return math.prod(size for size in declared if isinstance(size, int)) * self._upsampling.get(value, 1.0)
-
     def depth(self, node: Node) -> float | None:
-        """How many terms the node sums into one result; ``None`` if it sums none, or an unknown number."""
+        """Return how many terms the node sums into one result, or ``None`` if it sums none or an unknown number."""
         return math.prod(size or 0 for size in self._summed_sizes(node)) or None
 
     def multiply_adds(self, node: Node) -> float:
+        """Return the multiply-adds of a compute-bound node, and 0 for any other."""
         if node.effect not in HEAVY:
             return 0.0
         if node not in self._multiply_adds:
@@ -89,7 +102,7 @@ class Work:
     def _count_multiply_adds(self, node: Node) -> float:
         if node.op in ATTENTION and self.known_shape(node.outputs[0]):
             return self._multiply_adds_of_attention(node)
-        is_transposed = node.op == "ConvTranspose"  # its work goes by its input, and not by its result
+        is_transposed = node.op == "ConvTranspose"  # it applies its kernel once for each input element
         counted = node.inputs[0] if is_transposed else next(filter(None, node.outputs), "")
         weight = self.known_shape(node.input(WEIGHT) or node.inputs[0])
         if self.known_shape(counted) is None and weight is not None:
@@ -99,7 +112,7 @@ class Work:
         return self.elements(counted) * (self.depth(node) or 1)
 
     def _multiply_adds_of_attention(self, node: Node) -> float:
-        """Scores and their weighted sum. Where the second input is a matrix, the node also holds the projections."""
+        """Count the two products of attention, and the projections too if the second input is their weight matrix."""
         result, second = self._sizes(node.outputs[0]), self._sizes(node.input(1))
         has_projections = len(second) == 2
         keys = _at(result if has_projections or not second else second, -2) or 1
@@ -108,29 +121,33 @@ class Work:
 
     @cached_property
     def total(self) -> float:
+        """The multiply-adds of the whole graph."""
         return sum(map(self.multiply_adds, self._graph.nodes))
 
     def share(self, nodes: Iterable[Node]) -> float:
-        """Their part of all multiply-adds."""
+        """Return the fraction of the graph's multiply-adds that these nodes do."""
         return sum(map(self.multiply_adds, nodes)) / (self.total or 1.0)
 
     @cached_property
     def _upsampling(self) -> dict[str, float]:
-        """For shapes that nothing tells: how many positions a tensor has for each position of the inputs."""
+        """For each tensor, the product of the ConvTranspose strides before it.
+
+        Without this factor, the last layers of a vocoder with unknown shapes would look as cheap as its first.
+        """
         factors: dict[str, float] = {}
         for node in self._graph.nodes:
             factor = max((factors.get(value, 1.0) for value in node.inputs), default=1.0)
             if node.op == "ConvTranspose":
                 factor *= math.prod(node.attribute("strides", ()))
-            factors |= dict.fromkeys(node.outputs, min(factor, _MOST_UPSAMPLING))
+            factors |= dict.fromkeys(node.outputs, min(factor, _MAX_UPSAMPLING))
         return factors
 
-    def _sizes(self, value: str) -> Sizes:
+    def _sizes(self, value: str) -> _Sizes:
         shape = self.known_shape(value) or self._graph.shape(value) or ()
         return [size if isinstance(size, int) else None for size in shape]
 
-    def _summed_sizes(self, node: Node) -> Sizes:
-        """The sizes of the axes that the node sums over."""
+    def _summed_sizes(self, node: Node) -> _Sizes:
+        """Return the sizes of the axes that the node sums over."""
         first = self._sizes(node.input(0))
         second = self._sizes(node.input(1))
         match node.op:
@@ -157,7 +174,7 @@ class Work:
             return self._reduced_sizes(node, first)
         return [None]
 
-    def _reduced_sizes(self, node: Node, sizes: Sizes) -> Sizes:
+    def _reduced_sizes(self, node: Node, sizes: _Sizes) -> _Sizes:
         before = self.known_shape(node.inputs[0])
         after = self.known_shape(node.outputs[0])
         if before is not None and after is not None:
@@ -165,11 +182,10 @@ class Work:
         if node.op == "GlobalAveragePool":
             return sizes[2:] or [None]
         axes = reduced_axes(self._graph, node)
-        if axes is None:
-            return [None]
-        return [_at(sizes, axis) for axis in axes]
+        return [None] if axes is None else [_at(sizes, axis) for axis in axes]
 
-    def _contracted_sizes(self, einsum: Node) -> Sizes:
+    def _contracted_sizes(self, einsum: Node) -> _Sizes:
+        """Return the sizes of the axes that an Einsum sums over. Without an arrow, those are the repeated letters."""
         terms, arrow, result = einsum.attribute("equation").decode().replace(" ", "").partition("->")
         by_letter: dict[str, int | None] = {}
         for term, value in zip(terms.split(","), einsum.inputs, strict=False):
@@ -200,10 +216,10 @@ def free_batch_axes(graph: Graph) -> dict[str, int]:
 
 
 def reduced_axes(graph: Graph, reduction: Node) -> list[int] | None:
-    """The axes that a Reduce operator names; ``None`` if it names none, or they are not constant."""
+    """Return the axes that a Reduce operator names, or ``None`` if it names none or they are not constant."""
     axes = graph.small_constant(reduction.input(1)) if reduction.input(1) else reduction.attribute("axes")
     return None if axes is None else [int(axis) for axis in axes]
 
 
-def _at(sizes: Sizes, axis: int) -> int | None:
+def _at(sizes: _Sizes, axis: int) -> int | None:
     return sizes[axis] if -len(sizes) <= axis < len(sizes) else None

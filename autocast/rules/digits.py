@@ -1,10 +1,24 @@
-"""Rules about digits that calibration never missed: does a value cancel, or does it reach a pole?"""
+"""Rules that keep a node in FP32 where a later operator would magnify its rounding error.
+
+FP16 keeps about three significant digits. That is enough while errors stay small relative to the signal. Two things
+break that assumption:
+
+- **A singularity.** A division, a logarithm or a root is steep near zero. In ``log(1 - p + 1e-8)``, FP16 rounds a p of
+  0.9999 to 1 and the guard to 0, which gives -inf.
+- **Cancellation.** Subtracting two nearly equal numbers leaves only their rounding errors. A price near 10,000 moves in
+  steps of 8 in FP16, so a daily change of 1 is lost.
+
+Calibration data rarely holds the input that shows either: the row of zeros, the calm series, the near duplicate. So
+each rule finds the sensitive operator from the graph's structure, and pins it with the cheap arithmetic that feeds it.
+Two rules also use the ``Response`` of a tensor, which calibration measures on quieter and on more uniform inputs.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+import numpy as np
 from onnx import TensorProto
 
 from autocast.calibration.calibrate import SMALLER
@@ -16,6 +30,7 @@ from autocast.graph.operators import (
     COPYING,
     DIVISOR,
     HEAVY,
+    INPUT,
     NUMERATOR,
     OUTPUT,
     PASSING,
@@ -25,125 +40,81 @@ from autocast.graph.operators import (
 )
 from autocast.graph.ranges import Ranges, Response
 from autocast.plan import Heading
-from autocast.rules import magnitude, roles
-from autocast.rules.facts import Facts, Pin, pin, pin_all
-from autocast.rules.magnitude import bare_products
+from autocast.rules.facts import Facts, Pin
+from autocast.rules.magnitude import growing_values, unnormalized_matmuls
 
-# Levels: inputs that sit on a large offset, which the model itself takes away.
-#
-# A series may be flatter than any that calibration saw, and boxes may lie further from the origin. The signal is then
-# in digits that 16 bits do not have.
+# Singularities
 
-_ONE_SIDED = 0.1  # an input has a level if it reaches at most this share of its peak on the other side of zero
-_KEEPING_A_LEVEL = PASSING | ADDING | {Effect.AVERAGE, Effect.EXTREME, Effect.BOUND, Effect.POWER}
-_WIDE_INTEGERS = (TensorProto.INT32, TensorProto.UINT32, TensorProto.INT64, TensorProto.UINT64)
-_CENTRING_NORMS = ("LayerNormalization", "InstanceNormalization", "GroupNormalization", "MeanVarianceNormalization")
+_LARGE_FACTOR = 16  # a change in magnitude that counts as large. It is chosen: four of FP16's eleven bits
+_MAX_FRONT_END_COST = 0.05  # the fraction of the model's time that FP32 may add for an audio front end
+_ENDING_A_PATH = QUANTIZING | {Effect.NORMALIZE, Effect.INTERFACE, Effect.SHAPE}
+_CHANGING_SCALE = (Effect.EXP, Effect.SATURATE, Effect.SOFTMAX)  # a tiny input gives an ordinary output
 
 
-def cancelled_levels(graph: Graph, ranges: Ranges, ignored: Container[str]) -> dict[Node, str]:
-    """The nodes that carry an input's level to where it cancels, or back into an output, each with that input."""
-    inputs = {name: name for name in graph.floats(graph.inputs) if name not in ignored and _has_level(ranges, name)}
-    inputs |= _counters(graph, ranges)
-
-    def keeps_level(node: Node) -> bool:
-        if node.effect in SCALING:
-            return any(map(graph.is_foldable, node.inputs)) or graph.power(node) is not None
-        return node.effect in _KEEPING_A_LEVEL
-
-    carried = downstream(graph, inputs, keeps_level, Along.DATA)
-    cancelling = {node: carried.values[node.inputs[0]] for node in graph.nodes if _cancels(graph, node, carried.values)}
-    if not cancelling:
-        return {}
-    # What remains after a subtraction has no level.
-    carried = downstream(graph, inputs, lambda node: keeps_level(node) and node not in cancelling, Along.DATA)
-    cancelling = {node: name for node, name in cancelling.items() if _cancels(graph, node, carried.values)}
-    outputs = {node: carried.values.get(node.inputs[0], "") for node in graph.nodes if node.op == OUTPUT}
-    ends = cancelling | {node: name for node, name in outputs.items() if name in cancelling.values()}
-
-    sinks = {value: name for node, name in ends.items() for value in node.inputs if value in carried.values}
-    before = upstream(graph, sinks, lambda node: node in carried.nodes or _is_source(node, inputs), Along.DATA)
-    # A ratio of two such values has a level of 1, which the next node takes away.
-    ratios = {node: name for node, name in cancelling.items() if node.effect is Effect.DIVIDE}
-    after = {later: name for node, name in ratios.items() for later in _taking_a_level(graph, node)}
-    return ends | after | before.nodes
-
-
-def _counters(graph: Graph, ranges: Ranges) -> dict[str, str]:
-    """The floats that are cast from an integer input such as timestamps, each with that input. A mask is none."""
-    integers = {name: name for name in graph.inputs if graph.types.get(name) in _WIDE_INTEGERS}
-    copies = downstream(
-        graph, integers, lambda node: node.effect in COPYING and not graph.floats(node.inputs), Along.DATA
-    )
-    casts = graph.floats(copies.values)
-    return {value: copies.values[value] for value in casts if _has_level(ranges, value) and ranges[value].peak > 1}
-
-
-def _has_level(ranges: Ranges, name: str) -> bool:
-    seen = ranges.get(name)
-    return seen is not None and min(-seen.min, seen.max) <= _ONE_SIDED * seen.peak and seen.min < seen.max
-
-
-def _is_source(node: Node, sources: Container[str]) -> bool:
-    return any(value in sources for value in node.outputs)
-
-
-def _cancels(graph: Graph, node: Node, levelled: Container[str]) -> bool:
-    if node.effect is Effect.SUBTRACT or (node.effect is Effect.DIVIDE and _taking_a_level(graph, node)):
-        return all(value in levelled for value in node.inputs)
-    return node.op in _CENTRING_NORMS and node.inputs[0] in levelled
-
-
-def _taking_a_level(graph: Graph, ratio: Node) -> list[Node]:
-    """The consumers that make a relative change of a ratio: they subtract a constant, or take its logarithm."""
-    consumers = graph.real_consumers(ratio.outputs[0])
-    shifts = [node for node in consumers if node.effect in ADDING and any(map(graph.is_foldable, node.inputs))]
-    return shifts + [node for node in consumers if node.effect is Effect.LOG]
-
-
-# Poles: divisions, logarithms and roots of what the data decides. Near one, every digit of the operand counts.
-
-_NEVER_PASSED = QUANTIZING | {Effect.NORMALIZE, Effect.INTERFACE, Effect.SHAPE}
-_FORGETTING_SCALE = (Effect.EXP, Effect.SATURATE, Effect.SOFTMAX)
-
-
-class Path(NamedTuple):
-    """A node's place on the way to a consumer that needs its digits."""
+class _Path(NamedTuple):
+    """Says that a node feeds a consumer which is sensitive to its rounding."""
 
     consumer: Node
-    keeps_scale: bool  # whether a tiny result here is still tiny there
+    keeps_scale: bool  # whether a tiny result of the node is still tiny when it reaches the consumer
 
 
-def operand_at_a_pole(graph: Graph, node: Node) -> str | None:
+def near_singularities(facts: Facts) -> Iterator[Pin]:
+    """Pin each division, logarithm and root of a value that depends on the data, with the arithmetic that feeds it."""
+    graph = facts.graph
+    operands = {node: value for node in graph.nodes for value in graph.floats(_singular_operand(graph, node))}
+    if not operands:
+        return
+    from_data = downstream(graph, unlabelled(graph.inputs), reads_values).values
+    singular = {node: node for node, value in operands.items() if value in from_data}
+    paths = _paths_to(facts, singular | _products_with_inverses(graph, singular))
+    for node, (consumer, _) in paths.items():
+        heading = Heading.VARIANCE if graph.power(consumer) in (0.5, -0.5) else Heading.GUARD
+        detail = f"it feeds the {consumer.op} '{consumer.name}', which needs every digit of a small value"
+        yield Pin(node, heading, detail)
+
+    logged = [node for node, path in paths.items() if path.keeps_scale and path.consumer.effect is Effect.LOG]
+    for product in dict.fromkeys(filter(None, map(graph.producers.get, float_inputs_of(graph, logged)))):
+        if product.effect in HEAVY and product not in paths:
+            yield from _front_end(facts, product)
+
+
+def _singular_operand(graph: Graph, node: Node) -> list[str]:
+    """Return a list of the input at which the node has a singularity, or an empty list."""
     if node.effect is Effect.DIVIDE:
-        return node.inputs[DIVISOR]
-    return node.inputs[0] if node.effect is Effect.LOG or (graph.power(node) or 1) < 1 else None
+        return [node.inputs[DIVISOR]]
+    return [node.inputs[0]] if node.effect is Effect.LOG or (graph.power(node) or 1) < 1 else []
 
 
-def poles(graph: Graph) -> list[Node]:
-    found = [node for node in graph.nodes if graph.floats([operand_at_a_pole(graph, node) or ""])]
-    of_the_data = downstream(graph, unlabelled(graph.inputs), reads_values).values if found else {}
-    return [node for node in found if operand_at_a_pole(graph, node) in of_the_data]
+def _products_with_inverses(graph: Graph, singular: Iterable[Node]) -> dict[Node, Node]:
+    """Return the Muls and MatMuls that complete a division written as ``a * (1 / b)``, each with its inverse.
 
+    The inverse alone may overflow where the quotient does not, so it must not be rounded before the product.
+    """
 
-def completing_divisions(graph: Graph, found: Iterable[Node]) -> dict[Node, Node]:
-    """The nodes from each inverse among the poles to the product that uses it, each with that inverse."""
-    products = set(bare_products(graph))
+    def inverts(node: Node) -> bool:
+        is_quotient = node.effect is Effect.DIVIDE and graph.is_foldable(node.inputs[NUMERATOR])
+        return is_quotient or (graph.power(node) or 1) < 0
 
-    def is_alone(node: Node) -> bool:
+    def transforms_the_inverse(node: Node) -> bool:
         varying = [value for value in graph.floats(node.inputs) if not graph.is_foldable(value)]
-        return len(varying) == 1 and node.effect not in _NEVER_PASSED | HEAVY | ADDING
+        return len(varying) == 1 and node.effect not in _ENDING_A_PATH | HEAVY | ADDING
 
-    inverses = downstream(graph, outputs_of(node for node in found if _inverts(graph, node)), is_alone, Along.FLOATS)
+    inverses = downstream(graph, outputs_of(filter(inverts, singular)), transforms_the_inverse, Along.FLOATS)
     users = {node: inverse for value, inverse in inverses.values.items() for node in graph.consumers(value)}
-    return {node: inverse for node, inverse in users.items() if node.effect is Effect.MULTIPLY or node in products}
+    matmuls = set(unnormalized_matmuls(graph))
+    return {node: inverse for node, inverse in users.items() if node.effect is Effect.MULTIPLY or node in matmuls}
 
 
-def paths_to(graph: Graph, consumers: dict[Node, Node], stops: Container[Node]) -> dict[Node, Path]:
-    """The consumers, and the arithmetic that serves them, back to the last weights, norm or residual stream."""
-    products = set(bare_products(graph)) if consumers else set()
-    found = {node: Path(label, keeps_scale=True) for node, label in consumers.items()}
+def _paths_to(facts: Facts, consumers: Mapping[Node, Node]) -> dict[Node, _Path]:
+    """Return the keys of ``consumers`` and the nodes that feed them, back to the last layer, norm or residual stream.
+
+    A MatMul of two activations is included as long as a tiny result of it would still be tiny at the consumer.
+    """
+    graph = facts.graph
+    matmuls = set(unnormalized_matmuls(graph))
+    found = {node: _Path(consumer, keeps_scale=True) for node, consumer in consumers.items()}
     for node in reversed(graph.nodes if found else ()):
-        if node in found or node in stops or node.effect in _NEVER_PASSED:
+        if node in found or node in facts.in_masks or node.effect in _ENDING_A_PATH:
             continue
         readers = [reader for value in graph.floats(node.outputs) for reader in graph.consumers(value)]
         paths = [found[reader] for reader in readers if reader in found]
@@ -151,110 +122,206 @@ def paths_to(graph: Graph, consumers: dict[Node, Node], stops: Container[Node]) 
             continue
         path = max(paths, key=lambda path: path.keeps_scale)
         others = [each for each in readers if each not in found and each.effect is not Effect.SHAPE]
-        if (node in products and path.keeps_scale) or _is_light_step(graph, node, others):
-            found[node] = Path(path.consumer, path.keeps_scale and node.effect not in _FORGETTING_SCALE)
+        if (node in matmuls and path.keeps_scale) or not _belongs_to_a_layer(graph, node, others):
+            found[node] = _Path(path.consumer, path.keeps_scale and node.effect not in _CHANGING_SCALE)
     return found
 
 
-def _inverts(graph: Graph, node: Node) -> bool:
-    is_quotient = node.effect is Effect.DIVIDE and graph.is_foldable(node.inputs[NUMERATOR])
-    return is_quotient or (graph.power(node) or 1) < 0
-
-
-def _is_light_step(graph: Graph, node: Node, other_readers: list[Node]) -> bool:
-    """Whether the node is light, and no part of a layer: neither a bias, nor a stream that goes on elsewhere."""
+def _belongs_to_a_layer(graph: Graph, node: Node, other_readers: list[Node]) -> bool:
+    """Whether the node is compute-bound, feeds a compute-bound node too, adds a bias, or adds to a residual stream."""
     if node.effect in HEAVY or any(reader.effect in HEAVY for reader in other_readers):
-        return False
-    if node.effect is not Effect.ADD or any(graph.scalar(value) is not None for value in node.inputs):
         return True
+    if node.effect is not Effect.ADD or any(graph.scalar(value) is not None for value in node.inputs):
+        return False
     producers = [graph.producers[value] for value in node.inputs if not graph.is_foldable(value)]
     is_bias = len(producers) == 1 and producers[0].effect in HEAVY
-    return not is_bias and all(reader.op == OUTPUT for reader in other_readers)
+    return is_bias or any(reader.op != OUTPUT for reader in other_readers)
 
 
-# Rules about digits that calibration never missed: does a value cancel, or does it reach a pole?
+def _front_end(facts: Facts, product: Node) -> Iterator[Pin]:
+    """Pin a MatMul or Conv before a Log, and everything before it, if they form a cheap front end such as a log-mel.
 
-_MOST_DEVIATIONS = 32  # for a mean beyond this, rounding a value costs a hundredth of a deviation
-_MOST_CANCELLATION = 16  # chosen: four of FP16's eleven bits
-_MOST_TIME_FOR_A_FRONT_END = 0.05
-_BATCH_NORM_VARIANCE = 4
-
-
-def near_poles(facts: Facts) -> Iterator[Pin]:
-    """A division, a logarithm or a root is FP32, with the light arithmetic that serves it."""
+    A power spectrum falls with the square of the input, so it underflows FP16 on quiet audio, and the Log then shows
+    the damage. The sign of that is a tensor that shrank much more than the input did, before a product that shrank too.
+    """
     graph = facts.graph
-    found = poles(graph)
-    paths = paths_to(graph, {node: node for node in found} | completing_divisions(graph, found), facts.in_masks)
-    for node, (pole, _) in paths.items():
-        heading = Heading.VARIANCE if graph.power(pole) in (0.5, -0.5) else Heading.GUARD
-        yield pin(node, heading, f"it serves the {pole.op} '{pole.name}', which needs every digit of a small value")
-    logged = [node for node, path in paths.items() if path.keeps_scale and path.consumer.effect is Effect.LOG]
-    for product in dict.fromkeys(filter(None, map(graph.producers.get, float_inputs_of(graph, logged)))):
-        if product.effect in HEAVY and product not in paths:
-            yield from _front_end(facts, product)
+    before = upstream(graph, float_inputs_of(graph, [product]), reads_values)
+    fades = _response(facts, product.outputs[0]).to_smaller < SMALLER * _LARGE_FACTOR
+    has_squares = any(_response(facts, value).to_smaller < SMALLER / _LARGE_FACTOR for value in before.values)
+    nodes = [product, *before.nodes]
+    if fades and has_squares and sum(map(facts.costs.of_node, nodes)) <= _MAX_FRONT_END_COST:
+        detail = f"on quieter inputs the energy in '{product.name}' fades, and its logarithm is taken"
+        yield from (Pin(node, Heading.TOO_SMALL, detail) for node in nodes)
+
+
+def _response(facts: Facts, value: str) -> Response:
+    seen = facts.ranges.get(value)
+    return (seen and seen.response) or Response()
+
+
+# Cancellation
+
+_MAX_DEVIATIONS = 32  # with a mean of more standard deviations than this, FP16's rounding exceeds 1% of a deviation
+_BATCH_NORM_VARIANCE = 4  # the position of that input
 
 
 def cancellations(facts: Facts) -> Iterator[Pin]:
-    """Where a sum falls far below its terms on inputs that are alike, its digits are those that the terms lose."""
+    """Pin a sum that shrinks far more than its terms when the inputs become similar, and the arithmetic before it.
+
+    The distance ``|a|^2 + |b|^2 - 2ab`` is the usual case. For near duplicates, it is a small difference of large
+    terms.
+    """
     graph = facts.graph
     sums = {}
     for node in facts.constraints:
         terms = [value for value in graph.floats(node.inputs) if not graph.is_foldable(value)]
         if node.effect in ADDING and len(terms) > 1:
             least = min(_response(facts, value).to_alike for value in terms)
-            if _response(facts, node.outputs[0]).to_alike * _MOST_CANCELLATION < min(least, 1):
+            if _response(facts, node.outputs[0]).to_alike * _LARGE_FACTOR < min(least, 1):
                 sums[node] = node
-    for node, (total, _) in paths_to(graph, sums, facts.in_masks).items():
-        yield pin(node, Heading.VARIANCE, f"it serves '{total.name}', whose terms cancel on inputs that are alike")
-
-
-def positions(facts: Facts) -> Iterator[Pin]:
-    """Positions lose their last digits beyond 2048, which matters in a difference or a Softmax; lengths overflow."""
-    for node, consumer in magnitude.positions_needing_digits(facts.graph).items():
-        detail = f"it takes a position, a length or a running total to the {consumer.op} '{consumer.name}'"
-        yield pin(node, Heading.POSITION, detail)
-
-
-def flat_inputs(facts: Facts) -> Iterator[Pin]:
-    """Where the model subtracts an input's own level, what remains may be far smaller than any that was seen."""
-    in_masks = {mask.source for mask in facts.masks}
-    for node, name in cancelled_levels(facts.graph, facts.ranges, in_masks).items():
-        detail = f"it carries the level of '{name}', which the model subtracts to get its signal"
-        yield pin(node, Heading.VARIANCE, detail)
+    for node, (total, _) in _paths_to(facts, sums).items():
+        yield Pin(node, Heading.VARIANCE, f"it feeds '{total.name}', whose terms cancel on similar inputs")
 
 
 def standardizations(facts: Facts) -> Iterator[Pin]:
-    """Subtracting a fixed mean leaves few digits, if the mean is far larger than the deviation."""
-    for subtraction, feeding in roles.distant_standardizations(facts.graph, _MOST_DEVIATIONS):
-        detail = (
-            f"'{subtraction.name}' subtracts a mean over {_MOST_DEVIATIONS} times the standard deviation, "
-            f"so {facts.options.precision.label} would lose the signal"
-        )
-        yield from pin_all([*feeding, subtraction], Heading.VARIANCE, detail)
+    """Pin the Sub in ``(x - mean) / deviation``, and the copies of x before it, if the constant mean is far the larger.
+
+    A year with a mean of 2010 and a deviation of 3 moves in steps of a third of a deviation in FP16.
+    """
+    graph = facts.graph
+    for division in graph.nodes:
+        subtraction = graph.real_producer(division.inputs[NUMERATOR]) if division.effect is Effect.DIVIDE else None
+        if subtraction is None or subtraction.effect is not Effect.SUBTRACT:
+            continue
+        mean = graph.small_constant(subtraction.inputs[1])
+        deviation = graph.small_constant(division.inputs[DIVISOR])
+        if mean is None or deviation is None or len({mean.size, deviation.size} - {1}) > 1:
+            continue
+        if (np.abs(mean).reshape(-1) > _MAX_DEVIATIONS * np.abs(deviation).reshape(-1)).any():
+            inputs = unlabelled(subtraction.inputs)
+            copies = upstream(graph, inputs, lambda node: node.effect in PASSING or node.op == INPUT, Along.FLOATS)
+            detail = (
+                f"'{subtraction.name}' subtracts a mean over {_MAX_DEVIATIONS} times the standard deviation, "
+                f"so {facts.options.precision.label} would lose the signal"
+            )
+            yield from (Pin(node, Heading.VARIANCE, detail) for node in (*copies.nodes, subtraction))
 
 
 def batch_norms(facts: Facts) -> Iterator[Pin]:
-    """A stored variance that is tiny, with a tiny epsilon, keeps too few digits to divide by."""
+    """Pin a BatchNormalization that divides by a variance and an epsilon which both underflow the format.
+
+    The rule for underflow misses this, because it looks at a whole tensor and just one channel may be that small.
+    """
     for node in facts.constraints:
         name = node.input(_BATCH_NORM_VARIANCE)
         if node.op == "BatchNormalization" and name in facts.ranges_with_masks:
             least = facts.ranges_with_masks[name].min
             if least + node.attribute("epsilon", 1e-5) < facts.options.precision.smallest_normal / 16:
-                yield pin(node, Heading.VARIANCE, f"'{name}' holds {least:.2g}, and its epsilon is tiny too")
+                yield Pin(node, Heading.VARIANCE, f"'{name}' holds {least:.2g}, and its epsilon is tiny too")
 
 
-def _front_end(facts: Facts, product: Node) -> Iterator[Pin]:
-    """A logarithm shows the faintest part of an energy that fades with the input. All before it is FP32, if cheap."""
+def positions(facts: Facts) -> Iterator[Pin]:
+    """Pin the nodes that take positions, a length or a long sum to a difference, a divisor or a Softmax.
+
+    FP16 rounds whole numbers beyond 2048, which ruins the distance ``i - j`` between neighbours and a position bias in
+    a Softmax. A length beyond 65,504 overflows, and a division by it gives zero.
+    """
     graph = facts.graph
-    before = upstream(graph, float_inputs_of(graph, [product]), reads_values)
-    fades = _response(facts, product.outputs[0]).to_smaller < SMALLER * _MOST_CANCELLATION
-    has_squares = any(_response(facts, value).to_smaller < SMALLER / _MOST_CANCELLATION for value in before.values)
-    nodes = [product, *before.nodes]
-    if fades and has_squares and sum(map(facts.costs.of_node, nodes)) <= _MOST_TIME_FOR_A_FRONT_END:
-        detail = f"on quieter inputs the energy in '{product.name}' fades, and its logarithm is taken"
-        yield from pin_all(nodes, Heading.TOO_SMALL, detail)
+    growing = growing_values(graph)
+
+    def needs_every_digit(node: Node) -> bool:
+        if node.effect is Effect.DIVIDE:
+            return node.inputs[DIVISOR] in growing
+        if node.effect is Effect.SUBTRACT:
+            return all(value in growing for value in node.inputs)
+        return (node.effect is Effect.SOFTMAX or node.operator.power == -1) and node.inputs[0] in growing
+
+    consumers = {node: node for node in graph.nodes if needs_every_digit(node)}
+    sinks = float_inputs_of(graph, consumers)
+    before = upstream(graph, sinks, lambda node: any(value in growing for value in node.outputs), Along.FLOATS)
+    for node, consumer in (consumers | before.nodes).items():
+        detail = f"it takes a position, a length or a running total to the {consumer.op} '{consumer.name}'"
+        yield Pin(node, Heading.POSITION, detail)
 
 
-def _response(facts: Facts, value: str) -> Response:
-    seen = facts.ranges.get(value)
-    return (seen and seen.response) or Response()
+# Cancellation of an input's offset
+
+_ONE_SIDED = 0.1  # an input may have an offset if it reaches at most this fraction of its peak on the other side of 0
+_KEEPING_AN_OFFSET = PASSING | ADDING | {Effect.AVERAGE, Effect.EXTREME, Effect.BOUND, Effect.POWER}
+_WIDE_INTEGERS = (TensorProto.INT32, TensorProto.UINT32, TensorProto.INT64, TensorProto.UINT64)
+_CENTRING_NORMS = ("LayerNormalization", "InstanceNormalization", "GroupNormalization", "MeanVarianceNormalization")
+
+
+def input_offsets(facts: Facts) -> Iterator[Pin]:
+    """Pin the nodes between an input with an offset and the point where the model removes that offset.
+
+    Prices, timestamps and box corners lie on one side of zero, and a model gets its signal from their differences. In
+    use, a series may be flatter or a box further from the origin than any in calibration. If the model adds the offset
+    back to make an output, the path to that output is pinned as well.
+    """
+    graph = facts.graph
+    sources = _inputs_with_offsets(facts)
+
+    def keeps_offset(node: Node) -> bool:
+        if node.effect in SCALING:
+            return any(map(graph.is_foldable, node.inputs)) or graph.power(node) is not None
+        return node.effect in _KEEPING_AN_OFFSET
+
+    # The first walk finds the candidates. The second stops at them, because what they give has no offset any more.
+    carried = downstream(graph, sources, keeps_offset, Along.DATA)
+    removers = [node for node in graph.nodes if _removes_offset(graph, node, carried.values)]
+    candidates = {node: carried.values[node.inputs[0]] for node in removers}
+    if not candidates:
+        return
+    carried = downstream(graph, sources, lambda node: keeps_offset(node) and node not in candidates, Along.DATA)
+    removing = {node: name for node, name in candidates.items() if _removes_offset(graph, node, carried.values)}
+    outputs = {node: carried.values.get(node.inputs[0], "") for node in graph.nodes if node.op == OUTPUT}
+    ends = removing | {node: name for node, name in outputs.items() if name in removing.values()}
+
+    def carries_offset(node: Node) -> bool:
+        return node in carried.nodes or any(value in sources for value in node.outputs)
+
+    sinks = {value: name for node, name in ends.items() for value in node.inputs if value in carried.values}
+    before = upstream(graph, sinks, carries_offset, Along.DATA).nodes
+    # A ratio of two such values is close to 1, and that offset is removed by the next node.
+    ratios = {node: name for node, name in removing.items() if node.effect is Effect.DIVIDE}
+    after = {later: name for node, name in ratios.items() for later in _relative_changes(graph, node)}
+    for node, name in (ends | after | before).items():
+        detail = f"it carries the offset of '{name}', which the model subtracts to get its signal"
+        yield Pin(node, Heading.VARIANCE, detail)
+
+
+def _inputs_with_offsets(facts: Facts) -> dict[str, str]:
+    """Return the float tensors at which an offset enters the model, each with the name of its input.
+
+    Those are float inputs, and the Casts of integer inputs such as timestamps. Masks are neither.
+    """
+    graph, ranges = facts.graph, facts.ranges
+
+    def copies_integers(node: Node) -> bool:
+        return node.effect in COPYING and not graph.floats(node.inputs)
+
+    floats = [name for name in graph.floats(graph.inputs) if _is_one_sided(ranges, name) and not facts.is_mask(name)]
+    integers = {name: name for name in graph.inputs if graph.types.get(name) in _WIDE_INTEGERS}
+    copies = downstream(graph, integers, copies_integers, Along.DATA).values
+    casts = [value for value in graph.floats(copies) if _is_one_sided(ranges, value) and ranges[value].peak > 1]
+    return {name: name for name in floats} | {value: copies[value] for value in casts}
+
+
+def _is_one_sided(ranges: Ranges, name: str) -> bool:
+    seen = ranges.get(name)
+    return seen is not None and min(-seen.min, seen.max) <= _ONE_SIDED * seen.peak and seen.min < seen.max
+
+
+def _removes_offset(graph: Graph, node: Node, with_offset: Container[str]) -> bool:
+    """Whether the node subtracts two tensors with offsets, takes their relative change, or centres one in a norm."""
+    if node.effect is Effect.SUBTRACT or (node.effect is Effect.DIVIDE and _relative_changes(graph, node)):
+        return all(value in with_offset for value in node.inputs)
+    return node.op in _CENTRING_NORMS and node.inputs[0] in with_offset
+
+
+def _relative_changes(graph: Graph, ratio: Node) -> list[Node]:
+    """Return the consumers of a Div that compute something like ``ratio - 1`` or ``log(ratio)``."""
+    consumers = graph.real_consumers(ratio.outputs[0])
+    shifts = [node for node in consumers if node.effect in ADDING and any(map(graph.is_foldable, node.inputs))]
+    return shifts + [node for node in consumers if node.effect is Effect.LOG]

@@ -1,8 +1,19 @@
-"""All that rules may know about a graph. Each analysis runs when it is first asked, and once."""
+"""Gathers what the rules may know about a graph.
+
+A rule is a function that takes ``Facts`` and yields a ``Pin`` for each node that must stay FP32:
+
+    def running_sums(facts: Facts) -> Iterator[Pin]:
+        for node in facts.constraints:
+            if node.op == "CumSum":
+                yield Pin(node, Heading.RUNNING_SUM, "CumSum rounds each step")
+
+``Facts`` holds the analyses that several rules share. Each runs on first use, and only once. An analysis that only one
+rule needs lies beside that rule.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -17,28 +28,28 @@ from autocast.graph.masks import Mask, Sign, find_masks
 from autocast.graph.node import Node
 from autocast.graph.patterns import is_folded_bias
 from autocast.graph.ranges import HEADROOM, Ranges, complete, weight_ranges
-from autocast.graph.state import Accumulator, StatePair, accumulators, state_pairs
+from autocast.graph.state import StatePair, state_pairs
 from autocast.graph.work import Work
 from autocast.passes.rescale import Rescaled
-from autocast.plan import Heading, Reason
+from autocast.plan import Heading
 from autocast.rules import magnitude
-from autocast.rules.magnitude import outside_the_trunk
 from autocast.targets.speed import Costs
 from autocast.targets.target import Target, target_of
-
-# All that rules may know about a graph. Each analysis runs when it is first asked, and once.
 
 
 @dataclass(frozen=True)
 class Facts:
+    """One FP32 graph with the user's options, the results of calibration, and the analyses that follow from those."""
+
     graph: Graph
     options: Options
-    measured_ranges: Ranges  # of the weights, and as calibration measured them
+    measured_ranges: Ranges  # those of the weights, and those that calibration measured
     shapes: Mapping[str, Shape]  # the largest that calibration saw
-    is_measured: bool  # if so, a tensor without a range never held values; if not, it was never looked at
+    is_measured: bool  # whether calibration ran. If it did, a tensor without a range was always empty or never reached
 
     @staticmethod
     def gather(graph: Graph, options: Options, statistics: Statistics | None) -> Facts:
+        """Read the ranges of the weights, and combine them with calibration's ``statistics`` if there are any."""
         known = weight_ranges(graph)
         if statistics is None:
             return Facts(graph, options, known, {}, is_measured=False)
@@ -48,6 +59,7 @@ class Facts:
         return Facts(graph, options, known, statistics.shapes, is_measured=True)
 
     def after_rescaling(self, rescaled: Rescaled) -> Facts:
+        """Return the facts of the rescaled graph. The old ranges are scaled, and not measured again."""
         if rescaled.graph is self.graph:
             return self
         known, shapes = dict(self.ranges_with_masks), dict(self.shapes)
@@ -66,10 +78,12 @@ class Facts:
 
     @property
     def activation_limit(self) -> float:
+        """The largest magnitude that a 16-bit activation may have reached in calibration."""
         return self.options.data_max or self.options.precision.largest / HEADROOM
 
     @cached_property
     def constraints(self) -> NodeConstraints:
+        """For each node, the types that the operator's schema and the target allow its operands to have."""
         return type_constraints(self.graph, self.options, self.target)
 
     @cached_property
@@ -82,12 +96,12 @@ class Facts:
 
     @cached_property
     def computed(self) -> set[str]:
-        """The values that depend on what some heavy operator gives."""
+        """The tensors that depend on the result of some compute-bound operator."""
         return computed_values(self.graph)
 
     @cached_property
     def folded_biases(self) -> set[Node]:
-        """The DequantizeLinear nodes that may be FP32 beside a 16-bit operator, whose bias is then stored."""
+        """The DequantizeLinear nodes of the biases that the conversion stores as floats. They stay FP32 until then."""
         return {node for node in self.constraints if is_folded_bias(self.graph, node, self.options.precision)}
 
     @cached_property
@@ -95,18 +109,12 @@ class Facts:
         return state_pairs(self.graph, self.options.state)
 
     @cached_property
-    def accumulators(self) -> list[Accumulator]:
-        return list(accumulators(self.graph, self.states))
-
-    @cached_property
     def ranges_with_masks(self) -> Ranges:
-        """The measured ranges, and those that follow from them."""
+        """The measured ranges and those that follow from them, including the huge values of masks."""
         guess_for = None if self.is_measured else self.options.precision
         seen = complete(self.graph, self.measured_ranges, guess_for)
-        # A cache that was always empty will hold what the model gave for it.
-        filled = {
-            pair.input: seen[pair.output] for pair in self.states if pair.input not in seen and pair.output in seen
-        }
+        # A cache that was always empty in calibration will later hold the values of its output.
+        filled = {name: seen[output] for name, output in self.states if name not in seen and output in seen}
         return complete(self.graph, seen | filled, guess_for) if filled else seen
 
     @cached_property
@@ -115,7 +123,7 @@ class Facts:
 
     @cached_property
     def ranges(self) -> Ranges:
-        """The ranges without the huge values of masks, which are clamped and do not overflow."""
+        """The ranges without the huge values of masks, which will be clamped and so cannot overflow."""
         ranges = dict(self.ranges_with_masks)
         for mask in self.masks:
             for value in mask.signs.keys() & self.ranges_with_masks.keys():
@@ -128,51 +136,30 @@ class Facts:
 
     @cached_property
     def in_masks(self) -> set[Node]:
+        """The nodes through which some mask passes."""
         return {node for mask in self.masks for node in mask.nodes}
 
     @cached_property
-    def risky(self) -> set[Node]:
-        """The light nodes whose rounding gains little, and whose values may be anything."""
-        return set(outside_the_trunk(self.graph, self.in_masks))
-
-    @cached_property
-    def _saturation_points(self) -> Mapping[str, float]:
+    def saturation_points(self) -> Mapping[str, float]:
         return magnitude.saturation_points(self.graph, self.ranges)
 
-    def may_overflow_harmlessly(self, value: str) -> bool:
-        """Whether infinity has the same effect on the value's consumers as the format's largest number."""
-        point = self._saturation_points.get(value)
-        return point is not None and point <= self.options.precision.largest
-
     def is_mask(self, value: str) -> bool:
+        """Whether the tensor is the constant or the input at which a mask starts."""
         return any(mask.source == value for mask in self.masks)
 
     def convertible_operands_of(self, node: Node) -> list[str]:
-        """The operands that are 16-bit when the node is."""
+        """Return the inputs and outputs that are 16-bit when the node is."""
         pairs = zip(node.operands, self.constraints[node].operands, strict=True)
         return [value for value, constraint in pairs if constraint is Constraint.FOLLOWS]
 
     def convertible_operands(self) -> Iterator[tuple[Node, str]]:
-        """Each node with each of its convertible operands."""
+        """Yield each node with each of its convertible operands."""
         return ((node, value) for node in self.constraints for value in self.convertible_operands_of(node))
 
 
-# What a rule answers with.
-
-
 class Pin(NamedTuple):
-    """Keeps a node in FP32."""
+    """A rule's demand that a node stay FP32. The report prints the reason as "heading: detail"."""
 
     node: Node
-    reason: Reason
-
-
-Rule = Callable[[Facts], Iterable[Pin]]
-
-
-def pin(node: Node, heading: Heading, detail: str) -> Pin:
-    return Pin(node, Reason(heading, detail))
-
-
-def pin_all(nodes: Iterable[Node], heading: Heading, detail: str) -> Iterator[Pin]:
-    return (pin(node, heading, detail) for node in nodes)
+    heading: Heading
+    detail: str

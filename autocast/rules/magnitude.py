@@ -1,9 +1,31 @@
-"""How large a value can get on other inputs than calibration's, and whether that matters to its consumers."""
+"""Predicts how large a tensor can become on inputs that calibration never saw.
+
+FP16 ends at 65,504. The basic rule keeps a tensor in FP32 if calibration saw it above a quarter of that, which leaves
+room for inputs ``HEADROOM`` (4) times as large. That margin is enough only for a tensor that is proportional to the
+inputs. These are not:
+
+    tensor                    peak in calibration    peak in use
+    exp(x)                    100                    1e8, when x is 4 times as large
+    x ** 3                    2,000                  128,000, when x is 4 times as large
+    a sum over all pixels     200 at 16 x 16         819,200 at 1024 x 1024
+    380 / (relu(h) + 1e-4)    40                     3.8e6, when h is 0
+
+This module holds three analyses. They decide nothing: the rules in ``limits.py``, ``digits.py`` and ``roles.py`` do.
+
+1. ``growing_values`` finds the tensors whose values grow with the length of a *free axis*, which is an axis whose size
+   the model does not fix. Positions, lengths and sums over such an axis are examples. It needs only the graph.
+2. ``Extrapolation`` estimates a peak for each node like those in the table, and carries that peak forward through the
+   graph. It starts from the measured ranges.
+3. ``saturation_points`` finds the tensors whose overflow does no harm, because they only feed a Tanh, Sigmoid or Erf.
+
+The estimates are heuristics for plausible inputs, and not bounds. Interval arithmetic would give true bounds, but after
+a few layers those exceed FP16 for every tensor.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from autocast.graph.dataflow import (
@@ -12,118 +34,51 @@ from autocast.graph.dataflow import (
     computed_values,
     destinations,
     downstream,
-    feeding_heavy_operators,
-    float_inputs_of,
     learned_values,
     once_per_graph,
     origins,
     outputs_of,
-    reads_values,
     solve,
+    unlabelled,
     upstream,
 )
 from autocast.graph.graph import Graph
 from autocast.graph.node import Node, Use
-from autocast.graph.operators import BIAS, DIVISOR, EXACT, HEAVY, NUMERATOR, PASSING, QUANTIZING, TOTALLING, Effect
-from autocast.graph.patterns import applies_attention_weights, around_softmaxes
+from autocast.graph.operators import BIAS, DIVISOR, HEAVY, NUMERATOR, PASSING, TOTALLING, Effect
+from autocast.graph.patterns import IN_ATTENTION, applies_attention_weights
 from autocast.graph.ranges import HEADROOM, Range, Ranges
 from autocast.graph.work import Work, reduced_axes
 
-# The trunk of a network: its heavy operators and the layers between them, where 16 bits pay.
+# 1. Tensors that grow with the length of a free axis
 
-_SAFE_ANYWHERE = EXACT | QUANTIZING | {Effect.INTERFACE, Effect.CAST, Effect.SHAPE, Effect.NORMALIZE}
-_ENDING_A_LAYER = _SAFE_ANYWHERE | {Effect.ADD, Effect.ACTIVATE, Effect.SATURATE, Effect.SOFTMAX}
-
-
-@once_per_graph
-def bare_products(graph: Graph) -> Iterator[Node]:
-    """The products of activations, but for attention's: its scores end in a Softmax, and its weights add up to 1."""
-    products = [node for node in graph.nodes if node.op in ("MatMul", "Gemm", "Einsum")]
-    products = [node for node in products if not any(map(graph.is_foldable, node.inputs[:2]))]
-    if not products:
-        return
-    scores, weights = around_softmaxes(graph)
-    computed = computed_values(graph)
-    logarithms = outputs_of(node for node in graph.nodes if node.effect is Effect.SOFTMAX)
-    exponentials = [node for node in graph.nodes if node.effect is Effect.EXP and node.inputs[0] not in logarithms]
-    undivided = downstream(graph, outputs_of(exponentials), lambda node: node.effect in PASSING | TOTALLING).values
-    for node in products:
-        has_weights = any(value in weights and value not in undivided for value in node.inputs[:2])
-        is_attention = has_weights or node.outputs[0] in scores
-        if not is_attention and not computed.isdisjoint(node.inputs):
-            yield node
-
-
-def outside_the_trunk(graph: Graph, in_masks: Collection[Node]) -> list[Node]:
-    """Light arithmetic before the first heavy operator, after the last or on a side branch, and what hands it on."""
-    heavy = [node for node in graph.nodes if node.effect in HEAVY]
-    if not heavy:
-        return []
-    learned = learned_values(graph)
-    lookups = [node for node in graph.nodes if node.effect is Effect.SELECT and graph.is_weight(node.inputs[0])]
-    sources = [*heavy, *(node for node in lookups if node.inputs[0] in learned)]
-    computed = downstream(graph, outputs_of(sources), reads_values)
-    trunk = {*sources, *feeding_heavy_operators(graph).intersection(computed.nodes)}
-    for node in graph.nodes:
-        varying = [value for value in graph.floats(node.data_inputs) if not graph.is_foldable(value)]
-        if node.effect in _ENDING_A_LAYER and varying and all(graph.producers[value] in trunk for value in varying):
-            trunk.add(node)
-
-    trunk.update(in_masks)
-    for node in reversed(graph.nodes if in_masks else ()):  # what only makes a mask holds zeros and ones
-        readers = [reader for value in graph.floats(node.outputs) for reader in graph.consumers(value)]
-        if readers and all(reader in in_masks for reader in readers):
-            trunk.add(node)
-
-    def is_outside(node: Node) -> bool:
-        return node not in trunk and not all(map(graph.is_foldable, node.outputs))
-
-    arithmetic = [node for node in graph.nodes if node.effect not in _SAFE_ANYWHERE and is_outside(node)]
-    # A table of such numbers must not be rounded first.
-    arithmetic += [node for node in lookups if is_outside(node)]
-    handing_on = downstream(
-        graph, outputs_of(arithmetic), lambda node: node.effect in EXACT and is_outside(node), Along.DATA
-    )
-    return [*arithmetic, *handing_on.nodes]
-
-
-# Values that grow with a sequence's length, which calibration may have seen only short.
-
-LONG_SEQUENCE = 32_768
+# The sizes that a free axis is assumed to reach in use. Both are chosen: a long context, and a megapixel.
+_LONG_SEQUENCE = 32_768  # tokens, or steps of a recurrence
 LARGE_IMAGE = 1 << 20  # pixels, or samples of audio
-_RANGE_LIMIT = 1
+
+_RANGE_LIMIT = 1  # the position of Range's input `limit`
+_IN_A_SOFTMAX = IN_ATTENTION | {Effect.CARRY, Effect.EXP}  # including one that is spelled out with Exp and Div
 
 
-def positions_needing_digits(graph: Graph) -> dict[Node, Node]:
-    """The nodes that take positions or a length to a difference, a divisor or a Softmax, each with that consumer."""
-    growing = growing_values(graph)
-    consumers = [node for node in graph.nodes if _needs_digits(node, growing)]
-    sinks = float_inputs_of(graph, consumers)
-    before = upstream(graph, sinks, lambda node: any(value in growing for value in node.outputs), Along.FLOATS)
-    return {node: node for node in consumers} | before.nodes
+def growing_values(graph: Graph) -> dict[str, Node]:
+    """Return the tensors whose values grow with the length of a free axis, each with the node where that starts.
 
+    Growth starts at a Shape, a Range, a CumSum or a long sum. It passes through the operators whose output is large
+    when their input is, and so ends at a norm, a Softmax or an upper limit.
+    """
 
-@once_per_graph
-def long_sums(graph: Graph) -> Iterator[tuple[Node, int]]:
-    """The sums and products over a free axis, each with the most terms that it is taken to have."""
-    yield from (
-        (node, LARGE_IMAGE) for node in graph.nodes if node.effect is Effect.SUM and sums_a_free_axis(graph, node)
-    )
-    # An image has two axes that may be free.
-    shapes = (graph.shape(name) or () for name in graph.floats(graph.inputs))
-    has_pixels = any(len(shape) >= 4 and sum(not isinstance(size, int) for size in shape[1:]) >= 2 for shape in shapes)
-    bare, declared, learned = set(bare_products(graph)), Work(graph, {}), learned_values(graph)
-    for node in graph.nodes:
-        if node.effect not in HEAVY or any(map(graph.is_foldable, node.inputs[:2])) or declared.depth(node) is not None:
-            continue
-        # Attention between channels sums over positions, and so does a matrix of ones.
-        is_between_channels = all(isinstance(side, int) for side in (graph.shape(node.outputs[0]) or (None,))[-2:])
-        is_scores = node.op in ("MatMul", "Einsum") and not applies_attention_weights(graph, node)
-        if node in bare or (is_scores and (is_between_channels or not learned.issuperset(node.inputs))):
-            yield node, LARGE_IMAGE if has_pixels else LONG_SEQUENCE
+    def transfer(node: Node, growing: Mapping[str, Node]) -> dict[str, Node]:
+        for position, value in enumerate(node.inputs):
+            if value in growing and _passes_growth_on(node, position):
+                return dict.fromkeys(filter(None, node.outputs), growing[value])
+        return {}
+
+    counters = [node for node in graph.nodes if _counts_a_free_axis(graph, node)]
+    sums = [node for node, _ in _long_sums(graph)]
+    return solve(graph, Direction.FORWARD, outputs_of(counters + sums), transfer)
 
 
 def sums_a_free_axis(graph: Graph, reduction: Node) -> bool:
+    """Whether a Reduce operator covers an axis of unknown size. Unknown axes and unknown shapes count as that."""
     shape = graph.shape(reduction.inputs[0])
     if shape is None:
         return True
@@ -132,58 +87,235 @@ def sums_a_free_axis(graph: Graph, reduction: Node) -> bool:
     return not all(isinstance(size, int) for size in summed)
 
 
-def averages_a_free_axis(graph: Graph, mean: Node) -> bool:
-    if mean.op == "AveragePool":
-        return False
-    shape = graph.shape(mean.inputs[0])
-    if mean.op == "GlobalAveragePool":
-        return shape is None or not all(isinstance(size, int) for size in shape[2:])
-    if shape is None and reduced_axes(graph, mean) == [-1]:
-        return False  # inference has lost the shape, and this is what a norm over features looks like
-    return sums_a_free_axis(graph, mean)
+@once_per_graph
+def unnormalized_matmuls(graph: Graph) -> Iterator[Node]:
+    """Yield the MatMul, Gemm and Einsum nodes that multiply two activations outside softmax attention.
+
+    Gram matrices, pairwise distances and linear attention are examples. Nothing keeps their results in range, so the
+    rules treat them as ordinary arithmetic, and may keep them in FP32 although they are compute-bound.
+
+    The two MatMuls of softmax attention are left out: the first ends in a Softmax, and the second takes a weighted
+    mean.
+    """
+    matmuls = [node for node in graph.nodes if node.op in ("MatMul", "Gemm", "Einsum")]
+    matmuls = [node for node in matmuls if not any(map(graph.is_foldable, node.inputs[:2]))]
+    if not matmuls:
+        return
+
+    def in_softmax(node: Node) -> bool:
+        return node.effect in _IN_A_SOFTMAX
+
+    # An Exp counts as a Softmax here, because it may be the core of a spelled-out one.
+    softmaxes = [node for node in graph.nodes if node.effect in (Effect.SOFTMAX, Effect.EXP)]
+    scores = upstream(graph, unlabelled(node.inputs[0] for node in softmaxes), in_softmax, Along.DATA).values
+    weights = downstream(graph, outputs_of(softmaxes), in_softmax, Along.DATA).values
+
+    # But its results add up to 1 only after a division, unless its input comes from a LogSoftmax.
+    normalized = outputs_of(node for node in softmaxes if node.effect is Effect.SOFTMAX)
+    exponentials = [node for node in softmaxes if node.effect is Effect.EXP and node.inputs[0] not in normalized]
+    undivided = downstream(graph, outputs_of(exponentials), lambda node: node.effect in PASSING | TOTALLING).values
+
+    computed = computed_values(graph)
+    for node in matmuls:
+        takes_weighted_mean = any(value in weights and value not in undivided for value in node.inputs[:2])
+        is_attention = takes_weighted_mean or node.outputs[0] in scores
+        if not is_attention and not computed.isdisjoint(node.inputs):
+            yield node
 
 
-def growing_values(graph: Graph) -> dict[str, Node]:
-    def transfer(node: Node, growing: Mapping[str, Node]) -> dict[str, Node]:
-        for position, value in enumerate(node.inputs):
-            if value in growing and node.operator.grows_with(position) and not has_upper_limit(node):
-                return dict.fromkeys(filter(None, node.outputs), growing[value])
-        return {}
+@once_per_graph
+def _long_sums(graph: Graph) -> Iterator[tuple[Node, int]]:
+    """Yield the ReduceSums and MatMuls that sum over a free axis, each with the number of terms to assume."""
+    for node in graph.nodes:
+        if node.effect is Effect.SUM and sums_a_free_axis(graph, node):
+            yield node, LARGE_IMAGE
 
-    counters = [node for node in graph.nodes if _counts(graph, node)] + [node for node, _ in long_sums(graph)]
-    return solve(graph, Direction.FORWARD, outputs_of(counters), transfer)
+    # A MatMul's free axis holds pixels if some input looks like an image, with two free axes besides the batch.
+    shapes = (graph.shape(name) or () for name in graph.floats(graph.inputs))
+    has_pixels = any(len(shape) >= 4 and sum(not isinstance(size, int) for size in shape[1:]) >= 2 for shape in shapes)
+    terms = LARGE_IMAGE if has_pixels else _LONG_SEQUENCE
+
+    unnormalized = set(unnormalized_matmuls(graph))
+    learned = learned_values(graph)
+    declared = Work(graph, {})  # without measured shapes, it knows a node's depth only if the model fixes that
+    for node in graph.nodes:
+        if node.effect not in HEAVY or any(map(graph.is_foldable, node.inputs[:2])) or declared.depth(node) is not None:
+            continue
+        # Attention's scores usually sum over a head's features, whose number inference may merely have lost.
+        # They sum over positions in two cases: in attention between channels, whose scores have a fixed size,
+        # and where one operand holds nothing learned, such as a triangle of ones that gives running totals.
+        may_be_scores = node.op in ("MatMul", "Einsum") and not applies_attention_weights(graph, node)
+        is_between_channels = all(isinstance(side, int) for side in (graph.shape(node.outputs[0]) or (None,))[-2:])
+        sums_positions = is_between_channels or not learned.issuperset(node.inputs)
+        if node in unnormalized or (may_be_scores and sums_positions):
+            yield node, terms
 
 
-def has_upper_limit(node: Node) -> bool:
-    return node.op == "Min" or (node.op == "Clip" and bool(node.input(2) or node.attribute("max")))
-
-
-def _counts(graph: Graph, node: Node) -> bool:
-    """Whether the node gives a length, positions or running totals whose number is not known in advance."""
+def _counts_a_free_axis(graph: Graph, node: Node) -> bool:
+    """Whether the node gives a length, positions or running totals for an axis of unknown size."""
     if node.op == "Range":
         return not graph.is_foldable(node.inputs[_RANGE_LIMIT])
     return node.effect in (Effect.CUMULATE, Effect.SHAPE) and graph.static_shape(node.inputs[0]) is None
 
 
-def _needs_digits(node: Node, growing: Mapping[str, Node]) -> bool:
-    if node.effect is Effect.DIVIDE:
-        return node.inputs[DIVISOR] in growing
-    if node.effect is Effect.SUBTRACT:
-        return all(value in growing for value in node.inputs)
-    return (node.effect is Effect.SOFTMAX or node.operator.power == -1) and node.inputs[0] in growing
+def _passes_growth_on(node: Node, position: int) -> bool:
+    """Whether the node's output is large when this input is. A Min, or a Clip with a maximum, stops that."""
+    has_upper_limit = node.op == "Min" or (node.op == "Clip" and bool(node.input(2) or node.attribute("max")))
+    return node.operator.grows_with(position) and not has_upper_limit
 
 
-# How large a value can get on other inputs than calibration's, and whether that matters to its consumers.
+# 2. Peaks on other inputs
 
-_SATURATED = 20  # Tanh, Sigmoid and Erf are flat beyond this
-_HIGHEST_POWER = 16
-_IN_A_DISPARITY = PASSING | {Effect.ADD, Effect.MULTIPLY, Effect.BOUND, Effect.ACTIVATE, Effect.SATURATE, Effect.MIX}
+_MAX_POWER = 16  # a Pow with a higher exponent is not extrapolated
+# The operators that may lie between a layer's output and a divisor that the layer predicts, such as a disparity.
+_IN_A_PREDICTION = PASSING | {Effect.ADD, Effect.MULTIPLY, Effect.BOUND, Effect.ACTIVATE, Effect.SATURATE, Effect.MIX}
+
+
+class Peak(NamedTuple):
+    """A magnitude that a tensor may reach on other inputs."""
+
+    magnitude: float
+    cause: str  # completes the message "on other data 'x' may overflow, through ..."
+    # A speculative peak assumes inputs far from the calibration data. That justifies FP32 for cheap nodes,
+    # but not for a MatMul or Conv with weights. See `limits.possible_overflows`.
+    is_speculative: bool = False
+
+
+class Extrapolation:
+    """Estimates the peaks of the tensors that grow faster than the model's inputs, and of those computed from them.
+
+    A peak starts at one of the nodes that ``_peak_starting_at`` lists. Each later node multiplies it by a gain, and a
+    gain of 0 ends it. In ``y = Tanh(0.5 * Exp(h))``, an Exp that reached 100 gets the peak 1e8, the Mul 5e7, and y
+    none.
+
+    ``largest`` is the largest finite number of the 16-bit format.
+    """
+
+    def __init__(self, graph: Graph, ranges: Ranges, work: Work, largest: float) -> None:
+        self._graph = graph
+        self._ranges = ranges
+        self._work = work
+        self._largest = largest
+        self._assumed_terms = dict(_long_sums(graph))
+        self._matmuls = set(unnormalized_matmuls(graph))
+
+    def peaks(self, accumulators: Iterable[str]) -> dict[str, Peak]:
+        """Return the peak of each tensor that has one. ``accumulators`` names the states to which each step adds.
+
+        Such a state is assumed to grow with the number of steps only if an unnormalized MatMul reads it, as in linear
+        attention. A cache that is filled by adding into empty slots does not grow, and softmax attention reads that.
+        """
+
+        def keeps_the_total(node: Node) -> bool:
+            return node.operator.grows_with(0) or node.op == "Gemm"
+
+        seeds = {}
+        for state in accumulators:
+            readers = destinations(self._graph, state, keeps_the_total)
+            if state in self._ranges and not self._matmuls.isdisjoint(readers):
+                magnitude = self._ranges[state].peak * _LONG_SEQUENCE
+                seeds[state] = Peak(magnitude, f"the total '{state}'", is_speculative=True)
+        starts = [node for node in self._graph.nodes if self._peak_starting_at(node)]
+        return solve(self._graph, Direction.FORWARD, seeds, self._output_peaks, _widen, starts)
+
+    def _output_peaks(self, node: Node, peaks: Mapping[str, Peak]) -> dict[str, Peak]:
+        """Give the node's outputs the largest of the node's own peak and its inputs' peaks times their gains."""
+        candidates = [self._peak_starting_at(node)]
+        for position, value in enumerate(node.inputs):
+            if value in peaks and (gain := self._gain(node, position)):
+                candidates.append(peaks[value]._replace(magnitude=peaks[value].magnitude * gain))
+        largest = max(filter(None, candidates), default=None)
+        return {} if largest is None else dict.fromkeys(self._graph.floats(node.outputs), largest)
+
+    def _peak_starting_at(self, node: Node) -> Peak | None:
+        """Return the node's own peak, if it is an exponential, a long sum, a power or an inverse, or hides an input."""
+        if not self._graph.floats(node.outputs):
+            return None
+        seen = self._ranges.get(node.outputs[0])
+        if node.effect is Effect.EXP:
+            if seen is None:
+                return None
+            magnitude = min(seen.peak, self._largest) ** HEADROOM  # exp(4 * x) = exp(x) ** 4
+            return Peak(magnitude, f"the {node.op} '{node.name}'") if magnitude > 1 else None
+        if node in self._assumed_terms:
+            # The sum grows in proportion to its number of terms. Without a measurement, a ReduceSum may reach anything.
+            cause, terms = f"the long sum '{node.name}'", self._work.depth(node)
+            if seen is None or not terms:
+                return Peak(math.inf, cause, is_speculative=True) if node.effect is Effect.SUM else None
+            return Peak(seen.peak * self._assumed_terms[node] / terms, cause, is_speculative=True)
+        power = self._graph.power(node) or 1
+        if 1 < power <= _MAX_POWER and seen is not None:
+            return Peak(seen.peak * HEADROOM**power, f"the power '{node.name}'")
+        return self._peak_of_an_inverse(node) or self._hidden_peak(node)
+
+    def _peak_of_an_inverse(self, node: Node) -> Peak | None:
+        """Return ``peak(a) / epsilon`` for ``a / (d + epsilon)`` or ``a / max(d, epsilon)``, if a layer predicts ``d``.
+
+        A predicted ``d`` can fall to zero whatever ``a`` is. The divisor of a norm is different: it comes from a
+        reduction of ``a``, so it is small only when ``a`` is small too.
+        """
+        graph = self._graph
+        is_division = node.effect is Effect.DIVIDE
+        if not is_division and graph.power(node) != -1:
+            return None
+        guard = graph.real_producer(node.inputs[DIVISOR if is_division else 0])
+        if guard is None or guard.effect not in (Effect.ADD, Effect.BOUND):
+            return None
+        epsilon = max(graph.scalar(value) or 0 for value in guard.inputs[:2])
+        sources = origins(graph, guard.outputs[0], lambda each: each.effect in _IN_A_PREDICTION)
+        is_predicted = any(graph.producers[value].effect in HEAVY for value in sources if value in graph.producers)
+        numerator = self._ranges.get(node.inputs[NUMERATOR]) if is_division else Range(1, 1)
+        if epsilon <= 0 or not is_predicted or numerator is None:
+            return None
+        return Peak(numerator.peak / epsilon, f"the division '{node.name}'", is_speculative=True)
+
+    def _hidden_peak(self, node: Node) -> Peak | None:
+        """Return the peak of a huge input of a Where, or of a Mul whose other factor was always zero.
+
+        The measured output may never have shown that input: ``Where(padding, -1e9, x)`` looks harmless until some
+        input has padding.
+        """
+        if node.op != "Where" and node.effect is not Effect.MULTIPLY:
+            return None
+        peaks = {value: self._ranges[value].peak for value in node.inputs if value in self._ranges}
+        huge = [Peak(peak, f"the huge '{value}'") for value, peak in peaks.items() if peak > self._largest]
+        return max(huge) if huge and (node.op == "Where" or 0 in peaks.values()) else None
+
+    def _gain(self, node: Node, position: int) -> float:
+        """Return the factor by which the node multiplies the peak of this input, or 0 if the peak ends here."""
+        is_matmul = node in self._matmuls
+        is_matmul_factor = is_matmul and position < BIAS and len(node.inputs) > 1
+        if node.effect is Effect.MULTIPLY or is_matmul_factor:
+            other = self._ranges.get(node.inputs[1 - position])
+            return other.peak if other is not None and other.peak else 1
+        if node.effect is Effect.DIVIDE:
+            # A varying divisor usually normalises the numerator, as a count does a sum.
+            divisor = self._graph.scalar(node.inputs[DIVISOR])
+            return 1 / abs(divisor) if divisor else 0
+        reduces = node.effect in TOTALLING or node.effect is Effect.EXTREME or node.op == "LogSoftmax"
+        return 1 if reduces or is_matmul or _passes_growth_on(node, position) else 0
+
+
+def _widen(old: Peak, new: Peak) -> Peak:
+    """Merge two peaks of one tensor. One that grows around a loop at least doubles, so that the solver terminates."""
+    if new.magnitude <= old.magnitude:
+        return old
+    return new._replace(magnitude=max(new.magnitude, 2 * old.magnitude))
+
+
+# 3. Overflows that do no harm
+
+_SATURATED = 20  # Tanh, Sigmoid and Erf are flat for inputs beyond this magnitude
 
 
 def saturation_points(graph: Graph, ranges: Ranges) -> dict[str, float]:
-    """For values that only go into saturating functions: the magnitude from which all have the same effect.
+    """Return, for each tensor that only feeds Tanh, Sigmoid or Erf nodes, the magnitude at which those saturate.
 
-    Infinity has that effect too, so such a value may overflow, as x^3 does in a GELU.
+    All values beyond a tensor's point give the same results, and so does infinity. If the point lies within the format,
+    the tensor may therefore overflow. The usual case is the cube in a GELU's ``tanh(0.8 * (x + 0.045 * x**3))``.
+
+    The analysis walks backward from each saturating node. A Mul by a constant divides the point by that constant,
+    and an Add raises it by the peak of the other term. Any other consumer needs the true value, so there is no point.
     """
 
     def point_for(use: Use, points: Mapping[str, float]) -> float:
@@ -206,117 +338,11 @@ def saturation_points(graph: Graph, ranges: Ranges) -> dict[str, float]:
     def transfer(node: Node, points: Mapping[str, float]) -> dict[str, float]:
         found = {}
         for value in graph.floats(node.inputs):
-            origin = graph.real_producer(value)
-            # A sum that overflows on its way may end at the wrong infinity, or at NaN.
-            if origin is not None and origin.effect not in HEAVY:
+            producer = graph.real_producer(value)
+            # A MatMul or Conv must not overflow: a partial sum could end at the wrong infinity, or at NaN.
+            if producer is not None and producer.effect not in HEAVY:
                 found[value] = max(point_for(use, points) for use in graph.uses(value))
         return {value: point for value, point in found.items() if point < math.inf}
 
     saturating = [node for node in graph.nodes if node.effect is Effect.SATURATE]
     return solve(graph, Direction.BACKWARD, {}, transfer, starts=saturating)
-
-
-class Peak(NamedTuple):
-    """A magnitude that a value may reach, and what would cause it."""
-
-    magnitude: float
-    cause: str
-    is_remote: bool = False  # so far from the data that no product with weights is given up for it
-
-
-class Extrapolation:
-    """Follows what grows faster than the inputs do: powers, exponentials, inverses, long sums and hidden constants."""
-
-    def __init__(self, graph: Graph, ranges: Ranges, work: Work, largest: float) -> None:
-        self._graph = graph
-        self._ranges = ranges
-        self._work = work
-        self._largest = largest
-        self._most_terms = dict(long_sums(graph))
-        self._products = set(bare_products(graph))
-
-    def peaks(self, totals: Iterable[str]) -> dict[str, Peak]:
-        """``totals`` are the states to which each step adds."""
-        seeds = {
-            state: Peak(self._ranges[state].peak * LONG_SEQUENCE, f"the total '{state}'", is_remote=True)
-            for state in totals
-            if state in self._ranges and any(node in self._products for node in self._readers_of_a_total(state))
-        }
-        starts = [node for node in self._graph.nodes if self._own_peak(node)]
-        return solve(self._graph, Direction.FORWARD, seeds, self._output_peaks, _widen, starts)
-
-    def _readers_of_a_total(self, state: str) -> list[Node]:
-        return destinations(self._graph, state, lambda node: node.operator.grows_with(0) or node.op == "Gemm")
-
-    def _output_peaks(self, node: Node, peaks: Mapping[str, Peak]) -> dict[str, Peak]:
-        candidates = [self._own_peak(node)]
-        for position, value in enumerate(node.inputs):
-            if value in peaks and (factor := self._gain(node, position)):
-                candidates.append(peaks[value]._replace(magnitude=peaks[value].magnitude * factor))
-        largest = max(filter(None, candidates), default=None)
-        return {} if largest is None else dict.fromkeys(self._graph.floats(node.outputs), largest)
-
-    def _own_peak(self, node: Node) -> Peak | None:
-        """The peak that arises in the node itself."""
-        if not self._graph.floats(node.outputs):
-            return None
-        seen = self._ranges.get(node.outputs[0])
-        if node.effect is Effect.EXP:
-            if seen is None:
-                return None
-            magnitude = min(seen.peak, self._largest) ** HEADROOM  # exp(4 x) = exp(x) ** 4
-            return Peak(magnitude, f"the {node.op} '{node.name}'") if magnitude > 1 else None
-        if node in self._most_terms:
-            terms = self._work.depth(node)
-            if seen is None or not terms:
-                return Peak(math.inf, f"the long sum '{node.name}'", True) if node.effect is Effect.SUM else None
-            return Peak(seen.peak * self._most_terms[node] / terms, f"the long sum '{node.name}'", is_remote=True)
-        power = self._graph.power(node) or 1
-        if 1 < power <= _HIGHEST_POWER and seen is not None:
-            return Peak(seen.peak * HEADROOM**power, f"the power '{node.name}'")
-        return self._peak_of_an_inverse(node) or self._hidden_peak(node)
-
-    def _peak_of_an_inverse(self, node: Node) -> Peak | None:
-        """A divisor that the network gives may fall to its guard. That of a norm falls only with what it divides."""
-        graph = self._graph
-        if node.effect is not Effect.DIVIDE and graph.power(node) != -1:
-            return None
-        guard = graph.real_producer(node.inputs[-1] if node.effect is Effect.DIVIDE else node.inputs[0])
-        if guard is None or guard.effect not in (Effect.ADD, Effect.BOUND):
-            return None
-        least = max(graph.scalar(value) or 0 for value in guard.inputs[:2])
-        sources = origins(graph, guard.outputs[0], lambda each: each.effect in _IN_A_DISPARITY)
-        if least <= 0 or not any(
-            graph.producers[value].effect in HEAVY for value in sources if value in graph.producers
-        ):
-            return None
-        numerator = self._ranges.get(node.inputs[NUMERATOR]) if node.effect is Effect.DIVIDE else Range(1, 1)
-        if numerator is None:
-            return None
-        return Peak(numerator.peak / least, f"the division '{node.name}'", is_remote=True)
-
-    def _hidden_peak(self, node: Node) -> Peak | None:
-        """A huge input that a Where never chose, or that was only ever multiplied by zero."""
-        if node.op != "Where" and node.effect is not Effect.MULTIPLY:
-            return None
-        peaks = {value: self._ranges[value].peak for value in node.inputs if value in self._ranges}
-        huge = [Peak(peak, f"the huge '{value}'") for value, peak in peaks.items() if peak > self._largest]
-        return max(huge) if huge and (node.op == "Where" or 0 in peaks.values()) else None
-
-    def _gain(self, node: Node, position: int) -> float:
-        """The factor by which the node passes this input's peak on; 0 if it does not."""
-        if node.effect is Effect.MULTIPLY or (node in self._products and position < BIAS < len(node.inputs) + 1):
-            other = self._ranges.get(node.inputs[1 - position])
-            return other.peak if other is not None and other.peak else 1
-        if node.effect is Effect.DIVIDE:
-            divisor = self._graph.scalar(node.inputs[DIVISOR])
-            return 1 / abs(divisor) if divisor else 0
-        reduces = node.effect in TOTALLING or node.effect is Effect.EXTREME or node.op == "LogSoftmax"
-        return reduces or node in self._products or (node.operator.grows_with(position) and not has_upper_limit(node))
-
-
-def _widen(old: Peak, new: Peak) -> Peak:
-    """A peak that grows around a loop at least doubles, so that the solver soon ends."""
-    if new.magnitude <= old.magnitude:
-        return old
-    return new._replace(magnitude=max(new.magnitude, 2 * old.magnitude))

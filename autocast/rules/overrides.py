@@ -1,4 +1,9 @@
-"""User overrides: the nodes that flags or a custom rule choose."""
+"""Applies the user's own choices of precision, which take precedence over the rules.
+
+The user keeps nodes in FP32 with ``--nodes_to_exclude``, ``--op_types_to_exclude``, ``--max_depth_of_reduction`` or a
+``custom_rule``, and forces nodes to 16 bits with ``--nodes_to_include`` or ``--op_types_to_include``. Name patterns are
+regular expressions that must match from the start of a node's name, as in ModelOpt's AutoCast.
+"""
 
 from __future__ import annotations
 
@@ -14,22 +19,26 @@ from autocast.graph.graph import Graph
 from autocast.graph.node import Node
 from autocast.log import warn
 from autocast.plan import Heading
-from autocast.rules.facts import Facts, Pin, pin
+from autocast.rules.facts import Facts, Pin
 
 
 def included(facts: Facts) -> set[Node]:
+    """Return the nodes that the user forces to 16 bits."""
     return set(_matching(facts, facts.options.nodes_to_include, facts.options.op_types_to_include))
 
 
 class CustomRule:
-    """Asks the user's ``custom_rule`` about each node with an FP32 operand, once."""
+    """Asks the user's ``custom_rule`` about each node with an FP32 operand, and remembers the answers.
+
+    One conversion looks at several forms of the graph, but the user's code must see each node only once.
+    """
 
     def __init__(self, options: Options) -> None:
         self._rule = options.custom_rule
         self._answers: dict[tuple[str, str], bool] = {}
 
     def exclusions(self, graph: Graph) -> set[str]:
-        """The names of the nodes that it keeps in FP32."""
+        """Return the names of the nodes that the custom rule keeps in FP32."""
         if self._rule is None:
             return set()
         nodes = [node.proto for node in graph.nodes if node.proto is not None and graph.floats(node.operands)]
@@ -41,20 +50,20 @@ class CustomRule:
 
 
 def chosen_by_the_user(graph: Graph, options: Options, custom_exclusions: Container[str]) -> set[str]:
-    """The names of the nodes whose precision a flag or the custom rule sets."""
+    """Return the names of the nodes whose precision a flag or the custom rule sets."""
     facts = Facts(graph, options, {}, {}, is_measured=False)
     nodes = included(facts) | {pin.node for pin in user_pins(facts, custom_exclusions)}
     return {node.name for node in nodes} | {node.name for node in graph.nodes if node.op in options.tensor_block_dict}
 
 
 def user_pins(facts: Facts, custom_exclusions: Container[str]) -> Iterator[Pin]:
-    """The nodes that the user keeps in FP32. ``custom_exclusions`` is the answer of the custom rule."""
+    """Pin the nodes that the user keeps in FP32. ``custom_exclusions`` is the result of ``CustomRule.exclusions``."""
     options = facts.options
     for node, why in _matching(facts, options.nodes_to_exclude, options.op_types_to_exclude).items():
-        yield pin(node, Heading.EXCLUDED, why)
+        yield Pin(node, Heading.EXCLUDED, why)
     for node in facts.constraints:
         if node.is_among(custom_exclusions):
-            yield pin(node, Heading.EXCLUDED, f"the custom rule {type(options.custom_rule).__name__} says so")
+            yield Pin(node, Heading.EXCLUDED, f"the custom rule {type(options.custom_rule).__name__} says so")
 
     limit = options.max_depth_of_reduction
     if limit is not None:
@@ -62,11 +71,11 @@ def user_pins(facts: Facts, custom_exclusions: Container[str]) -> Iterator[Pin]:
             depth = facts.work.depth(node) or 0
             if depth > limit:
                 detail = f"it sums {depth:.0f} terms, above --max_depth_of_reduction {limit}"
-                yield pin(node, Heading.DEEP_REDUCTION, detail)
+                yield Pin(node, Heading.DEEP_REDUCTION, detail)
 
 
 def _matching(facts: Facts, patterns: Sequence[str], op_types: Sequence[str]) -> dict[Node, str]:
-    """The nodes that are named, and by what. A Carry goes by its If, Loop or Scan."""
+    """Return the nodes that match, each with the reason. A Carry node has the name and type of its If, Loop or Scan."""
     compiled = [re.compile(pattern) for pattern in patterns]
     found = {}
     for node in facts.constraints:
@@ -81,6 +90,7 @@ def _matching(facts: Facts, patterns: Sequence[str], op_types: Sequence[str]) ->
 
 
 def warn_of_unmatched(graphs: Sequence[Graph], options: Options) -> None:
+    """Warn about each pattern or operator type that matches no node in any of the graphs, since it is likely a typo."""
     nodes = [node for graph in graphs for node in protos.all_nodes(graph.proto)]
     for flag in ("nodes_to_exclude", "nodes_to_include"):
         for pattern in getattr(options, flag):

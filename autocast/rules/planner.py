@@ -1,4 +1,17 @@
-"""Turns facts into plans. Precedence: unsupported nodes, plugin types, include, exclude, then the rules."""
+"""Makes a ``Plan``, which lists the nodes that stay FP32 and says why. Every other node becomes 16-bit.
+
+The first of these that applies decides a node's type:
+
+1. A node without a 16-bit form on the target is FP32, and a plugin has the types that the user declared.
+2. A node that the user includes is 16-bit.
+3. A node that the user excludes, or that a rule pins, is FP32.
+4. A node that must share its type with an FP32 node is FP32.
+5. A compute-bound node, a Q or DQ node, and an input or output of the model is 16-bit.
+6. The partition gives each remaining node the faster type.
+
+The rules run once, when the ``Planner`` is made. If their plan misses the tolerance, the search asks the same planner
+for further plans in which it *promotes* more nodes to FP32. In names, "low" means 16-bit.
+"""
 
 from __future__ import annotations
 
@@ -10,20 +23,18 @@ from autocast.calibration.statistics import Statistics
 from autocast.errors import listing
 from autocast.graph.dataflow import Along, feeding_heavy_operators, unlabelled, upstream
 from autocast.graph.graph import Graph
-from autocast.graph.masks import Mask
 from autocast.graph.node import Node
 from autocast.graph.operators import EXACT, HEAVY, INPUT, OUTPUT, QUANTIZING, Effect
 from autocast.log import warn
 from autocast.plan import Heading, Plan, Reason
 from autocast.rules import digits, limits, overrides, quantization, roles
-from autocast.rules.facts import Facts, Rule
-from autocast.rules.partition import Partition, merge_groups, same_type_groups
+from autocast.rules.facts import Facts
+from autocast.rules.partition import Partition, merge_groups, outside_the_backbone, same_type_groups
 from autocast.rules.rescaling import rescale_where_useful
 from autocast.targets.speed import Costs
 
-# Every rule, in order of precedence: a node's reason is that of the first rule that pins it.
-
-RULES: tuple[Rule, ...] = (
+# Every rule. The order changes no type, but a node's reason is that of the first rule that pins it.
+_RULES = (
     quantization.scales,
     quantization.integer_sums,
     quantization.implied_ranges,
@@ -33,10 +44,10 @@ RULES: tuple[Rule, ...] = (
     roles.whole_numbers,
     digits.positions,
     limits.too_large,
-    digits.near_poles,
+    digits.near_singularities,
     digits.standardizations,
     digits.batch_norms,
-    digits.flat_inputs,
+    digits.input_offsets,
     digits.cancellations,
     limits.large_means,
     limits.possible_overflows,
@@ -44,18 +55,22 @@ RULES: tuple[Rule, ...] = (
     limits.unobserved,
 )
 
-
-# Turns facts into plans. Precedence: unsupported nodes, plugin types, include, exclude, then the rules.
-
 _ALWAYS_WORTH_LOWERING = HEAVY | QUANTIZING | {Effect.INTERFACE}
 _FEWER_BYTES = Reason(Heading.FEWER_BYTES, "with the Casts around it, 16 bits would gain no time")
-_NOT_WORTH_THE_RISK = Reason(
-    Heading.FEWER_BYTES, "outside the network's layers, 16 bits gain too little for their risk"
-)
+_TOO_RISKY = Reason(Heading.FEWER_BYTES, "outside the network's layers, 16 bits gain too little for their risk")
 
 
 class Planner:
-    """Makes plans for a prepared graph. ``blank`` is the plan that holds the options, and says how it was prepared."""
+    """Makes plans for one prepared graph. Each is a copy of ``blank``, a plan with the options but no FP32 nodes.
+
+    Attributes:
+        graph: The prepared graph, before any rescaling.
+        facts: The facts of the rescaled graph, to which all the nodes below belong.
+        nodes: The nodes that have a float type to choose, and those that cannot be 16-bit.
+        groups: The same nodes, in disjoint groups that share one type.
+        forced: The nodes that the user forces to 16 bits.
+        overridden: The forced nodes that would otherwise be FP32, each with the reason.
+    """
 
     def __init__(
         self, graph: Graph, blank: Plan, statistics: Statistics | None, custom_exclusions: Container[str] = ()
@@ -69,7 +84,14 @@ class Planner:
         self.nodes = [node for node, allowed in constraints.items() if allowed.unsupported or allowed.is_convertible]
         self._unsupported = {node for node in self.nodes if constraints[node].unsupported}
         self.forced = self._forced_nodes()
-        self._pins = self._run_rules(custom_exclusions)
+        self._risky = outside_the_backbone(self.facts)
+
+        pins = list(overrides.user_pins(self.facts, custom_exclusions))
+        pins += [pin for rule in _RULES for pin in rule(self.facts)]
+        self._pins: dict[Node, Reason] = {}
+        for node, heading, detail in pins:
+            if node in constraints and constraints[node].is_convertible:
+                self._pins.setdefault(node, Reason(heading, detail))
         self.overridden = {node: reason for node, reason in self._pins.items() if node in self.forced}
 
         groups = same_type_groups(self.facts)
@@ -77,27 +99,31 @@ class Planner:
         self.groups = merge_groups(self.nodes, [group.nodes for group in groups])
 
     def plan(self, promoted: Mapping[Node, Reason] | None = None) -> Plan:
-        """The plan that the rules give, with the ``promoted`` nodes in FP32 too."""
+        """Return the plan that the rules and the partition give, with the ``promoted`` nodes in FP32 too."""
         pins = {**(promoted or {}), **self._pins}
         reasons = {node: reason for node, reason in pins.items() if node not in self.forced}
         reasons |= self._tied_to(reasons)
         fp32 = self._unsupported.union(reasons)
-        for node in Partition(self.facts, self.groups, self._surely_low(fp32), fp32, self.facts.costs, {}).fp32_nodes():
-            reasons[node] = _NOT_WORTH_THE_RISK if node in self.facts.risky else _FEWER_BYTES
-
-        return self._listing(reasons)
+        low: set[Node] = set()  # these are 16-bit whatever the Casts around them cost
+        for group in self.groups:
+            if any(node in self.forced or node.effect in _ALWAYS_WORTH_LOWERING for node in group):
+                low.update(node for node in group if node not in fp32)
+        for node in Partition(self.facts, self._risky, self.groups, low, fp32, self.facts.costs, {}).fp32_nodes():
+            reasons[node] = _TOO_RISKY if node in self._risky else _FEWER_BYTES
+        return self._plan_with(reasons)
 
     def promotion(self, start: Plan, costs: Costs, surcharges: Mapping[Node, float]) -> Partition:
-        """The choice for the 16-bit nodes of a plan, heavy ones too."""
+        """Return a partition that may promote any 16-bit node of ``start``, even a compute-bound one, unless forced."""
         low = set(self.low_nodes(start))
-        held = [group for group in self.groups if any(node in self.forced or node not in low for node in group)]
+        fixed = [group for group in self.groups if any(node in self.forced or node not in low for node in group)]
+        held = low.intersection(itertools.chain(*fixed))
         fp32 = set(self.nodes) - low
-        return Partition(self.facts, self.groups, low.intersection(itertools.chain(*held)), fp32, costs, surcharges)
+        return Partition(self.facts, self._risky, self.groups, held, fp32, costs, surcharges)
 
     def promoting(self, start: Plan, promoted: Mapping[Node, Reason]) -> Plan:
-        """The plan with just these nodes in FP32 too."""
+        """Return ``start`` with exactly these nodes in FP32 too. The partition does not run again."""
         by_name = self.facts.graph.by_name
-        plan = self._listing({by_name[name]: why for name, why in start.fp32.items()} | dict(promoted))
+        plan = self._plan_with({by_name[name]: why for name, why in start.fp32.items()} | dict(promoted))
         still_low = {name: why for name, why in start.fp32_arithmetic.items() if name not in plan.fp32}
         return replace(plan, fp32_arithmetic=still_low)
 
@@ -107,9 +133,14 @@ class Planner:
         rounded_masks = [mask.source for mask in self.facts.masks if any(node in low_nodes for node in mask.nodes)]
         return replace(plan, fp32=fp32, masks=tuple(mask for mask in plan.masks if mask in rounded_masks))
 
-    def _listing(self, reasons: Mapping[Node, Reason]) -> Plan:
+    def _plan_with(self, reasons: Mapping[Node, Reason]) -> Plan:
+        """Return the plan in which these nodes are FP32."""
         fp32 = self._unsupported.union(reasons)
-        masks = [mask.source for mask in self.facts.masks if mask.needs_clamp and self._is_rounded(mask, fp32)]
+        masks = []  # those to clamp, because some node would round their huge value
+        for mask in self.facts.masks:
+            producer = self.facts.graph.producers.get(mask.source)
+            if mask.needs_clamp and not fp32.issuperset(filter(None, (*mask.nodes, producer))):
+                masks.append(mask.source)
         # Unsupported nodes are always FP32, so the plan omits them.
         listed = {node.name: reasons[node] for node in self.nodes if node in fp32 and node not in self._unsupported}
         return replace(self._blank, fp32=listed, exponents=self._exponents, masks=tuple(masks))
@@ -120,10 +151,9 @@ class Planner:
         Moving them to FP32 costs next to nothing, and keeps the outputs' fine differences.
         """
         graph = self.facts.graph
-        backbone = feeding_heavy_operators(graph).union(node for node in graph.nodes if node.effect in HEAVY)
-        reach = upstream(
-            graph, unlabelled(outputs), lambda node: node not in backbone and node.op != INPUT, Along.FLOATS
-        )
+        stops = feeding_heavy_operators(graph)
+        stops.update(node for node in graph.nodes if node.effect in HEAVY or node.op == INPUT)
+        reach = upstream(graph, unlabelled(outputs), lambda node: node not in stops, Along.FLOATS)
         tail = {*reach.nodes, *(node for name in outputs for node in graph.consumers(name) if node.op == OUTPUT)}
         low = set(self.low_nodes(plan))
         nodes = {node for group in self.groups if not tail.isdisjoint(group) for node in group} & (low - self.forced)
@@ -135,7 +165,7 @@ class Planner:
         return nodes if any(map(rounds, nodes)) else set()
 
     def safest_plan(self, reason: Reason) -> Plan:
-        """The plan that leaves in FP32 all that the user did not force to 16 bits."""
+        """Return the plan in which every node is FP32, except those that the user forced to 16 bits."""
         plan = self.plan(dict.fromkeys(self.nodes, reason))
         if self.forced:
             return plan
@@ -149,9 +179,11 @@ class Planner:
         self._pins |= dict.fromkeys(nodes, reason)
 
     def low_nodes(self, plan: Plan) -> list[Node]:
+        """Return the nodes that are 16-bit in the plan."""
         return [node for node in self.nodes if node.name not in plan.fp32 and node not in self._unsupported]
 
     def _forced_nodes(self) -> set[Node]:
+        """Return the nodes that the user forces to 16 bits, and warn about those that have no 16-bit form."""
         included = overrides.included(self.facts)
         refused = [node for node in self.nodes if node in included and node in self._unsupported]
         if refused:
@@ -161,19 +193,8 @@ class Planner:
             included |= {node for node in self.nodes if node.effect is Effect.INTERFACE}
         return {node for node in included if self.facts.constraints[node].is_convertible}
 
-    def _run_rules(self, custom_exclusions: Container[str]) -> dict[Node, Reason]:
-        """The nodes that must be FP32, each with the reason of the first rule that says so."""
-        pins = list(overrides.user_pins(self.facts, custom_exclusions))
-        for rule in RULES:
-            pins += rule(self.facts)
-        reasons: dict[Node, Reason] = {}
-        for node, reason in pins:
-            if node in self.facts.constraints and self.facts.constraints[node].is_convertible:
-                reasons.setdefault(node, reason)
-        return reasons
-
     def _tied_to(self, pinned: Container[Node]) -> dict[Node, Reason]:
-        """The nodes that are FP32 because another node of their group is."""
+        """Return the nodes that must be FP32 because another node of their group is, each with that reason."""
         reasons = {}
         for group in self.groups:
             causes = [node for node in group if node in pinned or node in self._unsupported]
@@ -184,15 +205,3 @@ class Planner:
                     detail = f"it shares {self._group_names[node]} with the FP32 '{causes[0].name}'"
                     reasons[node] = Reason(Heading.TIED, detail)
         return reasons
-
-    def _surely_low(self, fp32: Container[Node]) -> set[Node]:
-        """The nodes that are 16-bit whatever the Casts around them cost."""
-        low: set[Node] = set()
-        for group in self.groups:
-            if any(node in self.forced or node.effect in _ALWAYS_WORTH_LOWERING for node in group):
-                low.update(node for node in group if node not in fp32)
-        return low
-
-    def _is_rounded(self, mask: Mask, fp32: Container[Node]) -> bool:
-        producer = self.facts.graph.producers.get(mask.source)
-        return any(node not in fp32 for node in (*mask.nodes, producer) if node is not None)

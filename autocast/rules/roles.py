@@ -1,15 +1,24 @@
-"""Rules about what a value is for. They read the graph alone, so they hold for inputs never seen."""
+"""Rules that keep a value in FP32 because of what the model uses it for.
+
+FP16's relative error of 0.05% is harmless in a feature map, but not in an index, an angle, a coordinate, a length or a
+running total. Such a value can look ordinary in calibration: position 100 is exact in FP16, and position 3001 is not.
+So these rules read the value's role from the operators that consume it, and walk back to pin the nodes that compute it.
+That needs no data, and holds for inputs that calibration never saw.
+
+A *decision* is a node that turns floats into a discrete result: a comparison, a rounding, an ArgMax, a TopK or a Cast
+to an integer.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from onnx import TensorProto
 
-from autocast.arrays import BF16, FLOAT_TYPES
+from autocast.arrays import BF16
 from autocast.graph.dataflow import (
     Along,
     Direction,
@@ -26,65 +35,119 @@ from autocast.graph.dataflow import (
 )
 from autocast.graph.graph import WHOLE_TYPES, Graph
 from autocast.graph.node import Node
-from autocast.graph.operators import ADDING, DIVISOR, EXACT, HEAVY, INPUT, NUMERATOR, OUTPUT, PASSING, SCALING, Effect
+from autocast.graph.operators import ADDING, EXACT, HEAVY, OUTPUT, PASSING, Effect
 from autocast.graph.ranges import HEADROOM, Ranges
+from autocast.graph.state import accumulators
 from autocast.graph.weights import numpy_type
-from autocast.graph.work import Work
-from autocast.plan import Heading, Reason
-from autocast.rules.facts import Facts, Pin, pin, pin_all
+from autocast.plan import Heading
+from autocast.rules.facts import Facts, Pin
 from autocast.rules.magnitude import growing_values
 
-# Which nodes make a value whose exact digits some consumer needs. Each answer maps a node to that consumer.
+# Decisions, angles and coordinates
 
-_COMPRESS_CONDITION = 1
-
-
-class ExactConsumer(NamedTuple):
-    consumer: Node
-    inputs: list[str]  # those that it needs exactly
+_MAX_ACTIVATION_ANGLE = 256  # radians. Snake's arguments stay below this, and rotary positions grow far beyond it
 
 
-def exact_consumers(graph: Graph, not_angles: Container[str]) -> list[ExactConsumer]:
-    """Decisions, periodic functions and readers of coordinates."""
-    found = []
-    for node in graph.nodes:
-        if graph.is_decision(node) or (node.effect is Effect.PERIODIC and node.inputs[0] not in not_angles):
-            found.append(ExactConsumer(node, graph.floats(node.inputs)))
-        elif node.operator.coordinates:
-            found.append(ExactConsumer(node, graph.floats(node.inputs_at(node.operator.coordinates))))
-    return [entry for entry in found if entry.inputs]
+def exact_values(facts: Facts) -> Iterator[Pin]:
+    """Pin the nodes that need exact inputs, and the arithmetic before them, back to the last layer or norm.
 
+    Those nodes are decisions such as ArgMax, Floor or Less, periodic functions, and readers of coordinates such as
+    GridSample. A small error there is a different choice, another phase or a shifted pixel.
+    """
+    graph = facts.graph
+    activations = _activation_angles(facts)
+    sinks: dict[str, Node] = {}  # each tensor that must be exact, with the first node that needs it
+    for node in reversed(graph.nodes):
+        if graph.is_decision(node) or (node.effect is Effect.PERIODIC and node.inputs[0] not in activations):
+            inputs = graph.floats(node.inputs)
+        else:
+            inputs = graph.floats(node.inputs_at(node.operator.coordinates))
+        sinks |= dict.fromkeys(inputs, node)
+        if inputs and not set(inputs).isdisjoint(facts.convertible_operands_of(node)):
+            yield _pin_for(graph, node, consumer=node)
+    learned = learned_values(graph) if sinks else set()
 
-def light_arithmetic_before(
-    graph: Graph, consumers: list[ExactConsumer], work: Work, stops: Container[Node]
-) -> dict[Node, Node]:
-    """The nodes between these consumers and the last heavy operators or norms, and the outputs that show them."""
-    learned = learned_values(graph) if consumers else set()
-
-    def is_light(node: Node) -> bool:
-        if node in stops or node.effect is Effect.NORMALIZE:
+    def is_cheap_arithmetic(node: Node) -> bool:
+        if node in facts.in_masks or node.effect is Effect.NORMALIZE:
             return False
-        # Positions times frequencies may be written as a MatMul.
-        return node.effect not in HEAVY or work.depth(node) == 1 or learned.isdisjoint(node.inputs)
+        # Positions times frequencies may be written as a MatMul, but that is not a layer.
+        return node.effect not in HEAVY or facts.work.depth(node) == 1 or learned.isdisjoint(node.inputs)
 
-    sinks = {value: consumer for consumer, inputs in reversed(consumers) for value in inputs}
-    found = upstream(graph, sinks, is_light, Along.FLOATS).nodes
-    return found | _outputs_showing(graph, found)
+    before = upstream(graph, sinks, is_cheap_arithmetic, Along.FLOATS).nodes
+    for node, consumer in (before | _outputs_of_the_same_values(graph, before)).items():
+        yield _pin_for(graph, node, consumer)
 
 
-def _outputs_showing(graph: Graph, producers: dict[Node, Node]) -> dict[Node, Node]:
-    """The model's outputs that these nodes compute, and any copies on the way, with the nodes' labels."""
+def _activation_angles(facts: Facts) -> set[str]:
+    """Return the arguments of Sin, Cos and Tan that are activations, as in Snake's ``x + sin(x)**2``, and not angles.
+
+    Such an argument comes from a layer, was small in calibration, and does not grow with the length of the input.
+    """
+    periodic = [node.inputs[0] for node in facts.graph.nodes if node.effect is Effect.PERIODIC and node.op != "Mod"]
+    measured = facts.ranges.keys() & periodic
+    small = {value for value in measured if facts.ranges[value].peak <= _MAX_ACTIVATION_ANGLE}
+    if not small:
+        return set()
+    return (small & facts.computed & learned_values(facts.graph)) - growing_values(facts.graph).keys()
+
+
+def _outputs_of_the_same_values(graph: Graph, pinned: dict[Node, Node]) -> dict[Node, Node]:
+    """Return the Output nodes that show a pinned node's result, and the copies on the way, each with its consumer.
+
+    A model that gives both its scores and their ArgMax must not round the scores, or the two could disagree.
+    """
     found: dict[Node, Node] = {}
     for output in graph.nodes:
         producer = graph.real_producer(output.inputs[0]) if output.op == OUTPUT else None
-        if producer is not None and producer in producers:
+        if producer is not None and producer in pinned:
             copies = upstream(graph, unlabelled(output.inputs), graph.is_copy).nodes
-            found |= dict.fromkeys([output, *copies], producers[producer])
+            found |= dict.fromkeys([output, *copies], pinned[producer])
     return found
 
 
-def length_decisions(graph: Graph) -> list[Node]:
-    """The decisions that set the length of some tensor."""
+def _pin_for(graph: Graph, node: Node, consumer: Node) -> Pin:
+    if graph.is_decision(consumer):
+        return Pin(node, Heading.DECISION, f"it leads to the {consumer.op} '{consumer.name}'")
+    if consumer.effect is Effect.PERIODIC:
+        return Pin(node, Heading.ANGLE, f"it leads to the {consumer.op} '{consumer.name}'")
+    return Pin(node, Heading.COORDINATES, f"it gives positions to the {consumer.op} '{consumer.name}'")
+
+
+# Lengths
+
+_MAX_WORK_FOR_LENGTHS = 0.25  # the fraction of all multiply-adds that may stay FP32 to keep lengths exact
+_COMPRESS_CONDITION = 1
+
+
+def lengths(facts: Facts) -> Iterator[Pin]:
+    """Pin everything that feeds a decision which sets a tensor's length, layers included, if that is cheap.
+
+    A speech model rounds each phoneme's predicted duration. One frame more or less shifts all the audio after it.
+    The decisions are taken in the graph's order, and each is protected if the budget still allows.
+    """
+    graph = facts.graph
+    pinned: set[Node] = set()
+    too_expensive: set[Node] = set()
+    spent = 0.0
+    for decision in _length_decisions(graph):
+        if decision in too_expensive:
+            continue
+        inputs = unlabelled(decision.inputs)
+        causes = upstream(graph, inputs, lambda node: reads_values(node) and node not in pinned).nodes
+        share = facts.work.share(causes)
+        if spent + share < _MAX_WORK_FOR_LENGTHS:
+            spent += share
+            pinned.update(causes)
+            for node in causes:
+                yield Pin(node, Heading.LENGTH, f"it leads to '{decision.name}', which sets a length")
+        else:
+            # Any decision that depends on these inputs costs at least as much, so it need not be traced.
+            later = downstream(graph, inputs, lambda node: reads_values(node) and node not in too_expensive)
+            too_expensive.update(later.nodes)
+
+
+def _length_decisions(graph: Graph) -> list[Node]:
+    """Return the decisions whose result sets a size, or says which elements a filter such as NonZero keeps."""
     decisions = [node for node in graph.nodes if graph.is_decision(node)]
     if not decisions:
         return []
@@ -97,75 +160,54 @@ def length_decisions(graph: Graph) -> list[Node]:
     return [node for node in decisions if not setters.isdisjoint(node.outputs)]
 
 
-def affordable_causes(graph: Graph, decisions: list[Node], work: Work, budget: float) -> dict[Node, Node]:
-    """All the nodes that feed each decision in turn, while their share of the work stays within ``budget``."""
-    found: dict[Node, Node] = {}
-    too_expensive: set[Node] = set()
-    spent = 0.0
-
-    def is_new_cause(node: Node) -> bool:
-        return reads_values(node) and node not in found
-
-    for decision in decisions:
-        if decision in too_expensive:
-            continue
-        inputs = dict.fromkeys(decision.inputs, decision)
-        causes = upstream(graph, inputs, is_new_cause).nodes
-        share = work.share(causes)
-        if spent + share < budget:
-            spent += share
-            found.update(causes)
-        else:
-            later = downstream(graph, inputs, lambda node: reads_values(node) and node not in too_expensive)
-            too_expensive.update(later.nodes)
-    return found
+# Running sums
 
 
-def distant_standardizations(graph: Graph, most_deviations: float) -> Iterator[tuple[Node, list[Node]]]:
-    """Each subtraction of a fixed mean that lies far outside its fixed deviation, with the nodes that feed it."""
-    for division in graph.nodes:
-        if division.effect is not Effect.DIVIDE:
-            continue
-        centring = graph.real_producer(division.inputs[NUMERATOR])
-        if centring is None or centring.effect is not Effect.SUBTRACT:
-            continue
-        mean = graph.small_constant(centring.inputs[1])
-        deviation = graph.small_constant(division.inputs[DIVISOR])
-        if mean is None or deviation is None or len({mean.size, deviation.size} - {1}) > 1:
-            continue
-        if (np.abs(mean).reshape(-1) > most_deviations * np.abs(deviation).reshape(-1)).any():
-            inputs = unlabelled(centring.inputs)
-            feeding = upstream(graph, inputs, lambda node: node.effect in PASSING or node.op == INPUT, Along.FLOATS)
-            yield centring, list(feeding.nodes)
+def running_sums(facts: Facts) -> Iterator[Pin]:
+    """Pin the totals that are built step by step. In FP16, a total of 2048 no longer changes when 1 is added.
+
+    This also covers the operators whose kernels store exponentials or squares in 16 bits before they sum them, as
+    ReduceLogSumExp does in the CUDA provider of ONNX Runtime 1.32.
+    """
+    for node in facts.constraints:
+        if node.effect is Effect.CUMULATE:
+            yield Pin(node, Heading.RUNNING_SUM, f"{node.op} rounds each step")
+        elif node.operator.has_narrow_intermediates:
+            yield Pin(node, Heading.RUNNING_SUM, f"{node.op} would hold its exponentials or squares in 16 bits")
+    for name, nodes in accumulators(facts.graph, facts.states):
+        for node in nodes:
+            yield Pin(node, Heading.RUNNING_SUM, f"'{name}' adds up from step to step")
 
 
-def integer_sum_scalings(graph: Graph) -> dict[Node, Node]:
-    """The Casts and products that turn the sums of MatMulInteger or ConvInteger into floats."""
-    sums = outputs_of(node for node in graph.nodes if node.effect is Effect.INTEGER_PRODUCT)
-    integers = downstream(graph, sums, lambda node: not graph.floats(node.inputs))
-    casts = {node: source for node, source in integers.nodes.items() if node.effect is Effect.CAST}
-    products: dict[Node, Node] = {}
-    for cast, source in casts.items():
-        products |= {node: source for node in graph.real_consumers(cast.outputs[0]) if node.effect in SCALING}
-    operands = {value: source for node, source in products.items() for value in graph.floats(node.inputs)}
-    factors = upstream(
-        graph, operands, lambda node: node.effect is Effect.MULTIPLY or graph.is_copy(node), Along.FLOATS
-    )
-    return casts | products | factors.nodes
+# Whole numbers in float tensors
 
 
-# What reaches a model's outputs: whole numbers, and the results of decisions.
+def whole_numbers(facts: Facts) -> Iterator[Pin]:
+    """Pin the nodes that take large whole numbers to a float output.
+
+    Detectors often give class numbers or indices in one tensor with their boxes. FP16 holds whole numbers exactly only
+    up to 2048, and BF16 up to 256. Beyond that, rounding gives a neighbouring class.
+    """
+    graph, limit = facts.graph, facts.options.precision.exact_integers
+    held = whole_number_outputs(graph, facts.ranges)
+    large = {value: numbers.source for value, numbers in held.items() if numbers.largest > limit}
+    outputs = {node: large[node.inputs[0]] for node in graph.nodes if node.op == OUTPUT and node.inputs[0] in large}
+    sinks = {node.inputs[0]: source for node, source in outputs.items()}
+    before = upstream(graph, sinks, lambda node: any(value in large for value in node.outputs), Along.DATA)
+    for node, source in (outputs | before.nodes).items():
+        detail = f"it takes the whole numbers of '{source}' to an output, and they may pass {limit}"
+        yield Pin(node, Heading.WHOLE_NUMBER, detail)
 
 
 class WholeNumbers(NamedTuple):
-    """A float tensor holds whole numbers up to ``largest``, perhaps beside other values."""
+    """Says that a float tensor holds whole numbers up to ``largest``, perhaps beside other values."""
 
     largest: float
-    source: str
+    source: str  # the name of the node that made them
 
 
 def whole_number_outputs(graph: Graph, ranges: Ranges) -> dict[str, WholeNumbers]:
-    """The float tensors into which indices, counts or rounded values are copied."""
+    """Return all the float tensors, inner ones too, into which indices, counts or rounded values are copied."""
     seeds = {}
     for node in graph.nodes:
         largest = _largest_made_by(graph, node, ranges)
@@ -184,8 +226,7 @@ def whole_number_outputs(graph: Graph, ranges: Ranges) -> dict[str, WholeNumbers
             held = [held[0]._replace(largest=sum(terms) if node.effect in ADDING else math.prod(terms))]
         elif node.effect not in PASSING and node.effect is not Effect.SCATTER:
             return {}
-        outputs = [value for value in node.outputs if graph.types.get(value) in FLOAT_TYPES]
-        return dict.fromkeys(outputs, max(held))
+        return dict.fromkeys(filter(graph.is_float, node.outputs), max(held))
 
     def join(old: WholeNumbers, new: WholeNumbers) -> WholeNumbers:
         return old if new.largest <= old.largest else new._replace(largest=math.inf)  # it grows around a loop
@@ -193,24 +234,9 @@ def whole_number_outputs(graph: Graph, ranges: Ranges) -> dict[str, WholeNumbers
     return solve(graph, Direction.FORWARD, seeds, transfer, join)
 
 
-def large_whole_numbers_leaving(graph: Graph, ranges: Ranges, exact_up_to: float) -> dict[Node, str]:
-    """The nodes that take whole numbers above ``exact_up_to`` to an output, each with the numbers' source."""
-    found = {value: held for value, held in whole_number_outputs(graph, ranges).items() if held.largest > exact_up_to}
-    outputs = {
-        node: found[node.inputs[0]].source for node in graph.nodes if node.op == OUTPUT and node.inputs[0] in found
-    }
-    sinks = {node.inputs[0]: source for node, source in outputs.items()}
-    return (
-        outputs | upstream(graph, sinks, lambda node: any(value in found for value in node.outputs), Along.DATA).nodes
-    )
-
-
 def _largest_made_by(graph: Graph, node: Node, ranges: Ranges) -> float:
-    """The largest whole number that the node itself brings into a float tensor; 0 if it brings none."""
-    if (
-        node.effect not in (Effect.CAST, Effect.ROUND, Effect.SELECT)
-        or graph.types.get(node.outputs[0]) not in FLOAT_TYPES
-    ):
+    """Return the largest whole number that the node itself brings into a float tensor, or 0 if it brings none."""
+    if node.effect not in (Effect.CAST, Effect.ROUND, Effect.SELECT) or not graph.is_float(node.outputs[0]):
         return 0
     if node.effect is Effect.ROUND:
         seen = ranges.get(node.outputs[0])
@@ -222,19 +248,21 @@ def _largest_made_by(graph: Graph, node: Node, ranges: Ranges) -> float:
 
 
 def _largest_integer(graph: Graph, value: str) -> float:
-    """A bound from the type, or from the axis that an ArgMax or the divisor that a Mod counts up to."""
+    """Return a bound on an integer tensor, from its type and from the tensors that are copied into it."""
     dtype = numpy_type(graph.types[value])
     if dtype.kind not in "iu":  # bool, and the types of 4 bits or fewer
         return 1
     parts = origins(graph, value, lambda node: node.effect in PASSING)
-    bounds = [_largest_from(graph, graph.producers.get(part), part) for part in parts]
+    bounds = [_largest_from(graph, part) for part in parts]
     return min(max(bounds, default=math.inf), np.iinfo(dtype).max)
 
 
-def _largest_from(graph: Graph, node: Node | None, value: str) -> float:
+def _largest_from(graph: Graph, value: str) -> float:
+    """Return the bound of a constant, of a Mod's result or of an index along a fixed axis, and otherwise infinity."""
     numbers = graph.small_constant(value)
     if numbers is not None:
         return float(np.abs(numbers).max())
+    node = graph.producers.get(value)
     if node is not None and node.op == "Mod":
         return graph.scalar(node.inputs[1]) or math.inf
     if node is not None and node.op in ("ArgMax", "ArgMin", "TopK"):
@@ -246,8 +274,8 @@ def _largest_from(graph: Graph, node: Node | None, value: str) -> float:
 
 
 def _largest_in_table(graph: Graph, value: str) -> float:
-    """For a float constant that lists whole numbers, such as class numbers, the largest; else 0."""
-    if graph.types.get(value) not in FLOAT_TYPES or value not in graph.constants:
+    """Return the largest entry of a float constant that lists only whole numbers, if BF16 could round it, or else 0."""
+    if not graph.is_float(value) or value not in graph.constants:
         return 0
     largest = 0.0
     for chunk in graph.weights.chunks(graph.constants[value]):
@@ -257,10 +285,13 @@ def _largest_in_table(graph: Graph, value: str) -> float:
     return largest if largest > BF16.exact_integers else 0
 
 
+# What verification asks about decisions
+
+
 def tolerance_of_decisions(
     graph: Graph, decisions: Sequence[Node], tolerance_of: Callable[[str], float], default: float
 ) -> dict[Node, float]:
-    """For each decision, the tightest tolerance of the outputs that follow from it."""
+    """Return, for each decision, the tightest tolerance among the outputs that depend on it."""
     by_output = {name: tolerance_of(name) for name in graph.outputs}
     found = dict.fromkeys(decisions, default)
     if not decisions or set(by_output.values()) == {default}:
@@ -273,72 +304,13 @@ def tolerance_of_decisions(
 
 
 def only_stores_an_output(graph: Graph, decision: Node) -> bool:
-    """Whether the decision rounds numbers that then only leave the model, as 16-bit audio does. It chooses nothing."""
+    """Whether the decision only rounds numbers on their way out of the model, as a Cast to 16-bit audio samples does.
+
+    A result that is off by one is then a small error, and not a different choice.
+    """
 
     def stores(node: Node) -> bool:
-        return (
-            node.effect in EXACT | {Effect.CAST, Effect.ROUND} and graph.types.get(node.outputs[0]) != TensorProto.BOOL
-        )
+        keeps_numbers = node.effect in EXACT | {Effect.CAST, Effect.ROUND}
+        return keeps_numbers and graph.types.get(node.outputs[0]) != TensorProto.BOOL
 
     return stores(decision) and all(node.op == OUTPUT for node in destinations(graph, decision.outputs[0], stores))
-
-
-# Rules about what a value is for. They read the graph alone, so they hold for inputs never seen.
-
-MOST_WORK_FOR_LENGTHS = 0.25
-_LARGEST_ACTIVATION = 256
-
-
-def exact_values(facts: Facts) -> Iterator[Pin]:
-    """Where a small error is a wrong choice or a shifted position, the light arithmetic before it is FP32."""
-    consumers = exact_consumers(facts.graph, _small_activations(facts))
-    for consumer, inputs in consumers:
-        if not set(inputs).isdisjoint(facts.convertible_operands_of(consumer)):
-            yield Pin(consumer, _why_exact(facts, consumer))
-    for node, consumer in light_arithmetic_before(facts.graph, consumers, facts.work, facts.in_masks).items():
-        yield Pin(node, _why_exact(facts, consumer))
-
-
-def lengths(facts: Facts) -> Iterator[Pin]:
-    """Where a decision sets a tensor's length and all that feeds it is cheap, all of that is FP32."""
-    decisions = length_decisions(facts.graph)
-    causes = affordable_causes(facts.graph, decisions, facts.work, MOST_WORK_FOR_LENGTHS)
-    for node, decision in causes.items():
-        yield pin(node, Heading.LENGTH, f"it leads to '{decision.name}', which sets a length")
-
-
-def whole_numbers(facts: Facts) -> Iterator[Pin]:
-    """A class number or an index that leaves in a float output must not move to its neighbour."""
-    precision = facts.options.precision
-    leaving = large_whole_numbers_leaving(facts.graph, facts.ranges, precision.exact_integers)
-    for node, source in leaving.items():
-        detail = f"it takes the whole numbers of '{source}' to an output, and they may pass {precision.exact_integers}"
-        yield pin(node, Heading.WHOLE_NUMBER, detail)
-
-
-def running_sums(facts: Facts) -> Iterator[Pin]:
-    """Small steps vanish in a 16-bit total."""
-    for node in facts.constraints:
-        if node.effect is Effect.CUMULATE:
-            yield pin(node, Heading.RUNNING_SUM, f"{node.op} rounds each step")
-        elif node.operator.has_narrow_intermediates:
-            yield pin(node, Heading.RUNNING_SUM, f"{node.op} would hold its exponentials or squares in 16 bits")
-    for name, nodes in facts.accumulators:
-        yield from pin_all(nodes, Heading.RUNNING_SUM, f"'{name}' adds up from step to step")
-
-
-def _small_activations(facts: Facts) -> set[str]:
-    """The values whose sine is an activation function, as in Snake: a network's own, and only a few turns large."""
-    periodic = [node.inputs[0] for node in facts.graph.nodes if node.effect is Effect.PERIODIC and node.op != "Mod"]
-    small = {value for value in periodic if value in facts.ranges and facts.ranges[value].peak <= _LARGEST_ACTIVATION}
-    if not small:
-        return set()
-    return (small & facts.computed & learned_values(facts.graph)) - growing_values(facts.graph).keys()
-
-
-def _why_exact(facts: Facts, consumer: Node) -> Reason:
-    if facts.graph.is_decision(consumer):
-        return Reason(Heading.DECISION, f"it leads to the {consumer.op} '{consumer.name}'")
-    if consumer.effect is Effect.PERIODIC:
-        return Reason(Heading.ANGLE, f"it leads to the {consumer.op} '{consumer.name}'")
-    return Reason(Heading.COORDINATES, f"it gives positions to the {consumer.op} '{consumer.name}'")

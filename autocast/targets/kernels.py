@@ -1,4 +1,14 @@
-"""Groups a graph's nodes into the kernels that a runtime would launch."""
+"""Predicts which of a graph's nodes a runtime runs together as one GPU kernel.
+
+The time of a model depends on how many kernels it launches and on which tensors they pass through memory, and not on
+its number of nodes. ``speed.py`` prices the kernels that this module finds. There are two kinds of runtime:
+
+- ONNX Runtime launches one kernel for each node, Casts included, except where its optimiser knows a fixed pattern.
+  ``separate_kernels`` lists those patterns, and ``tests/runtime/test_cuda.py`` compares them with the CUDA provider's.
+- TensorRT compiles elementwise operators and Casts into the kernel before them. ``compiled_kernels`` models that.
+
+On both, constants are folded, and reshapes and arithmetic on shapes launch nothing.
+"""
 
 from __future__ import annotations
 
@@ -18,19 +28,20 @@ from autocast.graph.patterns import (
     spelled_out_norms,
 )
 
-# The nodes that ONNX Runtime's optimiser joins into one kernel for a GPU. Tests hold this against CUDA's.
+# The fusions of ONNX Runtime's optimiser
 
 
 @once_per_graph
-def optimiser_fusions(graph: Graph) -> Iterator[list[Node]]:
-    """Groups of nodes. Where two overlap, the later one counts."""
+def _optimiser_fusions(graph: Graph) -> Iterator[list[Node]]:
+    """Yield the groups of nodes that ONNX Runtime fuses for a GPU. Where two overlap, the later one counts."""
     for node in graph.nodes:
         if node.op == "MatMul":
             yield [node, *_scalings(graph, node), *_bias_of_a_gemm(graph, node)]
         elif node.op == "Conv" and all(map(graph.is_foldable, filter(None, node.inputs[1:]))):
             yield _with_channel_arithmetic(graph, node)
-        elif node.op == "Softmax" and graph.float_type(node) != BFLOAT16 and _has_known_rank(graph, node.inputs[0]):
-            yield [node, *_only_before(graph, node.inputs[0], [node], "Add")]
+        elif node.op == "Softmax" and graph.float_type(node) != BFLOAT16:
+            if graph.shape(node.inputs[0]) is not None or graph.has_fixed_inputs:  # BiasSoftmax needs the rank
+                yield [node, *_feeder(graph, node.inputs[0], [node], "Add")]
         elif node.op == "Slice" and _has_fixed_shape(graph, node.inputs[0]):  # the parts of one tensor become a Split
             yield [other for other in graph.consumers(node.inputs[0]) if other.op == "Slice"]
         elif node.op == "LayerNormalization":
@@ -53,10 +64,10 @@ def optimiser_fusions(graph: Graph) -> Iterator[list[Node]]:
 
 
 def skip_norms(graph: Graph) -> Iterator[list[Node]]:
-    """Yield each norm with the residual Add and the bias before it, which a fuser makes one node of at any shape."""
+    """Yield each norm with the residual Add and the bias before it, which ``--fuse`` makes one node at any shape."""
     single = [([node], node.inputs[0]) for node in graph.nodes if node.op in ("LayerNormalization", "RMSNormalization")]
     spelled_out = [(norm.nodes, before_casts(graph, norm.inputs[0])) for norm in spelled_out_norms(graph)]
-    group_of = {node: group for group in optimiser_fusions(graph) for node in group}
+    group_of = {node: group for group in _optimiser_fusions(graph) for node in group}
     for nodes, value in (*single, *spelled_out):
         skip = graph.real_producer(value)
         if skip is not None and skip.op == "Add":
@@ -65,34 +76,35 @@ def skip_norms(graph: Graph) -> Iterator[list[Node]]:
 
 
 def _has_fixed_shape(graph: Graph, value: str) -> bool:
-    """The optimiser folds shapes and infers again, so from fixed inputs it finds all that ONNX's inference loses."""
+    """Whether the optimiser knows the tensor's shape.
+
+    It folds shape arithmetic and infers again, so with fixed inputs it finds even the shapes that ONNX's inference
+    loses.
+    """
     return graph.static_shape(value) is not None or graph.has_fixed_inputs
 
 
-def _has_known_rank(graph: Graph, value: str) -> bool:
-    return graph.shape(value) is not None or graph.has_fixed_inputs
-
-
 def _feeds_only(graph: Graph, node: Node, consumers: Collection[Node]) -> bool:
+    """Whether nothing but these consumers reads the node's result."""
     return set(graph.real_consumers(node.outputs[0])).issubset(consumers)
 
 
-def _only_before(graph: Graph, value: str, consumers: Collection[Node], *ops: str) -> list[Node]:
-    """The value's producer, if it has one of these operators and no other consumers."""
+def _feeder(graph: Graph, value: str, consumers: Collection[Node], *ops: str) -> list[Node]:
+    """Return a list of the tensor's producer, if it is one of ``ops`` and only these consumers read it."""
     node = graph.real_producer(value)
     return [node] if node is not None and node.op in ops and _feeds_only(graph, node, consumers) else []
 
 
 def _bias_before(graph: Graph, value: str, activation: Collection[Node]) -> list[Node]:
-    """The Add of a constant before an activation, unless a Gemm has taken it."""
-    adds = [add for add in _only_before(graph, value, activation, "Add") if any(map(graph.is_foldable, add.inputs))]
-    products = [product for add in adds for name in add.inputs for product in _only_before(graph, name, adds, "MatMul")]
+    """Return the Add of a constant before an activation, unless that Add fuses with its MatMul into a Gemm."""
+    adds = [add for add in _feeder(graph, value, activation, "Add") if any(map(graph.is_foldable, add.inputs))]
+    products = [product for add in adds for name in add.inputs for product in _feeder(graph, name, adds, "MatMul")]
     return [] if any(_bias_of_a_gemm(graph, product) for product in products) else adds
 
 
 def _skip_before(graph: Graph, value: str, norm: Collection[Node]) -> list[Node]:
-    """The Add of two activations, known to have one shape, that only a LayerNorm reads."""
-    for add in _only_before(graph, value, norm, "Add"):
+    """Return the Add that fuses into SkipLayerNormalization. It must add two activations of one known shape."""
+    for add in _feeder(graph, value, norm, "Add"):
         first, second = map(graph.shape, add.inputs)
         have_one_shape = graph.has_fixed_inputs or (first is not None and first == second and None not in first)
         if have_one_shape and not any(map(graph.is_foldable, add.inputs)):
@@ -101,16 +113,18 @@ def _skip_before(graph: Graph, value: str, norm: Collection[Node]) -> list[Node]
 
 
 def _with_channel_arithmetic(graph: Graph, convolution: Node) -> list[Node]:
-    """A Conv and the batch norms, factors and shifts after it, which go into its weights."""
+    """Return a Conv with the BatchNormalization, Mul and Add nodes after it that fold into its weights."""
     channels, *others = graph.static_shape(convolution.inputs[WEIGHT]) or (0,)
     per_channel = (channels, *[1 for _ in others[1:]])
     chain = [convolution]
-    while len(after := graph.real_consumers(chain[-1].outputs[0])) == 1 and _folds(graph, after[0], per_channel):
+    while len(after := graph.real_consumers(chain[-1].outputs[0])) == 1 and _folds_into_conv(
+        graph, after[0], per_channel
+    ):
         chain += after
     return chain
 
 
-def _folds(graph: Graph, node: Node, per_channel: tuple[int, ...]) -> bool:
+def _folds_into_conv(graph: Graph, node: Node, per_channel: tuple[int, ...]) -> bool:
     if node.op not in ("BatchNormalization", "Mul", "Add") or not all(map(graph.is_foldable, node.inputs[1:])):
         return False
     shape = graph.static_shape(node.inputs[1])
@@ -119,15 +133,15 @@ def _folds(graph: Graph, node: Node, per_channel: tuple[int, ...]) -> bool:
 
 
 def _scalings(graph: Graph, product: Node) -> list[Node]:
-    """The products with a single number on either side of a MatMul."""
-    neighbours = [node for value in product.inputs for node in _only_before(graph, value, [product], "Mul", "Div")]
+    """Return the Mul and Div nodes on either side of a MatMul that scale by one number, as FusedMatMul can."""
+    neighbours = [node for value in product.inputs for node in _feeder(graph, value, [product], "Mul", "Div")]
     after = graph.real_consumers(product.outputs[0])
     neighbours += [node for node in after if node.effect in SCALING and len(after) == 1]
     return [node for node in neighbours if any(graph.single_number(value) is not None for value in node.inputs)]
 
 
 def _bias_of_a_gemm(graph: Graph, product: Node) -> list[Node]:
-    """A MatMul and its bias become a Gemm if the operand is a matrix, or has a fixed shape."""
+    """Return the Add with which a MatMul becomes a Gemm. Its first operand must be a matrix or have a fixed shape."""
     operand, weight = product.inputs
     is_matrix = len(graph.shape(operand) or ()) == 2 or _has_fixed_shape(graph, operand)
     after = graph.real_consumers(product.outputs[0])
@@ -135,27 +149,29 @@ def _bias_of_a_gemm(graph: Graph, product: Node) -> list[Node]:
     return after if is_matrix and is_biased and len(graph.shape(weight) or ()) == 2 else []
 
 
-# Groups a graph's nodes into the kernels that a runtime would launch.
+# Kernels
 
-# What a compiler folds into the kernel of the MatMul or the Conv before it.
+# The elementwise operators that TensorRT folds into the kernel of the MatMul or Conv before them.
 _EPILOGUE = ADDING | SCALING | QUANTIZING | {Effect.CAST, Effect.BOUND, Effect.SIGN, Effect.SATURATE, Effect.POWER}
 _EPILOGUE |= {Effect.ACTIVATE}
 
 
 @dataclass(eq=False)
 class Kernel:
+    """Nodes that run in one launch, with the tensors that they read from and write to GPU memory."""
+
     nodes: list[Node] = field(default_factory=list)
-    reads: list[str] = field(default_factory=list)  # from memory
-    writes: list[str] = field(default_factory=list)
+    reads: set[str] = field(default_factory=set)
+    writes: set[str] = field(default_factory=set)
 
     @property
-    def is_heavy(self) -> bool:
+    def is_compute_bound(self) -> bool:
         return self.nodes[0].effect in HEAVY
 
 
 def separate_kernels(graph: Graph, fused_attention: Iterable[Sequence[Node]] = ()) -> Sequence[Kernel]:
-    """ONNX Runtime's way: a kernel for each node, Casts too, but for what its optimiser fuses."""
-    group_of = {node: group for group in (*optimiser_fusions(graph), *fused_attention) for node in group}
+    """Return ONNX Runtime's kernels. ``fused_attention`` holds further groups of nodes that each run as one."""
+    group_of = {node: group for group in (*_optimiser_fusions(graph), *fused_attention) for node in group}
     grouping = _Grouping(graph)
     kernels: dict[Node, Kernel] = {}  # by a group's first node
     for node in grouping.launched:
@@ -165,14 +181,21 @@ def separate_kernels(graph: Graph, fused_attention: Iterable[Sequence[Node]] = (
 
 
 def compiled_kernels(graph: Graph, fused_attention: Sequence[Sequence[Node]]) -> Sequence[Kernel]:
-    """TensorRT's way: light operators and Casts join their neighbours, and products of one operand run together."""
+    """Return TensorRT's kernels, given the attention blocks that it can fuse.
+
+    Elementwise operators and Casts join the kernel before them. MatMuls that multiply one tensor by different weights,
+    such as the projections of q, k and v, run as one.
+    """
     if len(fused_attention) == len(attention_blocks(graph)):
         return _with_all_attention_fused(graph)
     return _compiled(graph, fused_attention)
 
 
 def has_fp32_arithmetic(graph: Graph, node: Node) -> bool:
-    """Whether a product is FP32 between Casts from and to 16 bits. TensorRT makes one 16-bit kernel of that."""
+    """Whether a compute-bound node is FP32, with Casts from 16 bits before it and Casts to 16 bits after it.
+
+    TensorRT runs that as one 16-bit kernel that accumulates in FP32.
+    """
     if node.effect not in HEAVY or graph.float_type(node) != FLOAT:
         return False
     sources = [graph.producers.get(value) for value in graph.floats(node.inputs)]
@@ -183,6 +206,7 @@ def has_fp32_arithmetic(graph: Graph, node: Node) -> bool:
 
 @once_per_graph
 def _with_all_attention_fused(graph: Graph) -> list[Kernel]:
+    """Return the kernels of the usual case, which is worth caching because the costs ask for it many times."""
     return _compiled(graph, attention_blocks(graph))
 
 
@@ -201,14 +225,14 @@ def _compiled(graph: Graph, fused_attention: Iterable[Sequence[Node]]) -> list[K
             grouping.put(node, None)
         else:
             previous = grouping.latest_kernel_before(node)
-            joins = previous is not None and (not previous.is_heavy or node.effect in _EPILOGUE)
+            joins = previous is not None and (not previous.is_compute_bound or node.effect in _EPILOGUE)
             grouping.put(node, previous if joins else None)
     return grouping.finish()
 
 
 @once_per_graph
 def _launched(graph: Graph) -> Iterator[Node]:
-    """The nodes that need a kernel. The others are folded, are arithmetic on shapes, or move no data."""
+    """Yield the nodes that need a kernel. The others are folded, compute shapes, or move no data."""
     sources = unlabelled(graph.inputs) | unlabelled(outputs_of(n for n in graph.nodes if n.operator.is_random))
     varying = downstream(graph, sources, reads_values).nodes
     for node in graph.nodes:
@@ -222,52 +246,49 @@ def _is_a_view(graph: Graph, node: Node) -> bool:
 
 
 class _Grouping:
+    """Collects nodes into kernels, and then works out which tensors pass through memory between the kernels.
+
+    A view, or a Cast among ``free_casts``, launches nothing: its output shares the memory of its input.
+    """
+
     def __init__(self, graph: Graph, free_casts: Container[Node] = ()) -> None:
         self._graph = graph
-        self._kernels: list[Kernel] = []
-        self._places: dict[Kernel, int] = {}
-        self._buffers: dict[str, str] = {}  # for a view, the value whose memory it shares
+        self._launch_order: dict[Kernel, int] = {}
+        self._buffers: dict[str, str] = {}
         self.kernel_of: dict[Node, Kernel] = {}
         self.launched = [node for node in _launched(graph) if node not in free_casts]
         for node in graph.nodes:
             if _is_a_view(graph, node) or node in free_casts:
                 self._buffers[node.outputs[0]] = self.buffer(node.inputs[0])
 
+    def buffer(self, value: str) -> str:
+        """Return the tensor that owns this one's memory."""
+        return self._buffers.get(value, value)
+
     def latest_kernel_before(self, node: Node) -> Kernel | None:
+        """Return the last of the kernels that write the node's inputs."""
         kernels = [self._producing_kernel(value) for value in node.inputs]
-        return max(filter(None, kernels), key=self._places.__getitem__, default=None)
+        return max(filter(None, kernels), key=self._launch_order.__getitem__, default=None)
 
     def put(self, node: Node, kernel: Kernel | None) -> Kernel:
-        """Add the node to a kernel, or to a new one."""
-        if kernel is None:
-            kernel = Kernel()
-            self._places[kernel] = len(self._kernels)
-            self._kernels.append(kernel)
+        """Add the node to the kernel, or to a new one if that is ``None``, and return the kernel."""
+        kernel = self.kernel_of[node] = kernel or Kernel()
+        self._launch_order.setdefault(kernel, len(self._launch_order))
         kernel.nodes.append(node)
-        self.kernel_of[node] = kernel
         return kernel
 
     def finish(self) -> list[Kernel]:
-        leaving = [node for node in self._graph.nodes if node.is_boundary]
-        for node in (*self.launched, *leaving):
-            self._note_reads(self.kernel_of.get(node), set(map(self.buffer, filter(None, node.inputs))))
-        for kernel in self._kernels:
-            kernel.reads = sorted(set(kernel.reads))
-            kernel.writes = sorted(set(kernel.writes))
-        return self._kernels
-
-    def _note_reads(self, kernel: Kernel | None, values: Collection[str]) -> None:
-        for value in values:
-            producer = self._producing_kernel(value)
-            if producer is kernel:
-                continue
-            if producer is not None:
-                producer.writes.append(value)
-            if kernel is not None:
-                kernel.reads.append(value)
-
-    def buffer(self, value: str) -> str:
-        return self._buffers.get(value, value)
+        """Fill in each kernel's reads and writes, and return the kernels in the order of their launches."""
+        boundaries = [node for node in self._graph.nodes if node.is_boundary]
+        for node in (*self.launched, *boundaries):
+            reader = self.kernel_of.get(node)
+            for value in map(self.buffer, filter(None, node.inputs)):
+                writer = self._producing_kernel(value)
+                if writer is not None and writer is not reader:
+                    writer.writes.add(value)
+                if reader is not None and writer is not reader:
+                    reader.reads.add(value)
+        return list(self._launch_order)
 
     def _producing_kernel(self, value: str) -> Kernel | None:
         producer = self._graph.producers.get(self.buffer(value))

@@ -1,8 +1,14 @@
-"""Estimates how long a model takes on a runtime. This is a roofline model, and not a measurement.
+"""Estimates how long a model takes on a runtime, and what each choice of precision adds to that time.
+
+``estimate`` applies a roofline model to the kernels that ``kernels.py`` predicts. It measures nothing:
 
     seconds = cost of a run + sum over the kernels of (launch + max(bytes / bandwidth, multiply-adds / rate))
 
 The costs of a run and of a launch were fitted to published times, which ``docs/benchmarks.md`` lists.
+
+``Costs`` is the one objective that the partition and the search minimise: the estimated time, plus a price on the size
+of the file. A minimum cut needs a sum of independent terms, so ``Costs`` splits the same model into one term for each
+FP32 node, Cast, FP32 weight and attention block. Its unit is the time of a whole run: 0.01 means 1% slower.
 """
 
 from __future__ import annotations
@@ -10,7 +16,6 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Container
-from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
@@ -25,9 +30,7 @@ from autocast.graph.work import ATTENTION, Work
 from autocast.targets.kernels import Kernel, compiled_kernels, has_fp32_arithmetic, separate_kernels, skip_norms
 from autocast.targets.target import Rates, Runtime, Target
 
-# Estimates how long a model takes on a runtime. This is a roofline model, and not a measurement.
-
-LOW_BYTES, FP32_BYTES = 2, 4
+_LOW_BYTES, FP32_BYTES = 2, 4
 
 # A node without a GPU kernel waits for the GPU, copies its operands to the host and back, and runs on the CPU.
 # These are typical figures for PCIe 4 and a few cores. They were not fitted.
@@ -36,8 +39,9 @@ _HOST_BYTES_PER_SECOND = 6e9  # a copy at 12 GB/s, and as long again for the CPU
 _CPU_MULTIPLY_ADDS_PER_SECOND = 1e11
 
 
-@dataclass(frozen=True)
-class Estimate:
+class Estimate(NamedTuple):
+    """The estimate for one run of a model."""
+
     seconds: float
     kernels: int
     activation_bytes: float  # written in one run
@@ -59,37 +63,36 @@ def estimate(graph: Graph, work: Work, runtime: Runtime, as_if_fused: bool = Fal
         first = kernel.nodes[0]
         fp32_sums = rates.compiles and has_fp32_arithmetic(graph, first)
         element_type = graph.float_type(first) or FLOAT
-        is_low_product = kernel.is_heavy and (fp32_sums or element_type in LOW_TYPES)
+        is_low_product = kernel.is_compute_bound and (fp32_sums or element_type in LOW_TYPES)
         read, wrote = _traffic(graph, work, kernel, is_low_product)
         multiply_adds = sum(map(work.multiply_adds, kernel.nodes))
         written += wrote
         if len(kernel.nodes) == 1 and _falls_back(graph, first, runtime):
-            seconds += seconds_on_the_cpu(read + wrote, multiply_adds)
+            seconds += _seconds_on_the_cpu(read + wrote, multiply_adds)
             continue
         launches = 1
         if first.op in ATTENTION or first in in_attention:
-            has_projections = any(
-                graph.is_foldable(node.input(WEIGHT)) for node in kernel.nodes if node.effect in HEAVY
-            )
+            weights = [node.input(WEIGHT) for node in kernel.nodes if node.effect in HEAVY]
+            has_projections = any(map(graph.is_foldable, weights))
             launches = rates.launches_in_attention + has_projections * rates.launches_in_projections
         seconds += launches * rates.launch + rates.roofline(read + wrote, multiply_adds, element_type, fp32_sums)
     return Estimate(seconds, len(kernels), written)
 
 
-def seconds_on_the_cpu(bytes_moved: float, multiply_adds: float) -> float:
+def _seconds_on_the_cpu(bytes_moved: float, multiply_adds: float) -> float:
     """Return what a node costs when it falls back from the GPU to the CPU."""
-    return (
-        _SECONDS_TO_SYNCHRONIZE + bytes_moved / _HOST_BYTES_PER_SECOND + multiply_adds / _CPU_MULTIPLY_ADDS_PER_SECOND
-    )
+    transfer = _SECONDS_TO_SYNCHRONIZE + bytes_moved / _HOST_BYTES_PER_SECOND
+    return transfer + multiply_adds / _CPU_MULTIPLY_ADDS_PER_SECOND
 
 
 def _falls_back(graph: Graph, node: Node, runtime: Runtime) -> bool:
+    """Whether the runtime lacks a GPU kernel for the node's type, and so runs it on the CPU."""
     types = [graph.types[value] for value in node.operands if graph.types.get(value) in TYPE_NAMES]
     return bool(types) and runtime.runs_on_the_cpu(node, types[0], graph.opset)
 
 
 def _can_fuse(graph: Graph, block: list[Node]) -> bool:
-    """TensorRT 11.4 fuses an attention block only if all of it is 16-bit. FP32 arithmetic inside undoes that too."""
+    """Whether TensorRT 11.4 fuses this attention block, which it does only if no node in it computes in FP32."""
     return all(graph.float_type(node) != FLOAT or node.effect is Effect.CAST for node in block)
 
 
@@ -99,38 +102,31 @@ def _bytes_of(element_type: int | None) -> int:
 
 
 def _traffic(graph: Graph, work: Work, kernel: Kernel, is_low_product: bool) -> tuple[float, float]:
-    """The bytes that a kernel reads, and those that it writes."""
-
-    def width(value: str) -> int:
-        return _bytes_of(graph.types.get(value))
-
+    """Return the bytes that a kernel reads, and the bytes that it writes. A 16-bit MatMul or Conv reads no FP32."""
     largest_output = max(map(work.elements, kernel.writes), default=0)
     tables = {node.inputs[0] for node in kernel.nodes if node.effect is Effect.SELECT}
     tables.update(value for node in kernel.nodes for value in node.inputs_at(node.operator.tables))
     read = 0.0
-    for value in kernel.reads:
-        elements = work.elements(value)
+    for value in sorted(kernel.reads):  # a fixed order keeps the float sums the same on every run
+        elements, width = work.elements(value), _bytes_of(graph.types.get(value))
         if value in tables:
             elements = min(elements, largest_output)  # a look-up reads no more of its table than it writes
-        read += elements * (min(width(value), LOW_BYTES) if is_low_product else width(value))
-    return read, sum(work.elements(value) * width(value) for value in kernel.writes)
+        read += elements * (min(width, _LOW_BYTES) if is_low_product else width)
+    return read, sum(work.elements(value) * _bytes_of(graph.types.get(value)) for value in sorted(kernel.writes))
 
 
-# The one objective that the partition and the search minimise: estimated time, plus a price on the file's size.
-#
-# All costs are shares of one model's estimated time. ``speed.py`` estimates a whole model. Here the same roofline model
-# is taken apart into a cost for each node and each Cast, because a minimum cut needs a sum of such terms.
+# The cost of each choice
 
-_EXTRA_BYTES = FP32_BYTES - LOW_BYTES
+_EXTRA_BYTES = FP32_BYTES - _LOW_BYTES
 _SIZE_AGAINST_TIME = 0.25  # a file that is twice as large costs as much as a quarter more time
-_FOLDED = 1e-3  # what is computed once, when the model is loaded, hardly counts
-_KERNELS_SAVED_BY_ATTENTION = 3
+_FOLDED = 1e-3  # the weight of a cost that is paid only once, when the runtime folds constants
+_KERNELS_SAVED_BY_ATTENTION = 3  # the launches that a fused attention block saves
 _PASSES_OVER_SCORES = 4  # unfused, they are written, read by the Softmax, written and read again
 _SHORTEST_RUN = 150e-6  # seconds. The caller's own overhead is about this, so a search gains nothing below it
 _USUAL_BATCH_SIZES = (1, 32)  # without --batch_size, a plan must suit both a single request and a server
 
 
-class Block(NamedTuple):
+class _Block(NamedTuple):
     """An attention block, which fuses only if all its nodes are 16-bit and sum in 16 bits."""
 
     nodes: list[Node]
@@ -142,14 +138,15 @@ class _Scenario(NamedTuple):
 
     runtime: Runtime
     work: Work
-    per_second: float  # what a second costs there
+    per_second: float  # the cost of one second, which includes the weight of this scenario
 
 
 class Costs:
     """What FP32 nodes, FP32 arithmetic, Casts and FP32 weights cost in one FP32 graph.
 
-    The costs are shares of that graph's time, or of the time of a ``converted`` form of it. The search gives the rules'
-    result, so that a slowdown of a tenth counts the same on each runtime, whatever 16 bits gained there.
+    Each cost is a weighted mean over the target's runtimes and over the batch sizes. It is a fraction of that graph's
+    time, or of the time of ``converted`` if that is given. The search passes the model that the rules gave, so that a
+    slowdown of 10% counts the same on each runtime, whatever 16 bits gained there.
     """
 
     def __init__(
@@ -160,10 +157,10 @@ class Costs:
         self._low_type = options.precision.onnx_type
         self._fp32: dict[Node, float] = defaultdict(float)
         self._fp32_sums: dict[Node, float] = defaultdict(float)
-        self._splits: dict[str, float] = defaultdict(float)  # by value: the fusion that a Cast there would break
-        self._per_byte: dict[Work, float] = defaultdict(float)  # that a Cast moves, at each batch size
-        self._blocks: dict[Node, Block] = {}  # by their first nodes
-        self.launch = 0.0  # of a Cast
+        self._splits: dict[str, float] = defaultdict(float)  # by tensor: the cost of a fusion that its Cast breaks
+        self._per_byte: dict[Work, float] = defaultdict(float)  # by batch size: the cost of a byte that a Cast moves
+        self._blocks: dict[Node, _Block] = {}  # by their first nodes
+        self.launch = 0.0  # the cost of launching one Cast
         self._weight_elements = max(sum(map(work.elements, graph.floats(graph.constants))), 1.0)
 
         sizes = [options.batch_size] if options.batch_size else _USUAL_BATCH_SIZES
@@ -175,11 +172,8 @@ class Costs:
             seconds = estimate(basis, basis_work.at_batch_size(batch.batch_size), runtime).seconds
             seconds = max(seconds, runtime.rates.launch if converted is None else _SHORTEST_RUN)
             self._scenarios.append(_Scenario(runtime, batch, share / importance / seconds))
-        for scenario in self._scenarios:
-            if scenario.runtime.rates.compiles:
-                self._add_compiled(scenario)
-            else:
-                self._add_separate(scenario)
+            add_costs = self._add_compiled if runtime.rates.compiles else self._add_separate
+            add_costs(self._scenarios[-1])
         self.blocks = list(self._blocks.values())
         self._block_of = {node: block for block in self.blocks for node in block.nodes}
 
@@ -188,8 +182,9 @@ class Costs:
         return self._fp32.get(node, 0.0)
 
     def of_cast(self, value: str) -> float:
+        """Return the cost of one Cast of this tensor: its launch, its memory traffic and any fusion that it breaks."""
         per_width = sum(work.elements(value) * per_byte for work, per_byte in self._per_byte.items())
-        cost = self.launch + (FP32_BYTES + LOW_BYTES) * per_width + self._splits.get(value, 0.0)
+        cost = self.launch + (FP32_BYTES + _LOW_BYTES) * per_width + self._splits.get(value, 0.0)
         return cost * _FOLDED if self._graph.is_foldable(value) else cost
 
     def of_weight(self, weight: str) -> float:
@@ -207,9 +202,8 @@ class Costs:
         graph = self._graph
         cost = sum(map(self.of_node, nodes))
         cost += sum(block.cost for block in self._blocks_around(nodes) if all(node in low for node in block.nodes))
-        for value in sorted(
-            {value for node in nodes for value in graph.floats(node.operands)} & graph.producers.keys()
-        ):
+        operands = {value for node in nodes for value in graph.floats(node.operands)}
+        for value in sorted(operands & graph.producers.keys()):
             touching = [graph.producers[value], *graph.consumers(value)]
             touching = [node for node in touching if node.effect is not Effect.SHAPE]
             needed_cast = len({node in low for node in touching}) > 1
@@ -225,7 +219,8 @@ class Costs:
         fp32_elements = sum(map(work.elements, converted.floats(converted.constants)))
         return cost + _SIZE_AGAINST_TIME * fp32_elements / self._weight_elements
 
-    def _blocks_around(self, nodes: Collection[Node]) -> list[Block]:
+    def _blocks_around(self, nodes: Collection[Node]) -> list[_Block]:
+        """Return the attention blocks that hold any of these nodes, in the graph's order."""
         firsts = {self._block_of[node].nodes[0] for node in nodes if node in self._block_of}
         return [self._blocks[first] for first in sorted(firsts, key=lambda node: node.index)]
 
@@ -236,10 +231,10 @@ class Costs:
         self.launch += runtime.rates.launch * per_second
         self._per_byte[work] += per_byte
         for node in graph.nodes:
-            if self._loses_its_kernel_in_fp32(node, runtime):
+            falls_back_in_fp32 = runtime.runs_on_the_cpu(node, FLOAT, graph.opset)
+            if falls_back_in_fp32 and not runtime.runs_on_the_cpu(node, self._low_type, graph.opset):
                 elements = sum(map(work.elements, graph.floats(node.operands)))
-                slowdown = seconds_on_the_cpu(FP32_BYTES * elements, work.multiply_adds(node)) * per_second
-                self._fp32[node] += slowdown
+                self._fp32[node] += _seconds_on_the_cpu(FP32_BYTES * elements, work.multiply_adds(node)) * per_second
             elif node.effect in HEAVY:
                 slowdown = self._slowdown(work, node, runtime.rates) * per_second
                 self._fp32[node] += slowdown
@@ -251,7 +246,7 @@ class Costs:
         for kernel in separate_kernels(graph):
             written = {value for node in kernel.nodes for value in graph.floats(node.outputs)}
             for value in written.intersection(value for node in kernel.nodes for value in node.inputs):
-                traffic = 2 * LOW_BYTES * work.elements(value)
+                traffic = 2 * _LOW_BYTES * work.elements(value)
                 self._splits[value] += runtime.rates.launch * per_second + traffic * per_byte
 
     def _add_compiled(self, scenario: _Scenario) -> None:
@@ -265,20 +260,17 @@ class Costs:
                 if node.effect in HEAVY:
                     self._fp32[node] += self._slowdown(work, node, rates) * per_second
                     self._fp32_sums[node] += self._slowdown(work, node, rates, only_the_sums=True) * per_second
-            for value in kernel.writes:
+            for value in sorted(kernel.writes):
                 is_read_by_elementwise = any(node.effect not in HEAVY for node in graph.consumers(value))
                 if is_read_by_elementwise and graph.producers[value].effect not in HEAVY:
                     self._charge_for_writing(work, graph.producers[value], value, per_byte)
         for nodes in blocks:
-            scores = work.elements(nodes[0].outputs[0]) * LOW_BYTES * _PASSES_OVER_SCORES
+            scores = work.elements(nodes[0].outputs[0]) * _LOW_BYTES * _PASSES_OVER_SCORES
             cost = _KERNELS_SAVED_BY_ATTENTION * rates.launch * per_second + scores * per_byte
-            self._blocks[nodes[0]] = Block(nodes, cost + self._blocks.get(nodes[0], Block(nodes, 0)).cost)
-
-    def _loses_its_kernel_in_fp32(self, node: Node, runtime: Runtime) -> bool:
-        opset = self._graph.opset
-        return runtime.runs_on_the_cpu(node, FLOAT, opset) and not runtime.runs_on_the_cpu(node, self._low_type, opset)
+            self._blocks[nodes[0]] = _Block(nodes, cost + self._blocks.get(nodes[0], _Block(nodes, 0)).cost)
 
     def _charge_for_writing(self, work: Work, node: Node, value: str, per_byte: float) -> None:
+        """Add the cost of the extra memory traffic if the node writes this tensor in FP32."""
         cost = 2 * _EXTRA_BYTES * work.elements(value) * per_byte  # it is written, and read again
         self._fp32[node] += cost * _FOLDED if self._graph.is_foldable(value) else cost
 
@@ -286,7 +278,7 @@ class Costs:
         """Return how many seconds longer a compute-bound node takes in FP32, or with only its sums in FP32."""
         elements = sum(map(work.elements, self._graph.floats(node.operands)))
         multiply_adds = work.multiply_adds(node)
-        fast = rates.roofline(LOW_BYTES * elements, multiply_adds, self._low_type)
+        fast = rates.roofline(_LOW_BYTES * elements, multiply_adds, self._low_type)
         if only_the_sums:
-            return max(rates.roofline(LOW_BYTES * elements, multiply_adds, self._low_type, fp32_sums=True) - fast, 0)
+            return max(rates.roofline(_LOW_BYTES * elements, multiply_adds, self._low_type, fp32_sums=True) - fast, 0)
         return rates.roofline(FP32_BYTES * elements, multiply_adds, FLOAT) - fast
