@@ -131,13 +131,16 @@ def test_inputs_that_are_a_few_times_louder(body, scale, without_data):
 def test_a_mean_that_dwarfs_its_deviation_is_taken_away_in_fp32():
     text = "g (float[1,8,16] x) => (float[1,8,16] y) <float year = {2010}, float s = {3}> { c = Sub (x, year)  n = Div (c, s)  [dense] y = MatMul (n, w) }"
     years = {"x": tokens(scale=3)["x"] + 2010}
-    assert_holds(parse(text, {"w": CONSTANTS["w"]}), years, years)
+    source = parse(text, {"w": CONSTANTS["w"]})
+    assert_holds(source, years, years)
+    assert measure(source, autocast.convert_to_f16(source, keep_io_types=False), [years]).worst < 0.01
 
 
 def test_a_batch_norm_with_a_tiny_variance_stays_fp32_without_data():
     text = "g (float[1,2,4] x) => (float[1,2,4] y) { [norm] y = BatchNormalization <epsilon = 1e-9> (x, gain, zero, zero, variance) }"
     weights = {"gain": np.float32([1, 1]), "zero": np.float32([0, 0]), "variance": np.float32([1, 1e-8])}
-    assert "norm" not in low_nodes(autocast.convert_to_f16(parse(text, weights)))
+    source, feed = parse(text, weights), {"x": Draw().normal(1, 2, 4) * np.sqrt(weights["variance"])[:, None]}
+    assert measure(source, autocast.convert_to_f16(source), [feed]).worst < 0.01
 
 
 @pytest.mark.parametrize("reduction", ["add", "max"])
@@ -161,6 +164,16 @@ def test_a_mean_whose_sum_or_count_may_not_fit_stays_fp32(mean, declared, side, 
     source = parse(text, {"k": Draw().kernel(2, 2, 1, 1), "b": np.float32([level, 1])}, opset=17)
     lowered = low_nodes(autocast.convert(source, {"x": Draw().normal(2, 2, side, side)}))
     assert "dense" in lowered and ("mean" in lowered) == is_low
+
+
+def test_a_mean_over_an_image_with_more_pixels_than_fp16_can_count():
+    text = """g (float[1,2,H,W] x) => (float[1,2,1,1] y) {
+        [dense] a = Conv (x, k, b)  m = ReduceMean <axes = [2, 3]> (a)  y = Conv (m, k) }"""
+    source = parse(text, {"k": Draw().kernel(2, 2, 1, 1), "b": np.float32([1, 1])}, opset=17)
+    result = autocast.convert(source, {"x": Draw().normal(2, 2, 8, 8)}, target="cuda")
+    # The yardstick sums in FP32, so only the product's emulation of the CUDA kernel can show this overflow.
+    report = autocast.compare(source, result, {"x": Draw().normal(1, 2, 300, 300)}, target="cuda")
+    assert report.passed and "dense" in low_nodes(result)
 
 
 def test_a_spelled_out_softmax_over_many_flat_scores():
