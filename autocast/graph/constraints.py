@@ -1,4 +1,12 @@
-"""Type constraints: for each node, which FP32 operands change type with it, or why none can."""
+"""Type constraints: for each node, which FP32 operands change type with it, or why the node cannot be 16-bit.
+
+Converting a node does not convert all its operands. A 16-bit Resize still takes FP32 scales, and Shape reads any type.
+Some nodes cannot be converted at all, because the schema lacks the type at the model's opset, or the target runtime has
+no kernel.
+
+This module derives all that from the operator schemas, the target's kernel table, and the user's options for plugins.
+The planner uses the result to know what it may choose, and ``passes/casts.py`` to know where a Cast is needed.
+"""
 
 from __future__ import annotations
 
@@ -16,13 +24,13 @@ from autocast.graph.node import Node
 from autocast.graph.operators import CARRY, OUTPUT, Effect
 from autocast.runtime.providers import Signature, signature
 
-_OPSET_OF_STAND_INS = 23
+_OPSET_OF_COMPOSITES = 23  # the first that has LayerNormalization, Gelu and RMSNormalization
 
 
 class Constraint(Enum):
     """The type that a node needs one FP32 operand to have."""
 
-    FOLLOWS = auto()  # that of the node
+    FOLLOWS = auto()  # the precision that the plan gives to the node
     FP32 = auto()
     LOW = auto()  # 16 bits, whatever the plan says
     ANY = auto()  # whatever it is given, as with Shape
@@ -46,17 +54,17 @@ class Constraints:
 
 
 class Kernels(Protocol):
-    """What the constraints need to know of a target."""
+    """What the constraints need to know of a target. ``targets/`` lies above this layer, so it cannot be imported."""
 
     def missing_kernel(self, node: Node, op: str, is_standard: bool, precision: Format, opset: int) -> str | None:
-        """The title of a runtime that has no 16-bit kernel for the operator."""
+        """Return the title of a runtime that has no 16-bit kernel for the operator, if there is one."""
 
 
 NodeConstraints = Mapping[Node, Constraints]
 
 
 def type_constraints(graph: Graph, options: Options, target: Kernels) -> NodeConstraints:
-    """The constraints of every node that has an FP32 operand, in topological order."""
+    """Return the constraints of every node that has an FP32 operand, in topological order."""
     plugins = parsing.parse_plugin_types(options.trt_plugins_precision)
     solution = {}
     for node in graph.nodes:
@@ -75,10 +83,10 @@ def is_low(constraint: Constraint | None, node_is_low: bool) -> bool:
 
 
 def signature_of(graph: Graph, node: Node, opset: int | None = None) -> Signature | None:
-    """The node's schema, in the model's own opset or in this one. A plugin has none."""
+    """Return the node's schema at the given opset, by default the model's. A plugin has none."""
     assert node.proto is not None
     if node.is_stand_in:
-        return signature("", node.op, _OPSET_OF_STAND_INS)
+        return signature("", node.op, _OPSET_OF_COMPOSITES)
     domain = node.proto.domain
     if domain or opset is None:
         opset = graph.opsets.get(domain, 1)
@@ -86,14 +94,14 @@ def signature_of(graph: Graph, node: Node, opset: int | None = None) -> Signatur
 
 
 def unsupported_reason(graph: Graph, node: Node, options: Options, target: Kernels, opset: int) -> str | None:
-    """Why the node would have no 16-bit form if the model had this opset."""
+    """Return why the node could not be 16-bit if the model had this opset, or ``None`` if it could."""
     if node.proto is None:
         return _why_interface_stays(graph, node, options, opset)
     if node.is_tensorrt_quantizer:
         return None
     op, precision = node.proto.op_type, options.precision
     schema = signature_of(graph, node, opset)
-    if node.is_stand_in:  # its formula needs no more than this in 16 bits
+    if node.is_stand_in:  # a composite operator can be 16-bit wherever Mul can
         op, schema = "Mul", signature("", "Mul", opset)
     types = [graph.types.get(value) for value in node.operands if value]
     if schema is None:
@@ -115,15 +123,15 @@ def unsupported_reason(graph: Graph, node: Node, options: Options, target: Kerne
         return "its only FP32 inputs are parameters"
     if precision.schema_type not in schema.types(main_variable):
         return f"{op} has no {precision.label} form at opset {opset}"
-    runtime = target.missing_kernel(
-        node, op if node.op == CARRY or node.is_stand_in else node.op, schema.standard, precision, opset
-    )
+    kernel = op if node.op == CARRY or node.is_stand_in else node.op
+    runtime = target.missing_kernel(node, kernel, schema.standard, precision, opset)
     if runtime is not None:
         return f"{runtime} has no {precision.label} kernel for {op} at opset {opset}"
     return None
 
 
 def _why_interface_stays(graph: Graph, node: Node, options: Options, opset: int) -> str | None:
+    """Return why an Input or Output node must stay FP32, if it must."""
     if node.op == OUTPUT and node.inputs[0] in graph.constants:
         return "it is a constant"
     if options.keep_io_types:
@@ -152,15 +160,10 @@ def _of_node(graph: Graph, node: Node, options: Options, target: Kernels) -> Con
 def _for_floats(
     graph: Graph, node: Node, inputs: Sequence[Constraint], outputs: Sequence[Constraint], reason: str | None = None
 ) -> Constraints:
-    """The given constraints, dropped for the operands that are not FP32 tensors."""
-
-    def side(values: Sequence[str], constraints: Sequence[Constraint]) -> tuple[Constraint | None, ...]:
-        kept: list[Constraint | None] = []
-        for value, constraint in zip(values, constraints, strict=True):
-            kept.append(constraint if graph.types.get(value) == FLOAT else None)
-        return tuple(kept)
-
-    return Constraints(side(node.inputs, inputs), side(node.outputs, outputs), reason)
+    """Return the given constraints, with ``None`` for the operands that are not FP32 tensors."""
+    pairs = zip(node.operands, [*inputs, *outputs], strict=True)
+    kept = tuple(constraint if graph.types.get(value) == FLOAT else None for value, constraint in pairs)
+    return Constraints(kept[: len(inputs)], kept[len(inputs) :], reason)
 
 
 def _uniform(graph: Graph, node: Node, constraint: Constraint, reason: str | None = None) -> Constraints:
@@ -168,7 +171,7 @@ def _uniform(graph: Graph, node: Node, constraint: Constraint, reason: str | Non
 
 
 def _from_schema(graph: Graph, node: Node, precision: Format) -> Constraints:
-    """An operand follows the node if its type variable allows 16 bits."""
+    """Return the constraints of a convertible node. An operand follows it if its type variable allows 16 bits."""
     schema = signature_of(graph, node)
     assert schema is not None
 
@@ -197,7 +200,7 @@ def _from_schema(graph: Graph, node: Node, precision: Format) -> Constraints:
 
 
 def _with_blocked_in_fp32(constraints: Constraints, blocked: Mapping[str, tuple[int, ...]]) -> Constraints:
-    """The constraints, with the operands that ``tensor_block_dict`` lists in FP32."""
+    """Return the constraints with the operands that ``tensor_block_dict`` lists set to FP32."""
     inputs, outputs = list(constraints.inputs), list(constraints.outputs)
     for key, side in (("inp", inputs), ("out", outputs)):
         for position in blocked.get(key, ()):
@@ -207,6 +210,8 @@ def _with_blocked_in_fp32(constraints: Constraints, blocked: Mapping[str, tuple[
 
 
 def _of_plugin(graph: Graph, node: Node, types: parsing.PluginTypes) -> Constraints:
+    """Return the constraints that ``--trt_plugins_precision`` states for a plugin."""
+
     def side(values: Sequence[str], type_names: Sequence[str], noun: str) -> list[Constraint]:
         if len(type_names) == 1:
             type_names = [type_names[0]] * len(values)

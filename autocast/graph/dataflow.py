@@ -1,7 +1,13 @@
-"""The dataflow solver, on which every analysis runs.
+"""The dataflow solver, and the analyses of reachability that are built on it.
 
-An analysis gives some values a first fact, and says what a node makes of the facts around it. The solver
-repeats that to a fixpoint, through subgraphs and around loops. It visits only the nodes that facts reach.
+Many questions about a model have one form: which tensors depend on this input, or which nodes feed this Softmax? An
+analysis gives some values a first fact, and says what a node makes of the facts around it. ``solve`` repeats that to a
+fixpoint, through subgraphs and around loops, and visits only the nodes that facts reach.
+
+Most analyses need only ``downstream`` or ``upstream``, whose fact is a label that says where a path began. This finds
+every tensor that is a copy of a part of the input ``ids``:
+
+    downstream(graph, unlabelled(["ids"]), lambda node: node.effect in COPYING, Along.DATA).values
 """
 
 from __future__ import annotations
@@ -18,12 +24,7 @@ from autocast.graph.graph import Graph
 from autocast.graph.node import Node
 from autocast.graph.operators import COPYING, HEAVY, Effect
 
-# The dataflow solver, on which every analysis runs.
-
 T = TypeVar("T")
-
-Transfer = Callable[[Node, Mapping[str, T]], Mapping[str, T]]  # new facts, from a node and the facts so far
-Join = Callable[[T, T], T]  # a value's fact, from its old and its new one. Repeating it must end
 
 
 class Direction(Enum):
@@ -31,63 +32,52 @@ class Direction(Enum):
     BACKWARD = auto()
 
 
-def keep_first(old: T, new: T) -> T:
-    return old
-
-
 def solve(
     graph: Graph,
     direction: Direction,
     seeds: Mapping[str, T],
-    transfer: Transfer[T],
-    join: Join[T] = keep_first,
+    transfer: Callable[[Node, Mapping[str, T]], Mapping[str, T]],
+    join: Callable[[T, T], T] = lambda old, new: old,
     starts: Iterable[Node] = (),
 ) -> dict[str, T]:
-    """The fact of each value that has one. The nodes next to ``seeds`` are visited first, as are ``starts``."""
+    """Propagate facts to a fixpoint, and return the fact of each value that has one.
+
+    ``seeds`` holds the first facts. The nodes next to them are visited, and so are the nodes in ``starts``.
+    ``transfer`` takes a node and the facts so far, and returns new facts.
+    ``join`` merges a value's old fact with a new one. Repeated joins must converge, or a loop never ends.
+    """
+    # Nodes are visited in the graph's order or its reverse, so that only a loop makes a node come twice.
+    sign = 1 if direction is Direction.FORWARD else -1
+    heap: list[int] = []
+    waiting: set[int] = set()
+
+    def schedule(nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            if node.index not in waiting:
+                waiting.add(node.index)
+                heapq.heappush(heap, sign * node.index)
+
+    def schedule_next_to(value: str) -> None:
+        if direction is Direction.FORWARD:
+            schedule(use.consumer for use in graph.uses(value))
+        elif value in graph.producers:
+            schedule([graph.producers[value]])
+
     facts = dict(seeds)
-    worklist = _Worklist(graph, direction)
-    worklist.add(starts)
+    schedule(starts)
     for value in seeds:
-        worklist.add_next_to(value)
-    while worklist:
-        for value, fact in transfer(worklist.pop(), facts).items():
+        schedule_next_to(value)
+    while heap:
+        node = graph.nodes[abs(heapq.heappop(heap))]
+        waiting.remove(node.index)
+        for value, fact in transfer(node, facts).items():
             if value in facts:
                 fact = join(facts[value], fact)
                 if fact == facts[value]:
                     continue
             facts[value] = fact
-            worklist.add_next_to(value)
+            schedule_next_to(value)
     return facts
-
-
-class _Worklist:
-    """Hands out nodes in the graph's order or its reverse, so that only a loop makes a node come twice."""
-
-    def __init__(self, graph: Graph, direction: Direction) -> None:
-        self._graph = graph
-        self._sign = 1 if direction is Direction.FORWARD else -1
-        self._heap: list[int] = []
-        self._waiting: set[int] = set()
-
-    def __bool__(self) -> bool:
-        return bool(self._heap)
-
-    def add(self, nodes: Iterable[Node]) -> None:
-        for node in nodes:
-            if node.index not in self._waiting:
-                self._waiting.add(node.index)
-                heapq.heappush(self._heap, self._sign * node.index)
-
-    def add_next_to(self, value: str) -> None:
-        if self._sign > 0:
-            self.add(use.consumer for use in self._graph.uses(value))
-        elif value in self._graph.producers:
-            self.add([self._graph.producers[value]])
-
-    def pop(self) -> Node:
-        index = abs(heapq.heappop(self._heap))
-        self._waiting.remove(index)
-        return self._graph.nodes[index]
 
 
 class Along(Enum):
@@ -100,7 +90,7 @@ class Along(Enum):
 
 @dataclass(frozen=True)
 class Reach(Generic[T]):
-    """The values that some sources reach, and the nodes on the way. Each has the label of the first to arrive."""
+    """The values that the sources reach, and the nodes on the way, each labelled by the first source to arrive."""
 
     values: dict[str, T]
     nodes: dict[Node, T]
@@ -109,7 +99,7 @@ class Reach(Generic[T]):
 def downstream(
     graph: Graph, sources: Mapping[str, T], passes: Callable[[Node], bool], along: Along = Along.ALL
 ) -> Reach[T]:
-    """Where the sources go, through the nodes for which ``passes`` holds."""
+    """Follow the sources forwards, through the nodes for which ``passes`` holds."""
     nodes: dict[Node, T] = {}
 
     def transfer(node: Node, labels: Mapping[str, T]) -> dict[str, T]:
@@ -127,7 +117,7 @@ def downstream(
 def upstream(
     graph: Graph, sinks: Mapping[str, T], passes: Callable[[Node], bool], along: Along = Along.ALL
 ) -> Reach[T]:
-    """Where the sinks come from, through the nodes for which ``passes`` holds."""
+    """Follow the sinks backwards, through the nodes for which ``passes`` holds."""
     nodes: dict[Node, T] = {}
 
     def transfer(node: Node, labels: Mapping[str, T]) -> dict[str, T]:
@@ -140,25 +130,25 @@ def upstream(
 
 
 def origins(graph: Graph, value: str, passes: Callable[[Node], bool]) -> list[str]:
-    """The values at which this one's data begins, followed back through the nodes for which ``passes`` holds."""
+    """Follow the value's data back through the nodes that pass, and return the values at which that stops."""
     reach = upstream(graph, unlabelled([value]), passes, Along.DATA)
     return [source for source in reach.values if graph.producers.get(source) not in reach.nodes]
 
 
 def destinations(graph: Graph, value: str, passes: Callable[[Node], bool]) -> list[Node]:
-    """The nodes at which the value ends, followed on through the nodes for which ``passes`` holds."""
+    """Follow the value's data on through the nodes that pass, and return the nodes at which that stops."""
     reach = downstream(graph, unlabelled([value]), passes, Along.DATA)
     consumers = dict.fromkeys(node for copy in reach.values for node in graph.consumers(copy))
     return [node for node in consumers if node not in reach.nodes]
 
 
 def outputs_of(nodes: Iterable[Node]) -> dict[str, Node]:
-    """The nodes' outputs as sources, each labelled with its node."""
+    """Return the nodes' outputs as sources, each labelled with its node."""
     return {value: node for node in nodes for value in node.outputs if value}
 
 
 def float_inputs_of(graph: Graph, nodes: Iterable[Node]) -> dict[str, Node]:
-    """The nodes' FP32 inputs as sinks, each labelled with the first node that reads it."""
+    """Return the nodes' FP32 inputs as sinks, each labelled with the first node that reads it."""
     sinks: dict[str, Node] = {}
     for node in nodes:
         for value in graph.floats(node.inputs):
@@ -167,6 +157,7 @@ def float_inputs_of(graph: Graph, nodes: Iterable[Node]) -> dict[str, Node]:
 
 
 def unlabelled(values: Iterable[str]) -> dict[str, None]:
+    """Return the values as sources or sinks, for an analysis that needs no labels."""
     return dict.fromkeys(values)
 
 
@@ -179,57 +170,58 @@ def _connected_inputs(graph: Graph, node: Node, along: Along) -> Iterable[str]:
 
 
 def once_per_graph(analysis: Callable[[Graph], Iterable[T]]) -> Callable[[Graph], Sequence[T]]:
-    """A graph never changes, so an analysis of it alone runs only once. Callers must not change its results."""
+    """Cache an analysis for as long as its graph lives. Callers share the results, and must not change them."""
     results: weakref.WeakKeyDictionary[Graph, Sequence[T]] = weakref.WeakKeyDictionary()
 
     @functools.wraps(analysis)
-    def remembered(graph: Graph) -> Sequence[T]:
+    def cached(graph: Graph) -> Sequence[T]:
         if graph not in results:
             results[graph] = tuple(analysis(graph))
         return results[graph]
 
-    return remembered
+    return cached
 
 
-# What a value depends on: heavy operators, learned weights, or only shapes and indices.
+# Analyses that several stages share
 
 
 def reads_values(node: Node) -> bool:
-    """Shape and Size read a tensor, but none of its values."""
+    """Whether the node reads its input's elements. Shape and Size do not."""
     return node.effect is not Effect.SHAPE
 
 
 def computed_values(graph: Graph) -> set[str]:
-    """The values that depend on what some heavy operator gives."""
+    """Return the values that depend on the output of a compute-bound operator, such as MatMul or Conv."""
     heavy = [node for node in graph.nodes if node.effect in HEAVY]
     return set(downstream(graph, outputs_of(heavy), reads_values).values)
 
 
 def feeding_heavy_operators(graph: Graph) -> set[Node]:
-    """The nodes whose results go on into some heavy operator. The others are the graph's light end."""
+    """Return the backbone: the nodes that feed a compute-bound operator. The rest is post-processing."""
     heavy = [node for node in graph.nodes if node.effect in HEAVY]
     return set(upstream(graph, float_inputs_of(graph, heavy), reads_values, Along.FLOATS).nodes)
 
 
 def learned_values(graph: Graph) -> set[str]:
-    """The values that are made of more than shapes, integers and vectors of constants."""
+    """Return the values that depend on a float input or a weight matrix, and not only on shapes and vectors."""
     matrices = [name for name, tensor in graph.constants.items() if sum(size > 1 for size in tensor.dims) > 1]
     sources = unlabelled([*graph.floats(graph.inputs), *matrices])
     return set(downstream(graph, sources, reads_values).values)
 
 
 def size_setters(graph: Graph, ignored: Container[str] = ()) -> set[str]:
-    """The values that set the size of some tensor, through light arithmetic alone."""
+    """Return the values that set some tensor's size, other than through a compute-bound or filtering operator."""
     sizes = [value for node in graph.nodes if node.operator.sizes for value in node.inputs_at(node.operator.sizes)]
 
-    def is_light(node: Node) -> bool:
+    def is_shape_arithmetic(node: Node) -> bool:
         return reads_values(node) and node.effect not in HEAVY and not node.operator.is_filter
 
-    return set(upstream(graph, unlabelled(value for value in sizes if value not in ignored), is_light).values)
+    sinks = unlabelled(value for value in sizes if value not in ignored)
+    return set(upstream(graph, sinks, is_shape_arithmetic).values)
 
 
 def inputs_that_steer(graph: Graph) -> set[str]:
-    """The inputs whose values are indices, or may change how much work a run is, through a size or a loop's end."""
+    """Return the inputs whose values act as indices or sizes, or may change a Loop's trip count."""
     if any(node.op == "Loop" for node in graph.nodes):
         return set(graph.inputs)
     sizes = [value for node in graph.nodes if node.operator.sizes for value in node.inputs_at(node.operator.sizes)]
@@ -239,7 +231,7 @@ def inputs_that_steer(graph: Graph) -> set[str]:
 
 
 def shape_inputs(graph: Graph) -> set[str]:
-    """The inputs whose values set a size that is known before any activation is."""
+    """Return the inputs whose values set a size that does not depend on any compute-bound operator."""
     return size_setters(graph, ignored=computed_values(graph)).intersection(graph.inputs)
 
 
@@ -247,11 +239,12 @@ def shape_inputs(graph: Graph) -> set[str]:
 class InputHints:
     """What the graph says about the values that its integer inputs may take."""
 
-    shape_inputs: Collection[str]  # their values set sizes
-    table_rows: Mapping[str, int]  # the rows of the smallest table that each looks up
+    shape_inputs: Collection[str]  # the inputs whose values set sizes
+    table_rows: Mapping[str, int]  # for each input, the rows of the smallest table that a Gather indexes with it
 
 
 def input_hints(graph: Graph) -> InputHints:
+    """Return the limits within which random integer inputs must stay."""
     sources = {name: name for name in graph.inputs}
     copies = downstream(graph, sources, lambda node: node.effect in COPYING, Along.DATA).values
     table_rows: dict[str, int] = {}

@@ -1,4 +1,16 @@
-"""Builds a changed copy of a graph. Every derived model is made this way."""
+"""Builds a changed copy of a graph. Every derived model is made this way: converted, probed or emulated.
+
+Editing a ``ModelProto`` by hand must keep the nodes in topological order, names unique across subgraphs, and each
+declared type in step with its tensor. ``Editor`` does that bookkeeping. The original ``Graph`` stays as it is, so a
+pass can go on querying it while it edits:
+
+    editor = Editor(graph)
+    gap = editor.intercept("scores", "clamped")
+    editor.add("Relu", [gap.source], gap.target)
+    changed = editor.to_graph()
+
+The copy shares the original's weights on disk, so it costs no more than the model's structure.
+"""
 
 from __future__ import annotations
 
@@ -18,20 +30,18 @@ from autocast.graph.node import Node
 from autocast.graph.operators import OUTPUT
 from autocast.graph.weights import Array
 
-# Builds a changed copy of a graph. Every derived model is made this way.
-
 _BEFORE_ALL_NODES = -1
 
 
 class Gap(NamedTuple):
-    """An opening between a value's producer and its consumers. The caller makes ``target`` from ``source``."""
+    """An opening between a value's producer and its consumers. The caller computes ``target`` from ``source``."""
 
     source: str
     target: str
 
 
 class Editor:
-    """Changes refer to the original graph's names, and take effect in a copy."""
+    """Collects changes in a copy of the graph's proto. Its methods take the original graph's nodes and names."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -50,12 +60,11 @@ class Editor:
             for value in (*scope.input, *scope.value_info, *scope.output):
                 self._declarations.setdefault(value.name, []).append(value)
         self._writers = dict(graph.writers)
-        self._value_places = {value: self._node_places[writer] for value, writer in graph.writers.items()}
         self._value_names = protos.Names(graph.scope_of)
         self._node_names = protos.Names(graph.by_name.keys() | self.nodes.keys())
 
     def name(self, wanted: str) -> str:
-        """A name for a new value."""
+        """Reserve and return an unused name for a new value."""
         return self._value_names.fresh(wanted)
 
     def add(
@@ -68,29 +77,32 @@ class Editor:
         after: Sequence[str] = (),
         **attributes: Any,
     ) -> str:
-        """Add a node right after its inputs and the values in ``after``, by default in their innermost scope."""
+        """Add a node right after its inputs and the values in ``after``, and return the name of its output.
+
+        The node goes into the innermost scope of those values, unless ``scope`` is given. With ``element_type``, the
+        output is declared with that type and with the fixed sizes of the first input.
+        """
         needed = [value for value in (*inputs, *after) if value]
         if scope is None:
             scope = max((self.scope_of[value] for value in needed), default=0)
-        local = [value for value in needed if self.scope_of[value] == scope]
-        place = max((self._value_places.get(value, _BEFORE_ALL_NODES) for value in local), default=_BEFORE_ALL_NODES)
+        local = [value for value in needed if self.scope_of[value] == scope and value in self._writers]
+        place = max((self._node_places[self._writers[value]] for value in local), default=_BEFORE_ALL_NODES)
 
         name = self._node_names.fresh(f"{output}_{op.lower()}")
         node = self.scopes[scope].node.add(op_type=op, input=inputs, output=[output], name=name)
         node.attribute.extend(helper.make_attribute(key, value) for key, value in attributes.items())
         self.nodes[name] = node
         self._node_places[name] = place
-        self._writers[output] = name
-        self._define(output, scope, place)
+        self._define(output, scope, name)
         if element_type is not None:
             self.set_type(output, element_type, like=inputs[0] if inputs else None)
         return output
 
     def add_sibling(self, added: str, name: str) -> str:
-        """Give one more output to the node that was just added for the value ``added``."""
+        """Give one more output to the node that was added for the value ``added``."""
         scope = self.scope_of[added]
-        self.scopes[scope].node[-1].output.append(name)
-        self._define(name, scope, self._value_places[added])
+        self.nodes[self._writers[added]].output.append(name)
+        self._define(name, scope, self._writers[added])
         return name
 
     def add_tensor(self, name: str, tensor: TensorProto) -> TensorProto:
@@ -119,11 +131,12 @@ class Editor:
         """Make a value an output of its own scope."""
         self._declare(self.scopes[self.scope_of[name]].output, name, element_type, shape)
 
-    def add_result(self, owner: Node, wanted: str) -> str:
+    def add_result(self, owner: Node, wanted: str, *, first: bool = False) -> str:
         """Give an If, Loop or Scan one more output, for an output that was added to its subgraphs."""
         name = self.name(wanted)
-        self.nodes[owner.name].output.append(name)
-        self._define(name, owner.scope, self._node_places[owner.name])
+        outputs = self.nodes[owner.name].output
+        outputs.insert(0 if first else len(outputs), name)
+        self._define(name, owner.scope, owner.name)
         return name
 
     def add_scan_output(self, loop: Node, value: str, element_type: int, shape: Sequence[int | None]) -> str:
@@ -155,13 +168,10 @@ class Editor:
         """Make ``updated`` the next value of the loop's first state, and return the name of its last value."""
         (body,) = loop.bodies
         self._declare(self.scopes[body].output, updated, element_type, shape, 1 if loop.op == "Loop" else 0)
-        name = self.name(f"{updated}_last")
-        self.nodes[loop.name].output.insert(0, name)
-        self._define(name, loop.scope, self._node_places[loop.name])
-        return name
+        return self.add_result(loop, f"{updated}_last", first=True)
 
     def tensor(self, value: str) -> TensorProto:
-        """The tensor of an initializer, a Constant or a ConstantOfShape, to be changed in place."""
+        """Return the tensor of an initializer, a Constant or a ConstantOfShape, to be changed in place."""
         if value in self._initializers:
             return self._initializers[value]
         node = self.nodes[self.graph.writers[value]]
@@ -181,7 +191,7 @@ class Editor:
             declaration.type.tensor_type.elem_type = element_type
 
     def rewire(self, consumer: Node, position: int, value: str) -> None:
-        """Let a node read another value."""
+        """Make a node read another value at one input position."""
         slot = consumer.slot(position)
         if isinstance(slot.owner, str):
             self.nodes[slot.owner].input[slot.position] = value
@@ -189,7 +199,7 @@ class Editor:
             self._replace_output(slot.owner, slot.position, value)
 
     def replace(self, node: Node, op: str, inputs: Sequence[str], domain: str = "", **attributes: Any) -> None:
-        """Let another operator write the node's outputs, under the node's name and in its place."""
+        """Change a node's operator, inputs and attributes. It keeps its name, its outputs and its place."""
         proto = self.nodes[node.name]
         proto.op_type = op
         if domain or proto.domain:
@@ -199,12 +209,11 @@ class Editor:
         proto.attribute.extend(helper.make_attribute(key, value) for key, value in attributes.items())
 
     def detach(self, value: str, suffix: str) -> str:
-        """Give what a node writes a new name, which is returned. The caller then makes ``value`` from it."""
+        """Rename the output ``value`` of its producer, and return the new name. The caller must write ``value``."""
         renamed = self.name(f"{value}_{suffix}")
-        self._writers[renamed] = self._writers[value]
         outputs = self.nodes[self._writers[value]].output
         outputs[list(outputs).index(value)] = renamed
-        self._define(renamed, self.scope_of[value], self._value_places[value])
+        self._define(renamed, self.scope_of[value], self._writers[value])
         element_type = self.graph.types.get(value)
         if element_type:
             self.set_type(renamed, element_type, like=value)
@@ -244,9 +253,9 @@ class Editor:
                 protos.remove_named(listed, values | constants)
 
     def finish(self) -> ModelProto:
-        """The changed model, in topological order and with each value declared once."""
+        """Return the changed model, in topological order and with each value declared once."""
         for scope in reversed(self.scopes):
-            scope.node.sort(key=self._place_of)
+            scope.node.sort(key=lambda node: self._node_places[node.name])
             listed = {value.name for value in (*scope.input, *scope.output)}
             listed |= {tensor.name for tensor in scope.initializer}
             protos.remove_named(scope.value_info, listed)
@@ -255,12 +264,9 @@ class Editor:
     def to_graph(self) -> Graph:
         return Graph(self.finish(), self.graph.weights)
 
-    def _place_of(self, node: Any) -> int:
-        return self._node_places[node.name]
-
-    def _define(self, value: str, scope: int, place: int) -> None:
+    def _define(self, value: str, scope: int, writer: str) -> None:
         self.scope_of[value] = scope
-        self._value_places[value] = place
+        self._writers[value] = writer
 
     def _declare(
         self, values: Any, name: str, element_type: int, shape: Sequence[int | None] | None, position: int | None = None
@@ -270,7 +276,7 @@ class Editor:
         self._declarations.setdefault(name, []).append(values[position])
 
     def _replace_output(self, scope: int, position: int, value: str) -> None:
-        """Let a subgraph give another value."""
+        """Make a subgraph return another value at one output position."""
         output = self.scopes[scope].output[position]
         if output.name == value:
             return
@@ -288,9 +294,9 @@ class Editor:
         self._declarations.setdefault(value, []).append(output)
 
 
-# Adds formulas to a model: nodes and constants whose names do not matter.
+# Builders, for adding many nodes whose names do not matter
 
-_REDUCE_SUM_TAKES_AXES = 13  # the opset
+_FIRST_OPSET_WITH_SUM_AXES_INPUT = 13
 
 
 class NodeBuilder:
@@ -303,7 +309,7 @@ class NodeBuilder:
         self._constants: dict[tuple[object, ...], str] = {}
 
     def within(self, scope: int) -> Self:
-        """A builder for another scope, which shares this one's constants."""
+        """Return a builder for another scope, which shares this one's constants."""
         other = copy.copy(self)
         other.scope = scope
         return other
@@ -334,17 +340,17 @@ class NodeBuilder:
 
     def sum_last_axis(self, value: str) -> str:
         """Sum along the last axis, which stays with a length of one."""
-        if self.editor.graph.opset < _REDUCE_SUM_TAKES_AXES:
+        if self.editor.graph.opset < _FIRST_OPSET_WITH_SUM_AXES_INPUT:
             return self("ReduceSum", value, axes=[-1])
         return self("ReduceSum", value, self.integers([-1]))
 
     def product(self, sizes: str) -> str:
-        """The product of a vector of sizes, as a vector of one element. That of a scalar's empty shape is 1."""
+        """Multiply a vector of sizes into a vector of one element. A scalar's empty shape gives 1."""
         return self("ReduceProd", self("Concat", sizes, self.integers([1]), axis=0))
 
 
 class BranchBuilder(NodeBuilder):
-    """Collects the nodes of a new branch of an If. The last one gives its result."""
+    """Collects the nodes of a new branch of an If. The last node's output is the branch's FP32 result."""
 
     def __init__(self, editor: Editor, prefix: str) -> None:
         super().__init__(editor, prefix)

@@ -1,10 +1,20 @@
-"""A read-only view of a normalized model, flat across all its subgraphs.
+"""A read-only view of a normalized ONNX model, as one flat list of nodes.
 
-Boundaries appear as nodes of their own, so that one mechanism decides and casts everything:
+In a ``ModelProto``, control flow hides nodes in subgraphs, and the model's inputs and outputs are no nodes at all.
+``Graph`` lists the nodes of all subgraphs together, and adds a node for each boundary, so that one mechanism can choose
+a precision and insert a Cast anywhere:
 
-- ``Input`` and ``Output`` stand for the model's interface;
-- ``Carry`` stands for one value that crosses into or out of an If, Loop or Scan. It reads all that
-  flows in (the first value and each iteration's, or both branches') and writes all that comes of it.
+- ``Input`` and ``Output`` stand for the model's interface.
+- ``Carry`` stands for one value that crosses into or out of an If, Loop or Scan (see ``node.py``).
+
+A *value* is the name of a tensor, which ``passes/normalize.py`` has made unique across subgraphs. A *scope* is the
+number of a graph or subgraph. A Constant node is not listed as a node: like an initializer, it is in ``constants``.
+
+A graph never changes, so its answers are cached. ``Editor`` makes a changed copy.
+
+Analyses often need a number that the exporter wrote as a formula, such as ``Sqrt(Cast(64))``. ``Graph`` folds such
+small values on demand. Its ``evaluate`` is the package's only constant evaluator: it lets ONNX Runtime compute the
+nodes, and ``passes/fold.py`` uses it for whole weights too.
 """
 
 from __future__ import annotations
@@ -12,160 +22,37 @@ from __future__ import annotations
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property, lru_cache
-from typing import cast
+from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
-from onnx import (
-    AttributeProto,
-    GraphProto,
-    ModelProto,
-    NodeProto,
-    TensorProto,
-    TypeProto,
-    ValueInfoProto,
-    helper,
-    numpy_helper,
-)
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
 from autocast.arrays import FLOAT, FLOAT_TYPES, LOW_TYPES
 from autocast.errors import AutocastError, ModelError
 from autocast.files import AnyPath
-from autocast.graph import protos
-from autocast.graph.node import Crossing, Node, Use, crossings, is_loop, keep_uncarried_operands, names_at
+from autocast.graph import protos, save
+from autocast.graph.node import Node, Use, is_loop, split_off_carries
 from autocast.graph.operators import CARRY, HEAVY, INPUT, OUTPUT, REARRANGING, STAND_IN, Effect
 from autocast.graph.protos import DeclaredShape, Names
 from autocast.graph.weights import SMALLEST_ON_DISK, Array, Weights, is_on_disk, numpy_type
 from autocast.runtime.providers import Backend
 from autocast.runtime.session import Session, Tuning
 
-# Constant folding on demand: which values a runtime can compute in advance, and what the small ones are.
-
-_MOST_ELEMENTS = SMALLEST_ON_DISK
-_NEVER_GROWING = ("Reshape", "Slice", "Split")
-_IR_VERSION = 10
-
-
-class ConstantFolder:
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
-        self._arrays: dict[str, Array | None] = {}
-
-    @cached_property
-    def foldable(self) -> set[str]:
-        """The constants, and all that is computed from them alone."""
-        values = set(self._graph.constants)
-        for node in self._graph.nodes:
-            if node.is_boundary or node.bodies or node.operator.is_random:
-                continue
-            if all(value in values for value in _needed_inputs(node)):
-                values.update(filter(None, node.outputs))
-        return values
-
-    def numbers(self, value: str) -> Array | None:
-        """The numbers of a small foldable value, or those that a value only repeats in another shape."""
-        cast_types = []
-        array = self._array(value)
-        while array is None and value in self._graph.producers:
-            node = self._graph.producers[value]
-            if node.op == "ConstantOfShape":
-                fill = node.attribute("value")
-                array = np.zeros(1, np.float32) if fill is None else _small_array(fill)
-                break
-            if node.effect is Effect.CAST and self._graph.types.get(value):
-                cast_types.append(self._graph.types[value])
-            elif node.effect not in REARRANGING or len(node.data_inputs) != 1:
-                break
-            value = node.inputs[0]
-            array = self._array(value)
-
-        if array is None or not array.size or TensorProto.STRING in cast_types:
-            return None
-        with np.errstate(all="ignore"):
-            for element_type in reversed(cast_types):
-                array = array.astype(numpy_type(element_type))
-        return array
-
-    def _array(self, value: str) -> Array | None:
-        """The value itself, if it is foldable and small. Chains may be long, so this does not recurse."""
-        if value not in self._graph.constants and value not in self.foldable:
-            return None
-        pending = [value]
-        while value not in self._arrays:
-            current = pending.pop()
-            if current in self._graph.constants:
-                self._arrays[current] = _small_array(self._graph.constants[current])
-                continue
-            node = self._graph.producers[current]
-            missing = [name for name in _needed_inputs(node) if name not in self._arrays]
-            if missing:
-                pending += [current, *missing]
-            else:
-                self._arrays[current] = self._evaluate(node, current)
-        return self._arrays[value]
-
-    def _evaluate(self, node: Node, output: str) -> Array | None:
-        arrays = {name: array for name in _needed_inputs(node) if (array := self._arrays[name]) is not None}
-        if len(arrays) < len(set(_needed_inputs(node))) or not self._is_cheap(node, output):
-            return None
-        if node.op == "Identity":
-            return arrays[node.inputs[0]]
-        result = _run(self._one_node_model(node, arrays, output))
-        return result if result is not None and result.size <= _MOST_ELEMENTS else None
-
-    def _is_cheap(self, node: Node, output: str) -> bool:
-        """Whether small inputs are sure to give a small output."""
-        if node.operator.sizes and node.op not in _NEVER_GROWING:
-            shape = self._graph.static_shape(output)
-            return shape is not None and math.prod(shape) <= _MOST_ELEMENTS
-        return node.effect is not Effect.OTHER and node.effect not in HEAVY and bool(self._graph.types.get(output))
-
-    def _one_node_model(self, node: Node, arrays: dict[str, Array], output: str) -> bytes:
-        """A model that computes one output. Its names are positions, so equal nodes give equal bytes."""
-        assert node.proto is not None
-        inputs = {position: name for position, name in enumerate(node.inputs) if name in arrays}
-        proto = NodeProto(op_type=node.proto.op_type, domain=node.proto.domain, attribute=node.proto.attribute)
-        proto.input.extend(f"x{position}" if position in inputs else "" for position in range(len(node.inputs)))
-        proto.output.extend(f"y{position}" for position in range(len(node.outputs)))
-        if node.op == "CastLike":
-            proto = helper.make_node("Cast", ["x0"], ["y0"], to=self._graph.types[output])
-        tensors = [numpy_helper.from_array(arrays[name], f"x{position}") for position, name in inputs.items()]
-        result = ValueInfoProto(name=f"y{node.outputs.index(output)}")
-        graph = helper.make_graph([proto], "folded", [], [result], tensors)
-        model = helper.make_model(graph, ir_version=_IR_VERSION, opset_imports=self._graph.proto.opset_import)
-        return model.SerializeToString()
-
-
-def _needed_inputs(node: Node) -> list[str]:
-    """CastLike takes only the type of its second input."""
-    return node.data_inputs if node.effect is Effect.CAST else [value for value in node.inputs if value]
-
-
-def _small_array(tensor: TensorProto) -> Array | None:
-    if is_on_disk(tensor) or tensor.data_type == TensorProto.STRING:
-        return None
-    return numpy_helper.to_array(tensor)
-
-
-@lru_cache(maxsize=1024)
-def _run(model: bytes) -> Array | None:
-    try:
-        with closing(Session(model, None, Backend(), Tuning(optimise=False, pack=False, concurrent_runs=1))) as session:
-            (result,) = session.run({}).values()
-    except AutocastError:  # the CPU has no kernel for these types, so the value stays unknown
-        return None
-    return result if isinstance(result, np.ndarray) and not result.dtype.hasobject else None
-
-
-# A read-only view of a normalized model, flat across all its subgraphs.
-
 FIRST_IR_WITH_OVERRIDES = 4  # before it, every weight had to be listed as an input; since, that makes it overridable
 WHOLE_TYPES = frozenset(number for name, number in TensorProto.DataType.items() if "INT" in name or name == "BOOL")
 
+_MAX_SMALL_ELEMENTS = SMALLEST_ON_DISK  # no tensor that stays in the proto has more elements
+_NEVER_GROWING = ("Reshape", "Slice", "Split")  # these take sizes as inputs, but never write more than they read
+_EVALUATION_IR_VERSION = 10  # every supported ONNX Runtime loads it
+
 
 class Graph:
+    """The nodes, types, shapes and constants of a normalized model, across all its subgraphs."""
+
     def __init__(self, proto: ModelProto, weights: Weights, source: AnyPath | ModelProto | None = None) -> None:
         self.source = source  # what the user gave; a derived graph has none
         self.proto = proto
@@ -173,15 +60,16 @@ class Graph:
         self.opsets = protos.opsets(proto)
         self.opset = self.opsets.get("", 1)
         self.scopes: list[GraphProto] = []  # the main graph is scope 0
-        self.nodes: list[Node] = []  # in topological order, but for the values that loops feed back
+        self.nodes: list[Node] = []  # in topological order, except for the values that loops feed back
         self.declared: dict[str, TypeProto] = {}
         self.types: dict[str, int] = {}  # element types; 0 for sequences, optionals and maps
-        self.constants: dict[str, TensorProto] = {}  # initializers and Constant nodes, less the overridable
+        self.constants: dict[str, TensorProto] = {}  # initializers and Constant nodes, except defaults of inputs
         self.scope_of: dict[str, int] = {}  # the scope in which each value is defined
         self.writers: dict[str, str] = {}  # the name of the proto node that writes each value
         self._owners: dict[int, Node] = {}
         self._shapes: dict[str, DeclaredShape | None] = {}
         self._static_shapes: dict[str, tuple[int, ...] | None] = {}
+        self._small_values: dict[str, Array | None] = {}
         self._names = Names(node.name for node in protos.all_nodes(proto))
 
         main = proto.graph
@@ -201,47 +89,61 @@ class Graph:
             for position, name in enumerate(node.inputs):
                 self._uses[name].append(Use(node, position))
 
+    # Structure
+
     def uses(self, value: str) -> Sequence[Use]:
         return self._uses.get(value, ()) if value else ()
 
     def consumers(self, value: str) -> list[Node]:
         return list(dict.fromkeys(use.consumer for use in self.uses(value)))
 
-    def floats(self, values: Iterable[str]) -> list[str]:
-        """Those of the values that are FP32 tensors."""
-        return [value for value in values if self.types.get(value) == FLOAT]
-
-    def is_float(self, value: str) -> bool:
-        """Whether the value is a tensor of any float type."""
-        return self.types.get(value) in FLOAT_TYPES
-
-    def is_weight(self, value: str) -> bool:
-        """Whether the model stores the value: a constant, or the default of an input."""
-        return value in self.constants or value in self.defaults
-
-    def literals(self) -> list[str]:
-        """The FP32 values that the model spells out: its constants, and what ConstantOfShape fills in."""
-        filled = [node.outputs[0] for node in self.nodes if node.op == "ConstantOfShape"]
-        return self.floats([*self.constants, *filled])
-
-    def is_loop(self, node: Node) -> bool:
-        return is_loop(node, self.opset)
-
     def owners_of(self, scope: int) -> list[Node]:
-        """The If, Loop and Scan nodes around a scope, innermost first."""
+        """Return the If, Loop and Scan nodes that enclose a scope, innermost first."""
         owners = []
         while scope:
             owners.append(self._owners[scope])
             scope = owners[-1].scope
         return owners
 
+    def is_loop(self, node: Node) -> bool:
+        return is_loop(node, self.opset)
+
+    def enters_subgraph(self, carry: Node) -> bool:
+        """Whether a Carry's first output is an input of a subgraph."""
+        return bool(carry.outputs) and self.scope_of[carry.outputs[0]] != carry.scope
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the structure, which retraining leaves the same. Stored plans hold it: never change it."""
+        digest = hashlib.sha256()
+        for node in self.nodes:
+            digest.update(repr((node.name, node.op, node.inputs, node.outputs)).encode())
+        for name, tensor in sorted(self.constants.items()):
+            digest.update(repr((name, tensor.data_type, list(tensor.dims))).encode())
+        return digest.hexdigest()[:16]
+
+    # Types and shapes
+
+    def floats(self, values: Iterable[str]) -> list[str]:
+        """Return those of the values that are FP32 tensors."""
+        return [value for value in values if self.types.get(value) == FLOAT]
+
+    def is_float(self, value: str) -> bool:
+        """Whether the value is a tensor of any float type."""
+        return self.types.get(value) in FLOAT_TYPES
+
     def float_type(self, node: Node) -> int | None:
-        """The narrowest float type that the node writes; for an Output, that it reads."""
+        """Return the narrowest float type that the node writes, or that it reads if it is an Output."""
         types = {self.types.get(value) for value in node.outputs or node.inputs}
         return next((element_type for element_type in (*LOW_TYPES, FLOAT) if element_type in types), None)
 
+    @property
+    def has_low_tensors(self) -> bool:
+        """Whether the model has any FP16 or BF16 tensor."""
+        return any(element_type in LOW_TYPES for element_type in self.types.values())
+
     def is_decision(self, node: Node) -> bool:
-        """Whether the node turns floats into a choice, which the smallest error can change."""
+        """Whether the node makes a discrete result of floats, as ArgMax does. The least error can change that."""
         if node.effect is Effect.CAST:
             chooses = self.types.get(node.outputs[0]) in WHOLE_TYPES
         else:
@@ -249,7 +151,7 @@ class Graph:
         return chooses and self.types.get(node.input(0)) in FLOAT_TYPES
 
     def shape(self, value: str) -> DeclaredShape | None:
-        """The declared or inferred shape; ``None`` where even the rank is unknown."""
+        """Return the declared or inferred shape, or ``None`` if even the rank is unknown."""
         if value not in self._shapes:
             if value in self.constants:
                 self._shapes[value] = tuple(self.constants[value].dims)
@@ -258,11 +160,18 @@ class Graph:
         return self._shapes.get(value)
 
     def static_shape(self, value: str) -> tuple[int, ...] | None:
+        """Return the shape if all its dimensions are fixed numbers."""
         if value not in self._static_shapes:
             shape = self.shape(value)
             is_static = shape is not None and all(isinstance(size, int) for size in shape)
             self._static_shapes[value] = cast(tuple[int, ...], shape) if is_static else None
         return self._static_shapes[value]
+
+    @cached_property
+    def has_fixed_inputs(self) -> bool:
+        return all(self.static_shape(name) is not None for name in self.inputs)
+
+    # Copies: exporters scatter Identity nodes and no-op Casts, which pattern matching must see through
 
     def is_copy(self, node: Node) -> bool:
         """Whether the node gives its input unchanged: an Identity, or a Cast to the type that it already has."""
@@ -271,15 +180,15 @@ class Graph:
         return node.op == "Identity"
 
     def skip_copies(self, value: str) -> str:
-        """The value of which this one is only a copy, or else itself."""
-        return self._sources.get(value, value)
+        """Return the value at the start of the chain of copies that ends in this one."""
+        return self._copy_sources.get(value, value)
 
     def real_producer(self, value: str) -> Node | None:
-        """The node that computes the value, seen through copies. A constant has none."""
+        """Return the node that computes the value, looking through copies. A constant has none."""
         return self.producers.get(self.skip_copies(value))
 
     def real_consumers(self, value: str) -> list[Node]:
-        """The nodes that read the value or a copy of it, without the nodes that copy."""
+        """Return the nodes that read the value or a copy of it, except the copying nodes."""
         found = []
         pending = [value]
         while pending:
@@ -290,67 +199,167 @@ class Graph:
                     pending.append(consumer.outputs[0])
         return list(dict.fromkeys(found))
 
-    def is_foldable(self, value: str) -> bool:
-        """Whether the value is a constant, or is computed from constants alone."""
-        return value in self._folder.foldable
-
-    def small_constant(self, value: str) -> Array | None:
-        """The numbers of a small foldable value, or those that a value only repeats in another shape."""
-        return self._folder.numbers(value)
-
-    def constant_values(self, value: str) -> Array | None:
-        """The numbers of a stored constant of any size, or else those of a small foldable value."""
-        stored = self.constants.get(self.skip_copies(value))
-        return self.small_constant(value) if stored is None else self.weights.values(stored)
-
-    @property
-    def has_low_tensors(self) -> bool:
-        return any(element_type in LOW_TYPES for element_type in self.types.values())
-
-    def scalar(self, value: str) -> float | None:
-        """The number, if the value is one constant or only repeats it. The value need not have rank 0."""
-        numbers = self.small_constant(value)
-        if numbers is None or numbers.size != 1:
-            return None
-        return float(np.real(numbers.reshape(-1)[0]))
-
-    def single_number(self, value: str) -> float | None:
-        """The number, if the value is a constant of one element, and so widens nothing by broadcasting."""
-        return self.scalar(value) if math.prod(self.static_shape(value) or ()) == 1 else None
-
-    def power(self, node: Node) -> float | None:
-        """The exponent, if the node raises each element of its first input to a fixed power."""
-        if node.effect is Effect.POWER:
-            return node.operator.power or self.scalar(node.input(1))
-        if node.effect is Effect.MULTIPLY and self.skip_copies(node.inputs[0]) == self.skip_copies(node.inputs[1]):
-            return 2
-        return None
-
     @cached_property
-    def has_fixed_inputs(self) -> bool:
-        return all(self.static_shape(name) is not None for name in self.inputs)
-
-    @cached_property
-    def _folder(self) -> ConstantFolder:
-        return ConstantFolder(self)
-
-    @cached_property
-    def _sources(self) -> dict[str, str]:
+    def _copy_sources(self) -> dict[str, str]:
         sources: dict[str, str] = {}
         for node in self.nodes:
             if self.is_copy(node):
                 sources[node.outputs[0]] = sources.get(node.inputs[0], node.inputs[0])
         return sources
 
-    @cached_property
-    def fingerprint(self) -> str:
-        """Identifies the structure: retrained weights leave it the same."""
-        digest = hashlib.sha256()
+    # Constants
+
+    def is_weight(self, value: str) -> bool:
+        """Whether the model stores the value: a constant, or the default of an input."""
+        return value in self.constants or value in self.defaults
+
+    def literals(self) -> list[str]:
+        """Return the FP32 values that are written in the model: its constants, and ConstantOfShape's fills."""
+        filled = [node.outputs[0] for node in self.nodes if node.op == "ConstantOfShape"]
+        return self.floats([*self.constants, *filled])
+
+    def is_foldable(self, value: str) -> bool:
+        """Whether the value is a constant, or is computed from constants alone."""
+        return value in self._foldable
+
+    def small_constant(self, value: str) -> Array | None:
+        """Return the numbers of a small foldable value, or ``None`` if they are unknown.
+
+        A value that only rearranges or repeats a small constant gives that constant's numbers, in the constant's
+        shape. So ``Expand(2.5, Shape(x))`` gives 2.5, although it is neither foldable nor small.
+        """
+        cast_types = []
+        array = self._small_value(value)
+        while array is None and value in self.producers:
+            node = self.producers[value]
+            if node.op == "ConstantOfShape":
+                fill = node.attribute("value")
+                array = np.zeros(1, np.float32) if fill is None else _small_array(fill)
+                break
+            if node.effect is Effect.CAST and self.types.get(value):
+                cast_types.append(self.types[value])
+            elif node.effect not in REARRANGING or len(node.data_inputs) != 1:
+                break
+            value = node.inputs[0]
+            array = self._small_value(value)
+
+        if array is None or not array.size or TensorProto.STRING in cast_types:
+            return None
+        with np.errstate(all="ignore"):
+            for element_type in reversed(cast_types):
+                array = array.astype(numpy_type(element_type))
+        return array
+
+    def constant_values(self, value: str) -> Array | None:
+        """Return the numbers of a stored constant of any size, or else those of ``small_constant``."""
+        stored = self.constants.get(self.skip_copies(value))
+        return self.small_constant(value) if stored is None else self.weights.values(stored)
+
+    def scalar(self, value: str) -> float | None:
+        """Return the number that fills the value, if it is or repeats one constant. The rank does not matter."""
+        numbers = self.small_constant(value)
+        if numbers is None or numbers.size != 1:
+            return None
+        return float(np.real(numbers.reshape(-1)[0]))
+
+    def single_number(self, value: str) -> float | None:
+        """Return the number like ``scalar``, but not if a larger fixed shape would broadcast an operand."""
+        return self.scalar(value) if math.prod(self.static_shape(value) or ()) == 1 else None
+
+    def power(self, node: Node) -> float | None:
+        """Return the exponent, if the node raises its first input to a fixed power, as Sqrt and ``x * x`` do."""
+        if node.effect is Effect.POWER:
+            return node.operator.power or self.scalar(node.input(1))
+        if node.effect is Effect.MULTIPLY and self.skip_copies(node.inputs[0]) == self.skip_copies(node.inputs[1]):
+            return 2
+        return None
+
+    # Constant folding
+
+    def foldable_values(self, needed_inputs: Callable[[Node], Sequence[str] | None]) -> dict[str, None]:
+        """Return the constants, and then the values that are computed from them alone, as an ordered set.
+
+        ``needed_inputs`` gives the inputs that must be known to compute a node, or ``None`` to leave it unfolded.
+        """
+        values = dict.fromkeys(self.constants)
         for node in self.nodes:
-            digest.update(repr((node.name, node.op, node.inputs, node.outputs)).encode())
-        for name, tensor in sorted(self.constants.items()):
-            digest.update(repr((name, tensor.data_type, list(tensor.dims))).encode())
-        return digest.hexdigest()[:16]
+            if node.is_boundary or node.bodies or node.operator.is_random:
+                continue
+            needed = needed_inputs(node)
+            if needed is not None and all(value in values for value in needed):
+                values |= dict.fromkeys(filter(None, node.outputs))
+        return values
+
+    def evaluate(self, nodes: Sequence[Node], inputs: Mapping[str, TensorProto], outputs: Iterable[str]) -> list[Any]:
+        """Run the nodes on constant inputs, and return the outputs. The list is empty if ONNX Runtime fails.
+
+        The nodes must be in topological order. They are copied into a model of their own, in which values are
+        numbered and not named. Equal layers then give equal bytes, so a cache spares all sessions but the first.
+        """
+        written = [value for node in nodes for value in node.outputs if value]
+        numbered = {value: f"v{number}" for number, value in enumerate([*inputs, *written])}
+        model = ModelProto(ir_version=_EVALUATION_IR_VERSION, opset_import=self.proto.opset_import)
+        for value, tensor in inputs.items():
+            model.graph.initializer.append(tensor)
+            model.graph.initializer[-1].name = numbered[value]
+        for node in nodes:
+            assert node.proto is not None
+            copy = model.graph.node.add(op_type=node.proto.op_type, domain=node.proto.domain)
+            copy.attribute.extend(node.proto.attribute)
+            copy.input.extend(numbered.get(value, "") for value in node.inputs)
+            copy.output.extend(numbered.get(value, "") for value in node.outputs)
+            if node.op == "CastLike":  # its second input need not be constant
+                copy.op_type = "Cast"
+                del copy.input[1:]
+                copy.attribute.append(helper.make_attribute("to", self.types[node.outputs[0]]))
+        for value in outputs:
+            model.graph.output.add(name=numbered[value])
+        if any(map(is_on_disk, inputs.values())):
+            return _run(*save.for_runtime(model, self.weights))
+        return _run_cached(model.SerializeToString(), None)
+
+    @cached_property
+    def _foldable(self) -> dict[str, None]:
+        return self.foldable_values(_needed_inputs)
+
+    def _small_value(self, value: str) -> Array | None:
+        """Return the value if it is foldable and small. Chains may be thousands long, so this does not recurse."""
+        if value not in self.constants and value not in self._foldable:
+            return None
+        known = self._small_values
+        pending = [value]
+        while value not in known:
+            current = pending.pop()
+            if current in self.constants:
+                known[current] = _small_array(self.constants[current])
+                continue
+            missing = [name for name in _needed_inputs(self.producers[current]) if name not in known]
+            if missing:
+                pending += [current, *missing]
+            else:
+                known[current] = self._fold_if_small(current)
+        return known[value]
+
+    def _fold_if_small(self, value: str) -> Array | None:
+        """Compute a value whose producer's inputs are in ``_small_values``, unless that could be costly."""
+        node = self.producers[value]
+        if node.operator.sizes and node.op not in _NEVER_GROWING:
+            shape = self.static_shape(value)
+            is_cheap = shape is not None and math.prod(shape) <= _MAX_SMALL_ELEMENTS
+        else:
+            is_cheap = node.effect is not Effect.OTHER and node.effect not in HEAVY and bool(self.types.get(value))
+        needed = _needed_inputs(node)
+        arrays = {name: array for name in needed if (array := self._small_values[name]) is not None}
+        if not is_cheap or len(arrays) < len(set(needed)):
+            return None
+        if node.op == "Identity":
+            return arrays[node.inputs[0]]
+        inputs = {name: numpy_helper.from_array(array) for name, array in arrays.items()}
+        (result,) = self.evaluate([node], inputs, [value]) or [None]
+        is_numeric = isinstance(result, np.ndarray) and not result.dtype.hasobject
+        return result if is_numeric and result.size <= _MAX_SMALL_ELEMENTS else None
+
+    # Construction
 
     def _add_main_graph(self) -> None:
         for name in self.inputs:
@@ -381,7 +390,7 @@ class Graph:
         op = proto.op_type
         if proto.domain not in ("", "com.microsoft", STAND_IN) or op in (INPUT, OUTPUT, CARRY):
             op = f"{proto.domain}.{op}"
-        outputs = tuple(proto.output[:])  # a slice is quicker to walk than protobuf's container
+        outputs = tuple(proto.output[:])  # a slice is faster to iterate than protobuf's container
         for name in filter(None, outputs):
             self.scope_of[name] = scope
             self.writers[name] = proto.name
@@ -408,21 +417,32 @@ class Graph:
         node.bodies = tuple(self._add_scope(body) for body in bodies)
         self._owners |= dict.fromkeys(node.bodies, node)
         try:
-            carries = [self._carry(node, crossing) for crossing in crossings(node, self.scopes, self.opset)]
-        except (IndexError, ValueError) as error:
+            carries = split_off_carries(node, self.scopes, self.opset, self._names)
+        except (LookupError, ValueError) as error:
             raise ModelError(f"the node '{node.name}' does not match its subgraph. Export it again.") from error
-        keep_uncarried_operands(node, carries, self.scopes)
-
         entering = [carry for carry in carries if self.enters_subgraph(carry)]
         leaving = [carry for carry in carries if not self.enters_subgraph(carry)]
         self.nodes[start:] = [node, *entering, *self.nodes[start:], *leaving]
 
-    def _carry(self, owner: Node, crossing: Crossing) -> Node:
-        inputs = names_at(crossing.sources, owner, self.scopes)
-        outputs = tuple(filter(None, crossing.outputs))
-        name = self._names.fresh(f"{owner.name} carrying {(outputs or inputs)[0]}")
-        return Node(name, CARRY, inputs, outputs, owner.scope, owner.proto, tuple(crossing.sources))
 
-    def enters_subgraph(self, carry: Node) -> bool:
-        """Whether a Carry's first output is an input of a subgraph."""
-        return bool(carry.outputs) and self.scope_of[carry.outputs[0]] != carry.scope
+def _needed_inputs(node: Node) -> list[str]:
+    """Return the inputs whose values the node reads. CastLike takes only the type of its second input."""
+    return node.data_inputs if node.effect is Effect.CAST else [value for value in node.inputs if value]
+
+
+def _small_array(tensor: TensorProto) -> Array | None:
+    if is_on_disk(tensor) or tensor.data_type == TensorProto.STRING:
+        return None
+    return numpy_helper.to_array(tensor)
+
+
+def _run(model: bytes, weights_folder: Path | None) -> list[Any]:
+    tuning = Tuning(optimise=False, pack=False, concurrent_runs=1)
+    try:
+        with closing(Session(model, weights_folder, Backend(), tuning)) as session:
+            return list(session.run({}).values())
+    except AutocastError:  # usually the CPU provider has no kernel for these types, so the values stay unknown
+        return []
+
+
+_run_cached = lru_cache(maxsize=1024)(_run)

@@ -1,4 +1,14 @@
-"""Reads a model's structure, and leaves its weights where they are."""
+"""Reads a model's structure, and leaves its weights on disk.
+
+``onnx.load`` holds a single-file model in memory at twice its size. This module instead walks protobuf's wire format to
+find where each large tensor's bytes lie in the file, cuts those bytes out, and parses only the remaining skeleton. Each
+such tensor, and each one in an external data file, becomes a lazy tensor of ``Weights``. ``save.py`` uses the same walk
+in reverse, to splice the bytes back in as it writes.
+
+A model file is untrusted input. Every length is checked against its shape and its file, external data must lie in the
+model's folder, and nesting is limited. A failed check raises a ``ModelError`` whose text follows the model's name, as
+in "model.onnx: the file is empty".
+"""
 
 from __future__ import annotations
 
@@ -6,31 +16,31 @@ import math
 import mmap
 import os
 from collections.abc import Callable, Iterator, Sequence, Sized
+from functools import cache, partial
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple, cast
 
 from google.protobuf.message import DecodeError, EncodeError, Message
-from onnx import AttributeProto, GraphProto, ModelProto, TensorProto
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, TensorProto
 
 from autocast.errors import MissingModelError, ModelError, brief
 from autocast.files import AnyPath
-from autocast.graph.protos import all_nodes, all_tensors, bodies
+from autocast.graph.protos import all_nodes, all_tensors
 from autocast.graph.weights import SMALLEST_ON_DISK, Extent, Weights, is_on_disk, numpy_type
 
-# Protobuf's wire format, as far as is needed to keep weights out of memory.
-#
-# A parser reads a whole file, and a serialiser needs the whole model. Here a serialised model is split into pieces
-# around its tensors, so that their bytes can be left on disk or streamed from it.
+# Protobuf's wire format
 
-MAX_SUBGRAPH_DEPTH = 24
-Buffer = bytes | mmap.mmap
+_MAX_SUBGRAPH_DEPTH = 24  # protobuf parses 100 levels of messages, and each subgraph takes three
+_TOO_DEEP = f"its subgraphs are nested more than {_MAX_SUBGRAPH_DEPTH} deep, which is the limit."
+_NOT_PROTOBUF = "the file is truncated, or is not an ONNX model. Copy or export it again."
+_Buffer = bytes | mmap.mmap
 
 # A field begins with a tag: the field's number, followed by three bits of wire type.
 _WIRE_TYPE_BITS = 3
 _WIRE_TYPE_MASK = 0b111
 _VARINT = 0
 _FIXED_64 = 1
-LENGTH_DELIMITED = 2
+_LENGTH_DELIMITED = 2
 _FIXED_32 = 5
 
 # A varint has seven bits in each byte, the lowest first. The top bit says that another byte follows.
@@ -39,7 +49,7 @@ _VALUE_MASK = 0x7F
 _CONTINUES = 0x80
 
 # Field numbers of TensorProto.
-FLOAT_DATA = 4
+_FLOAT_DATA = 4
 RAW_DATA = 9
 
 # For each kind of message, the numbers of the fields that lead to tensors, and the kind that each holds.
@@ -53,15 +63,9 @@ _CHILDREN = {
 _LISTS_OF_AN_ATTRIBUTE = (7, 8, 9)
 
 
-class WireError(ValueError):
-    """The bytes are not a protobuf message."""
-
-
-class TooDeepError(WireError):
-    """Subgraphs are nested beyond the limit."""
-
-
 class Field(NamedTuple):
+    """The position of one field in a serialised protobuf message."""
+
     number: int
     wire_type: int
     start: int  # the offset of its tag
@@ -69,15 +73,15 @@ class Field(NamedTuple):
     end: int
 
 
-def _read_varint(buffer: Buffer, position: int, end: int) -> tuple[int, int]:
-    """The number at ``position``, and the position after it. A NamedTuple would be too slow for this inner loop."""
+def _read_varint(buffer: _Buffer, position: int, end: int) -> tuple[int, int]:
+    """Return the number at ``position``, and the position after it. A NamedTuple would be too slow here."""
     value = 0
     for count in range(min(_MAX_VARINT_BYTES, end - position)):
         byte = buffer[position + count]
         value |= (byte & _VALUE_MASK) << (7 * count)
         if byte < _CONTINUES:
             return value, position + count + 1
-    raise WireError("a number is cut short")
+    raise ModelError(_NOT_PROTOBUF)
 
 
 def _varint(value: int) -> bytes:
@@ -90,20 +94,20 @@ def _varint(value: int) -> bytes:
 
 
 def field_header(number: int, length: int) -> bytes:
-    """The bytes that come before the content of a length-delimited field."""
-    tag = (number << _WIRE_TYPE_BITS) | LENGTH_DELIMITED
+    """Return the bytes that precede the content of a length-delimited field."""
+    tag = (number << _WIRE_TYPE_BITS) | _LENGTH_DELIMITED
     return _varint(tag) + _varint(length)
 
 
-def fields(buffer: Buffer, start: int, end: int) -> Iterator[Field]:
-    """The fields of the message in ``buffer[start:end]``, without reading their content."""
+def _fields(buffer: _Buffer, start: int, end: int) -> Iterator[Field]:
+    """Yield the fields of the message in ``buffer[start:end]``, without reading their content."""
     while start < end:
         tag, body = _read_varint(buffer, start, end)
         number = tag >> _WIRE_TYPE_BITS
         wire_type = tag & _WIRE_TYPE_MASK
         if wire_type == _VARINT:
             _, field_end = _read_varint(buffer, body, end)
-        elif wire_type == LENGTH_DELIMITED:
+        elif wire_type == _LENGTH_DELIMITED:
             length, body = _read_varint(buffer, body, end)
             field_end = body + length
         elif wire_type == _FIXED_64:
@@ -111,32 +115,32 @@ def fields(buffer: Buffer, start: int, end: int) -> Iterator[Field]:
         elif wire_type == _FIXED_32:
             field_end = body + 4
         else:
-            raise WireError("a field has an unknown type")
+            raise ModelError(_NOT_PROTOBUF)
         if field_end > end or number == 0:
-            raise WireError("a field is cut short")
+            raise ModelError(_NOT_PROTOBUF)
         yield Field(number, wire_type, start, body, field_end)
         start = field_end
 
 
 def replace_tensors(
-    buffer: Buffer, matters: Callable[[Field], bool], replace: Callable[[Field], Sequence[Sized]]
+    buffer: _Buffer, should_enter: Callable[[Field], bool], replace: Callable[[Field], Sequence[Sized]]
 ) -> list[Sized]:
-    """A serialised model as a list of pieces, in which ``replace`` gives the pieces of each tensor.
+    """Split a serialised model into pieces, of which ``replace`` supplies those for each tensor.
 
-    A field for which ``matters`` is false is copied as it is, with all the tensors in it. The others get a new
-    header, because their length may have changed.
+    A field for which ``should_enter`` is false is copied as it is, with all the tensors in it. The other fields get a
+    new header, because their length may have changed.
     """
 
     def split(kind: str, start: int, end: int, depth: int) -> list[Sized]:
-        if depth > MAX_SUBGRAPH_DEPTH + 1:  # the main graph is at depth 1
-            raise TooDeepError
+        if depth > _MAX_SUBGRAPH_DEPTH + 1:  # the main graph is at depth 1
+            raise ModelError(_TOO_DEEP)
         pieces: list[Sized] = []
         copied_up_to = start
-        for field in fields(buffer, start, end):
+        for field in _fields(buffer, start, end):
             if kind == "attribute" and field.number in _LISTS_OF_AN_ATTRIBUTE:
                 break
             child = _CHILDREN[kind].get(field.number)
-            if child is None or field.wire_type != LENGTH_DELIMITED or not matters(field):
+            if child is None or field.wire_type != _LENGTH_DELIMITED or not should_enter(field):
                 continue
             if child == "tensor":
                 content = replace(field)
@@ -153,14 +157,12 @@ def replace_tensors(
     return split("model", 0, len(buffer), 0)
 
 
-# Reads a model's structure, and leaves its weights where they are.
+# Reading a model
 
 ModelSource = AnyPath | ModelProto
 
-_TOO_DEEP = f"its subgraphs are nested more than {MAX_SUBGRAPH_DEPTH} deep, which is the limit."
-# A subgraph lies three messages below its parent (node, attribute, graph). The rest is room for the two ends.
-_MAX_MESSAGE_DEPTH = 3 * MAX_SUBGRAPH_DEPTH + 5
-_FIRST_BYTES = 64  # enough to recognise a Git LFS pointer
+_LFS_POINTER = b"version https://git-lfs"  # the start of the stub that a clone without Git LFS leaves
+_IS_LFS_POINTER = "is a Git LFS pointer, not the data itself. Run 'git lfs pull'."
 _FLOAT_BYTES = 4
 _KNOWN_TYPES = frozenset(TensorProto.DataType.values())
 # The element types that are neither strings nor packed into less than a byte.
@@ -186,15 +188,13 @@ class _Skeleton(NamedTuple):
 
 
 def read_model(source: ModelSource, weights: Weights) -> ModelProto:
-    """A copy of the model whose large tensors are lazy ones of ``weights``. The caller's proto is left as it was."""
+    """Return a copy of the model whose large tensors are lazy tensors of ``weights``. The source is not changed."""
     if isinstance(source, ModelProto):
         model = _from_proto(source, weights)
     else:
         model = _from_file(Path(source), weights)
     if not model.graph.output or not model.opset_import:
         raise ModelError("this is not a whole ONNX model: it has no outputs or no opset. Export it again.")
-    if _depth_of(model.graph) > MAX_SUBGRAPH_DEPTH:
-        raise ModelError(_TOO_DEEP)
     for node in all_nodes(model):
         for attribute in node.attribute:
             # Of all attributes, only a Constant's value may be external data.
@@ -204,7 +204,7 @@ def read_model(source: ModelSource, weights: Weights) -> ModelProto:
 
 
 def read_as_written(source: ModelSource, weights: Weights) -> ModelProto:
-    """The model, ready for a runtime but not normalized: sparse tensors and functions hold their own values."""
+    """Return the model for a runtime, not normalized. Its sparse tensors and functions hold their own values."""
     model = read_model(source, weights)
     mappable = {tensor.external_data[0].value for tensor in all_tensors(model) if is_on_disk(tensor)}
     for tensor in _tensors_in(model):
@@ -214,7 +214,7 @@ def read_as_written(source: ModelSource, weights: Weights) -> ModelProto:
 
 
 def external_locations(path: Path) -> set[str]:
-    """The files that the model at this path names as its external data."""
+    """Return the files that the model at this path names as its external data."""
     tensors = _tensors_in(_read_skeleton(path).model)
     entries = [entry for tensor in tensors for entry in tensor.external_data]
     return {entry.value for entry in entries if entry.key == "location" and isinstance(entry.value, str)}
@@ -224,13 +224,9 @@ def name_of(source: ModelSource) -> str:
     return "the model" if isinstance(source, ModelProto) else os.fspath(source)
 
 
-def _depth_of(graph: GraphProto) -> int:
-    return max((1 + _depth_of(body) for node in graph.node for body in bodies(node)), default=0)
-
-
 def _tensors_in(message: Message, depth: int = 0) -> Iterator[TensorProto]:
-    """Every tensor, those in functions and sparse tensors too."""
-    if depth > _MAX_MESSAGE_DEPTH:
+    """Yield every tensor, including those in functions and sparse tensors, and refuse too deep a nesting."""
+    if depth > _MAX_SUBGRAPH_DEPTH + 1:  # the main graph and the functions are at depth 1
         raise ModelError(_TOO_DEEP)
     for name in _TENSOR_FIELDS[message.DESCRIPTOR.name]:
         children = getattr(message, name)
@@ -240,7 +236,7 @@ def _tensors_in(message: Message, depth: int = 0) -> Iterator[TensorProto]:
             if isinstance(child, TensorProto):
                 yield child
             else:
-                yield from _tensors_in(child, depth + 1)
+                yield from _tensors_in(child, depth + isinstance(child, GraphProto | FunctionProto))
 
 
 def _from_proto(source: ModelProto, weights: Weights) -> ModelProto:
@@ -255,7 +251,6 @@ def _from_proto(source: ModelProto, weights: Weights) -> ModelProto:
         _check_header(tensor)
         raw = tensor.raw_data
         if len(raw) >= SMALLEST_ON_DISK:
-            _check_length(tensor, len(raw))
             weights.spill(tensor, raw)
     return _parse(model.SerializeToString())  # only a new message gives the weights' memory back
 
@@ -270,7 +265,7 @@ def _parse(serialised: bytes) -> ModelProto:
 def _from_file(path: Path, weights: Weights) -> ModelProto:
     try:
         model, left_in_place = _read_skeleton(path)
-        data_files = _DataFiles(path)
+        find_data_file = cache(partial(_find_data_file, path))
         for tensor in _tensors_in(model):
             _check_header(tensor)
             if not is_on_disk(tensor):
@@ -279,7 +274,7 @@ def _from_file(path: Path, weights: Weights) -> ModelProto:
             if entries.get(_LEFT_IN_PLACE) in left_in_place:
                 extent = left_in_place[entries[_LEFT_IN_PLACE]]
             else:
-                extent = _external_extent(tensor, entries, data_files)
+                extent = _external_extent(tensor, entries, find_data_file(entries.get("location", "")))
             _check_length(tensor, extent.length)
             weights.refer(tensor, extent)
             if extent.length < SMALLEST_ON_DISK:
@@ -294,20 +289,16 @@ def _read_skeleton(path: Path) -> _Skeleton:
     if path.is_dir():
         raise ModelError("this is a folder. Give the .onnx file in it.")
     with path.open("rb") as file:
-        start = file.read(_FIRST_BYTES)
+        start = file.read(len(_LFS_POINTER))
         if not start:
             raise ModelError("the file is empty. Copy or export it again.")
-        _refuse_lfs_pointer(start, "the file")
+        if start == _LFS_POINTER:
+            raise ModelError(f"the file {_IS_LFS_POINTER}")
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as buffer:
             return _parse_skeleton(buffer, path.resolve())
 
 
-def _refuse_lfs_pointer(start: bytes, subject: str) -> None:
-    if start.startswith(b"version https://git-lfs"):
-        raise ModelError(f"{subject} is a Git LFS pointer, not the data itself. Run 'git lfs pull'.")
-
-
-def _parse_skeleton(buffer: Buffer, path: Path) -> _Skeleton:
+def _parse_skeleton(buffer: _Buffer, path: Path) -> _Skeleton:
     """Parse ``buffer``, the content of ``path``, with the bytes of each large tensor cut out and marked instead."""
     extents = {}
 
@@ -315,10 +306,10 @@ def _parse_skeleton(buffer: Buffer, path: Path) -> _Skeleton:
         return field.end - field.body >= SMALLEST_ON_DISK
 
     def leave_in_place(tensor: Field) -> list[bytes]:
-        own_fields = fields(buffer, tensor.body, tensor.end)
+        own_fields = _fields(buffer, tensor.body, tensor.end)
         # Packed floats have the same bytes as raw data.
-        payloads = [field for field in own_fields if field.number in (RAW_DATA, FLOAT_DATA)]
-        if len(payloads) != 1 or payloads[0].wire_type != LENGTH_DELIMITED:
+        payloads = [field for field in own_fields if field.number in (RAW_DATA, _FLOAT_DATA)]
+        if len(payloads) != 1 or payloads[0].wire_type != _LENGTH_DELIMITED:
             return [buffer[tensor.body : tensor.end]]
         payload = payloads[0]
         key = str(payload.body)
@@ -329,61 +320,39 @@ def _parse_skeleton(buffer: Buffer, path: Path) -> _Skeleton:
         after = buffer[payload.end : tensor.end]
         return [before, after, marker.SerializeToString()]  # protobuf merges messages that are concatenated
 
-    try:
-        pieces = replace_tensors(buffer, is_large, leave_in_place)
-    except TooDeepError:
-        raise ModelError(_TOO_DEEP) from None
-    except WireError as error:
-        raise ModelError("the file is truncated, or is not an ONNX model. Copy or export it again.") from error
-    model = _parse(b"".join(cast(list[bytes], pieces)))
-    return _Skeleton(model, extents)
+    pieces = replace_tensors(buffer, is_large, leave_in_place)
+    return _Skeleton(_parse(b"".join(cast(list[bytes], pieces))), extents)
 
 
-class _DataFiles:
-    """Finds a model's external data files, and refuses those outside its folder.
+def _find_data_file(model_path: Path, location: str) -> Path:
+    """Return the resolved path of an external data file, and refuse one outside the model's folder.
 
-    If the model is a link, as in Hugging Face's cache, the folder that it leads to is allowed as well.
+    If the model is a symbolic link, as in Hugging Face's cache, the folder that it leads to is allowed as well.
     """
-
-    def __init__(self, model_path: Path) -> None:
-        self._folders = (model_path.parent.resolve(), model_path.resolve().parent)
-        self._found: dict[str, Path] = {}
-
-    def find(self, location: str) -> Path:
-        """The resolved path for a tensor's ``location`` entry."""
-        if location not in self._found:
-            self._found[location] = self._search(location)
-        return self._found[location]
-
-    def _search(self, location: str) -> Path:
-        if not isinstance(location, str) or "\0" in location:  # protobuf gives bytes for text that is not UTF-8
-            raise ModelError("the name of its external data file is damaged. Export it again.")
-        is_absolute = bool(PureWindowsPath(location).anchor)
-        leads_upwards = os.path.normpath(location).split(os.sep)[0] == os.pardir
-        if is_absolute or leads_upwards:
-            raise _outside_folder(location)
-        candidates = [folder / location for folder in self._folders]
-        path = next(filter(Path.is_file, candidates), None)
-        if path is None:
-            raise ModelError(f"its external data file '{location}' is missing. Put it beside the model.")
-        resolved = path.resolve()
-        if not any(resolved.is_relative_to(folder) for folder in self._folders):
-            raise _outside_folder(location)
-        with path.open("rb") as file:
-            _refuse_lfs_pointer(file.read(_FIRST_BYTES), f"its external data file '{location}'")
-        return resolved
-
-
-def _outside_folder(location: str) -> ModelError:
-    return ModelError(
+    if not isinstance(location, str) or "\0" in location:  # protobuf gives bytes for text that is not UTF-8
+        raise ModelError("the name of its external data file is damaged. Export it again.")
+    outside = ModelError(
         f"its external data '{location}' lies outside the model's folder, which is refused. "
         "Put the data file beside the model."
     )
+    is_absolute = bool(PureWindowsPath(location).anchor)
+    leads_upwards = os.path.normpath(location).split(os.sep)[0] == os.pardir
+    if is_absolute or leads_upwards:
+        raise outside
+    folders = (model_path.parent.resolve(), model_path.resolve().parent)
+    path = next(filter(Path.is_file, (folder / location for folder in folders)), None)
+    if path is None:
+        raise ModelError(f"its external data file '{location}' is missing. Put it beside the model.")
+    if not any(map(path.resolve().is_relative_to, folders)):
+        raise outside
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ModelError(f"its external data file '{location}' {_IS_LFS_POINTER}")
+    return path.resolve()
 
 
-def _external_extent(tensor: TensorProto, entries: dict[str, str], data_files: _DataFiles) -> Extent:
-    """Where a tensor's external data lies. Without a length, it is as long as its shape needs, or as the file."""
-    path = data_files.find(entries.get("location", ""))
+def _external_extent(tensor: TensorProto, entries: dict[str, str], path: Path) -> Extent:
+    """Return where in ``path`` a tensor lies. Without a stated length, its shape or the file's end sets it."""
     size = path.stat().st_size
     try:
         offset = int(entries.get("offset", 0))
@@ -403,7 +372,7 @@ def _external_extent(tensor: TensorProto, entries: dict[str, str], data_files: _
 
 
 def _expected_length(tensor: TensorProto) -> int | None:
-    """The bytes that the tensor's shape needs, or ``None`` for strings and packed types."""
+    """Return the bytes that the tensor's shape needs, or ``None`` for strings and packed types."""
     if tensor.data_type not in _WHOLE_BYTE_TYPES:
         return None
     return math.prod(tensor.dims) * numpy_type(tensor.data_type).itemsize

@@ -1,8 +1,17 @@
-"""A node of the flat graph."""
+"""A node of the flat graph, and how an If, Loop or Scan is split into such nodes.
+
+The tensors on both sides of a subgraph's border must have one type. Each such group becomes a ``Carry`` node, which
+reads all that flows in and writes all that comes out. For ``y = Loop(n, go, x)``, whose body turns ``s`` into ``next``:
+
+    s, y = Carry(x, next)
+
+The Carry then gets a precision like any other node, and dataflow analyses follow values around the loop through it. A
+Carry's inputs are scattered over the protos, so each has a ``Slot`` that tells the editor where to rewire it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,8 +19,6 @@ from onnx import GraphProto, NodeProto, helper
 
 from autocast.graph import protos
 from autocast.graph.operators import CARRY, INPUT, OUTPUT, QUANTIZING, STAND_IN, Effect, Operator, operator
-
-# A node of the flat graph.
 
 
 class Slot(NamedTuple):
@@ -23,6 +30,8 @@ class Slot(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Node:
+    """An ONNX node, or an Input, Output or Carry. Nodes are compared and hashed by identity."""
+
     name: str
     op: str  # the operator type, with its domain unless that is ONNX's or ONNX Runtime's
     inputs: tuple[str, ...]
@@ -45,11 +54,15 @@ class Node:
 
     @property
     def is_stand_in(self) -> bool:
+        """Whether the node is a composite operator, which is decomposed after conversion (see ``passes/norms.py``)."""
         return self.proto is not None and self.proto.domain == STAND_IN
 
     @property
     def is_tensorrt_quantizer(self) -> bool:
-        """These have no schema. TensorRT takes any one float type for all their float operands."""
+        """Whether this is one of TensorRT's own Q/DQ operators.
+
+        These have no schema. TensorRT takes any float type for them, if all float operands have the same one.
+        """
         return self.effect in QUANTIZING and self.op.startswith("trt.")
 
     @property
@@ -58,13 +71,13 @@ class Node:
 
     @property
     def data_inputs(self) -> list[str]:
-        """The inputs whose values reach the output, as indices and shapes do not."""
+        """The inputs whose values reach the output. Indices and shapes are not among them."""
         if self.operator.data is None:
             return [value for value in self.inputs if value]
         return self.inputs_at(self.operator.data)
 
     def input(self, position: int) -> str:
-        """The name of an optional input, which is empty if it is not given."""
+        """Return the name of an input, which is empty if that optional input is not given."""
         return self.inputs[position] if position < len(self.inputs) else ""
 
     def inputs_at(self, positions: tuple[int, ...]) -> list[str]:
@@ -79,7 +92,7 @@ class Node:
         return {attribute.name: helper.get_attribute_value(attribute) for attribute in self.proto.attribute}
 
     def is_among(self, names: Container[str]) -> bool:
-        """Whether the node is named. A Carry also goes by the name of its If, Loop or Scan."""
+        """Whether ``names`` holds the node's name or, for a Carry, the name of its If, Loop or Scan."""
         if self.name in names:
             return True
         return self.op == CARRY and self.proto is not None and self.proto.name in names
@@ -89,78 +102,61 @@ class Node:
 
 
 class Use(NamedTuple):
-    """One reading of a value."""
+    """One input position at which a node reads a value."""
 
     consumer: Node
     position: int
 
 
-# Describes an If, Loop or Scan as Carry nodes: one for each value that crosses into or out of its subgraphs.
+# Control flow
 
 _FIRST_OPSET_WITH_PLAIN_SCAN = 9
 
 
-class Crossing(NamedTuple):
-    """One value that crosses a subgraph's border."""
-
-    sources: list[Slot]  # all that flows in: the first value and each iteration's, or both branches'
-    outputs: list[str]  # all that comes of it; a result that the model omits has an empty name
-
-
 def is_loop(node: Node, opset: int) -> bool:
-    """Whether the node is a Loop or a Scan. An older Scan has another signature, and its values keep their types."""
+    """Whether the node is a Loop or a Scan. Opset 8's Scan has another signature, so its values keep their types."""
     return node.op == "Loop" or (node.op == "Scan" and opset >= _FIRST_OPSET_WITH_PLAIN_SCAN)
 
 
-def crossings(node: Node, scopes: Sequence[GraphProto], opset: int) -> Iterator[Crossing]:
+def split_off_carries(node: Node, scopes: Sequence[GraphProto], opset: int, names: protos.Names) -> list[Node]:
+    """Return the Carries of a node with subgraphs, and leave the node only its other operands, such as a condition."""
+    reads = {Slot(node.name, position): value for position, value in enumerate(node.inputs)}
+    writes = list(node.outputs)
+    for body in node.bodies:
+        reads |= {Slot(body, position): value.name for position, value in enumerate(scopes[body].output)}
+        writes += [value.name for value in scopes[body].input]
+
+    carries = []
+
+    def add_carry(slots: list[Slot], results: list[str]) -> None:
+        inputs = tuple(reads.pop(slot) for slot in slots)
+        outputs = tuple(filter(None, results))  # the model may omit a result
+        name = names.fresh(f"{node.name} carrying {(outputs or inputs)[0]}")
+        carries.append(Node(name, CARRY, inputs, outputs, node.scope, node.proto, tuple(slots)))
+
     if node.op == "If":
         for position, result in enumerate(node.outputs):
-            yield Crossing([Slot(branch, position) for branch in node.bodies], [result])
+            add_carry([Slot(branch, position) for branch in node.bodies], [result])
     elif is_loop(node, opset):
         (body,) = node.bodies
-        yield from _loop_crossings(node, body, scopes[body])
+        # Before its states, a Loop's body takes a counter and a condition, and gives a condition.
+        first_input = 2 if node.op == "Loop" else 0
+        first_output = 1 if node.op == "Loop" else 0
+        body_inputs = [value.name for value in scopes[body].input]
+        output_count = len(scopes[body].output)
+        state_count = len(body_inputs) - first_input - node.attribute("num_scan_inputs", 0)
+        results = [*node.outputs, *[""] * output_count]
+        for state in range(state_count):
+            initial = Slot(node.name, first_input + state)
+            updated = Slot(body, first_output + state)
+            add_carry([initial, updated], [body_inputs[first_input + state], results[state]])
+        for scanned in range(first_input + state_count, len(body_inputs)):
+            add_carry([Slot(node.name, scanned)], [body_inputs[scanned]])
+        for stacked in range(state_count, output_count - first_output):
+            add_carry([Slot(body, first_output + stacked)], [results[stacked]])
 
-
-def _loop_crossings(node: Node, scope: int, body: GraphProto) -> Iterator[Crossing]:
-    # Before its states, a Loop's body takes a counter and a condition, and gives a condition.
-    first_input = 2 if node.op == "Loop" else 0
-    first_output = 1 if node.op == "Loop" else 0
-    body_inputs = [value.name for value in body.input]
-    state_count = len(body_inputs) - first_input - node.attribute("num_scan_inputs", 0)
-    results = [*node.outputs, *[""] * len(body.output)]
-
-    for state in range(state_count):
-        initial = Slot(node.name, first_input + state)
-        updated = Slot(scope, first_output + state)
-        yield Crossing([initial, updated], [body_inputs[first_input + state], results[state]])
-    for scanned in range(first_input + state_count, len(body_inputs)):
-        yield Crossing([Slot(node.name, scanned)], [body_inputs[scanned]])
-    for stacked in range(state_count, len(body.output) - first_output):
-        yield Crossing([Slot(scope, first_output + stacked)], [results[stacked]])
-
-
-def names_at(slots: Sequence[Slot], node: Node, scopes: Sequence[GraphProto]) -> tuple[str, ...]:
-    """The values that are read at slots of this node and of its subgraphs."""
-    names = []
-    for owner, position in slots:
-        if isinstance(owner, str):
-            names.append(node.inputs[position])
-        else:
-            names.append(scopes[owner].output[position].name)
-    return tuple(names)
-
-
-def keep_uncarried_operands(node: Node, carries: Sequence[Node], scopes: Sequence[GraphProto]) -> None:
-    """Leave to an If, Loop or Scan only the operands that no Carry accounts for, such as its condition."""
-    carried_slots = {slot for carry in carries for slot in carry.slots or ()}
-    carried_outputs = {name for carry in carries for name in carry.outputs}
-
-    slots = [Slot(node.name, position) for position in range(len(node.inputs))]
-    outputs = list(node.outputs)
-    for body in node.bodies:
-        slots += [Slot(body, position) for position in range(len(scopes[body].output))]
-        outputs += [value.name for value in scopes[body].input]
-
-    node.slots = tuple(slot for slot in slots if slot not in carried_slots)
-    node.inputs = names_at(node.slots, node, scopes)
-    node.outputs = tuple(name for name in outputs if name not in carried_outputs)
+    carried = {value for carry in carries for value in carry.outputs}
+    node.slots = tuple(reads)
+    node.inputs = tuple(reads.values())
+    node.outputs = tuple(value for value in writes if value not in carried)
+    return carries

@@ -1,7 +1,10 @@
 """The operator table: the one place that says what each operator does to the values that it reads.
 
-ONNX Runtime's contrib operators go by their plain names, unless a standard one differs.
-An operator that is not listed has the effect ``OTHER``, and no analysis follows a value through it.
+Analyses and rules do not list operator names. They ask for a node's ``Effect``, such as "rearranges its input" or "sums
+along axes", and for the roles of its inputs. So one row at the end of this file teaches all of them a new operator.
+
+ONNX Runtime's contrib operators go by their plain names, unless a standard operator has the same name. An operator that
+is not listed has the effect ``OTHER``, and no analysis follows a value through it.
 """
 
 from __future__ import annotations
@@ -11,10 +14,10 @@ from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import Any
 
-# The graph's boundaries are nodes too. See ``ir/graph.py``.
+# The graph's boundaries are nodes too. See ``graph.py``.
 INPUT, OUTPUT, CARRY = "Input", "Output", "Carry"
-# A node of this domain stands for ONNX's operator of that name where the opset or the target lacks it.
-# It is planned as one node, and ``transforms/spell_out.py`` then writes its formula.
+# The domain of composite operators. Such a node stands for ONNX's operator of that name where the opset or the target
+# lacks it. It is planned as one node, and ``passes/norms.py`` then decomposes it.
 STAND_IN = "autocast"
 
 
@@ -25,8 +28,8 @@ class Effect(StrEnum):
     CARRY = auto()  # passes a value into or out of an If, Loop or Scan
 
     VIEW = auto()  # keeps the values and their order, so it costs nothing on a GPU
-    REARRANGE = auto()  # gives every value of its inputs, and no other
-    SELECT = auto()  # gives some values of its inputs, and perhaps zeros
+    REARRANGE = auto()  # outputs every element of its inputs, and nothing else
+    SELECT = auto()  # outputs some elements of its inputs, and perhaps zeros
     SCATTER = auto()  # replaces some values of its first input
     CAST = auto()
     SHAPE = auto()  # reads a tensor's shape, and none of its values
@@ -54,7 +57,7 @@ class Effect(StrEnum):
     SOFTMAX = auto()
     NORMALIZE = auto()
 
-    LINEAR = auto()  # a product of its first two inputs that sums many terms, plus a bias
+    LINEAR = auto()  # a matrix product or convolution of its first two inputs, plus a bias
     HEAVY = auto()  # any other operator whose cost is its multiply-adds
 
     COMPARE = auto()
@@ -67,10 +70,10 @@ class Effect(StrEnum):
     OTHER = auto()
 
 
-HEAVY = frozenset({Effect.LINEAR, Effect.HEAVY})
+HEAVY = frozenset({Effect.LINEAR, Effect.HEAVY})  # the compute-bound operators
 REARRANGING = frozenset({Effect.VIEW, Effect.REARRANGE})
 MOVING = REARRANGING | {Effect.SELECT}
-COPYING = MOVING | {Effect.CAST}  # each output value is an input value, but for rounding
+COPYING = MOVING | {Effect.CAST}  # each output value is an input value, apart from rounding
 PASSING = COPYING | {Effect.CARRY}  # the same, and across the border of a subgraph
 ADDING = frozenset({Effect.ADD, Effect.SUBTRACT})
 SCALING = frozenset({Effect.MULTIPLY, Effect.DIVIDE})
@@ -82,7 +85,7 @@ _KEEPING_MAGNITUDE = PASSING | ADDING | {Effect.MULTIPLY, Effect.SIGN, Effect.AC
 # Positions of inputs that several operators share.
 WEIGHT, BIAS = 1, 2  # of a LINEAR operator
 NUMERATOR, DIVISOR = 0, 1
-SKIP_SUM = 3  # an output
+SKIP_SUM = 3  # the output of a skip norm that holds the sum of its inputs
 SCALE, ZERO_POINT = 1, 2  # of QuantizeLinear and DequantizeLinear
 
 
@@ -93,16 +96,16 @@ class Operator:
     effect: Effect = Effect.OTHER
     data: tuple[int, ...] | None = None  # the inputs whose values reach the output; None for all
     sizes: tuple[int, ...] = ()  # their values set the size of an output
-    coordinates: tuple[int, ...] = ()  # they are positions, where an error is a shift
+    coordinates: tuple[int, ...] = ()  # they hold coordinates, so a rounding error moves what is sampled
     parameters: tuple[int, ...] = ()  # they have a type variable of their own, and stay FP32 beside 16-bit data
-    tables: tuple[int, ...] = ()  # it reads no more of these than it writes, as any SELECT does of its first
-    masks: tuple[int, ...] = ()  # a huge negative value there gives a weight of zero
+    tables: tuple[int, ...] = ()  # lookup tables, of which it reads only as many elements as it writes
+    masks: tuple[int, ...] = ()  # additive masks, where a huge negative value gives a probability of zero
     states: Mapping[int, int] = field(default_factory=dict)  # input -> the output that holds its next value
 
     power: float | None = None  # the fixed exponent to which it raises its input
-    epsilon: float | None = None  # the default of a norm that ignores its input's scale, if this is scaled too
+    epsilon: float | None = None  # the default epsilon of a norm that is invariant to its input's scale
     summands: tuple[int, ...] = ()  # a skip norm adds these up first, and may give the sum as its output SKIP_SUM
-    type_attribute: str | None = None  # it sets the type of an output that no input binds
+    type_attribute: str | None = None  # the attribute that sets the output's type, where no input does
 
     is_homogeneous: bool = False  # scaling every float input by a positive number scales the output alike
     is_filter: bool = False  # the size of its output depends on its data
@@ -126,14 +129,17 @@ _FIRST = (0,)
 
 
 def operator(op: str, domain: str = "") -> Operator:
+    """Return the operator's row, or a row without properties if it is not listed."""
     return _TABLE.get(f"{domain}.{op}") or _TABLE.get(op, _UNKNOWN)
 
 
 def type_attributes() -> set[str]:
+    """Return the names of the attributes that set an output's type, such as Cast's ``to``."""
     return {row.type_attribute for row in _TABLE.values() if row.type_attribute}
 
 
 def _row(names: str, effect: Effect, **properties: Any) -> None:
+    """Add the same row for each of the space-separated operator names."""
     properties.setdefault("is_homogeneous", effect in EXACT | ADDING | TOTALLING)
     for name in names.split():
         _TABLE[name] = Operator(effect, **properties)
@@ -142,7 +148,7 @@ def _row(names: str, effect: Effect, **properties: Any) -> None:
 _row(f"{INPUT} {OUTPUT}", Effect.INTERFACE)
 _row(CARRY, Effect.CARRY, is_homogeneous=False)
 _row("Loop", Effect.OTHER, sizes=(0,))
-_row("Atan Asinh Softsign HardSigmoid", Effect.OTHER)  # they end any growth, and need no more digits than others
+_row("Atan Asinh Softsign HardSigmoid", Effect.OTHER)  # large inputs give small outputs, so no rule is needed
 
 _row("Identity Squeeze Unsqueeze Flatten", Effect.VIEW, data=_FIRST)
 _row("Reshape", Effect.VIEW, data=_FIRST, sizes=(1,))

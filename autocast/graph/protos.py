@@ -1,29 +1,23 @@
-"""Small helpers for ONNX protos: walking nested graphs, and reading declared types."""
+"""Helpers for raw ONNX protos: walking nested graphs, and reading or changing opsets, attributes and declared types.
+
+The ``onnx`` package's own helpers mostly stop at the main graph. These include the subgraphs of If, Loop and Scan. Code
+that only reads a normalized model should use ``Graph`` instead.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from functools import cache
 from typing import Any
 
-from onnx import (
-    AttributeProto,
-    GraphProto,
-    ModelProto,
-    NodeProto,
-    TensorProto,
-    TensorShapeProto,
-    TypeProto,
-    defs,
-    helper,
-)
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, defs, helper
 
 Dimension = int | str | None  # a size, a symbol, or unknown
 DeclaredShape = tuple[Dimension, ...]
 
 
 def bodies(node: NodeProto) -> list[GraphProto]:
-    """The node's subgraphs."""
+    """Return the node's subgraphs."""
     found: list[GraphProto] = []
     if not node.domain and _never_has_bodies(node.op_type):
         return found  # reading every node's attributes would take most of the time of a walk
@@ -41,7 +35,7 @@ def _never_has_bodies(standard_op: str) -> bool:
 
 
 def scopes(graph: GraphProto) -> Iterator[GraphProto]:
-    """A graph, then every graph nested in it."""
+    """Yield a graph, and then every graph nested in it."""
     yield graph
     for node in graph.node:
         for body in bodies(node):
@@ -52,30 +46,24 @@ def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
     return (node for scope in scopes(model.graph) for node in scope.node)
 
 
-def inputs_and_initializers(scope: GraphProto) -> list[str]:
-    """Their names, each once: an initializer may be listed as an input too."""
-    inputs = [value.name for value in scope.input]
-    initializers = [tensor.name for tensor in scope.initializer]
-    return list(dict.fromkeys(inputs + initializers))
-
-
 def defined_names(scope: GraphProto) -> list[str]:
-    """The values that this scope itself defines. A name that two nodes write is listed twice."""
-    outputs = [name for node in scope.node for name in node.output if name]
-    return inputs_and_initializers(scope) + outputs
+    """Return the values that this graph itself defines. A name that two nodes write is listed twice."""
+    given = dict.fromkeys(value.name for value in scope.input)
+    given |= dict.fromkeys(tensor.name for tensor in scope.initializer)  # which may be listed as an input too
+    return [*given, *(name for node in scope.node for name in node.output if name)]
 
 
 def all_value_names(graph: GraphProto) -> Iterator[str]:
-    """The values that a graph defines, those in subgraphs too."""
+    """Yield the values that a graph and its subgraphs define."""
     return (name for scope in scopes(graph) for name in defined_names(scope))
 
 
 def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
-    """Every initializer and tensor attribute, those in subgraphs too."""
+    """Yield every initializer and tensor attribute, including those of subgraphs."""
     for scope in scopes(model.graph):
         yield from scope.initializer
         for node in scope.node:
-            for attribute in node.attribute[:]:  # a list is quicker to walk than protobuf's container
+            for attribute in node.attribute[:]:  # a list is faster to iterate than protobuf's container
                 if attribute.type == AttributeProto.TENSOR:
                     yield attribute.t
 
@@ -87,12 +75,25 @@ def copy_of(model: ModelProto) -> ModelProto:
 
 
 def opsets(model: ModelProto) -> dict[str, int]:
-    """The opset version of each domain. ONNX's own domain has the key ``""``, however the model spells it."""
-    versions = {}
-    for entry in model.opset_import:
-        domain = "" if entry.domain == "ai.onnx" else entry.domain
-        versions[domain] = entry.version
-    return versions
+    """Return the opset version of each domain. ONNX's own domain has the key ``""``, however the model spells it."""
+    return {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in model.opset_import}
+
+
+def import_domain(model: ModelProto, domain: str, version: int = 1) -> None:
+    """Add the domain to the model's opset imports, unless it is there."""
+    if domain not in opsets(model):
+        model.opset_import.add(domain=domain, version=version)
+
+
+def with_unknown_operators_in(domain: str, model: ModelProto, is_known: Callable[[str, int, str], bool]) -> ModelProto:
+    """Return a copy in which each node has this domain, unless ``is_known(op_type, opset, its domain)``."""
+    model = copy_of(model)
+    versions = opsets(model)
+    for node in all_nodes(model):
+        if not is_known(node.op_type, versions.get(node.domain, 1), node.domain):
+            node.domain = domain
+    import_domain(model, domain)
+    return model
 
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
@@ -108,31 +109,34 @@ def set_attribute(node: NodeProto, name: str, value: Any) -> None:
 
 
 def declared_shape(declared: TypeProto) -> DeclaredShape | None:
-    """A tensor type's shape, or ``None`` where even the rank is unknown."""
+    """Return a tensor type's shape, or ``None`` if even the rank is unknown."""
     if not declared.tensor_type.HasField("shape"):
         return None
-    return tuple(map(_dimension, declared.tensor_type.shape.dim))
+    shape: list[Dimension] = []
+    for dim in declared.tensor_type.shape.dim:
+        is_fixed = dim.HasField("dim_value") and dim.dim_value >= 0  # some exporters write a dynamic one as -1
+        shape.append(dim.dim_value if is_fixed else dim.dim_param or None)
+    return tuple(shape)
 
 
-def _dimension(dim: TensorShapeProto.Dimension) -> Dimension:
-    if dim.HasField("dim_value") and dim.dim_value >= 0:  # some exporters write a dynamic dimension as -1
-        return dim.dim_value
-    return dim.dim_param or None
-
-
-def forget_symbols(declared: TypeProto) -> None:
-    """Drop the names of a shape's dimensions.
+def forget_symbols(declared: TypeProto, keep: Container[str] = ()) -> None:
+    """Drop the names of a shape's dimensions, except those in ``keep``.
 
     Exporters give one name to axes of different sizes. On an output that is harmless, but ONNX Runtime lets
     inner tensors with the same named shape share a buffer.
     """
     for dimension in declared.tensor_type.shape.dim:
-        if dimension.dim_param:
+        if dimension.dim_param and dimension.dim_param not in keep:
             dimension.ClearField("dim_param")
 
 
+def forget_shape(declared: TypeProto) -> None:
+    if declared.HasField("tensor_type"):
+        declared.tensor_type.ClearField("shape")
+
+
 def innermost(declared: TypeProto) -> TypeProto:
-    """The tensor type inside any sequences and optionals."""
+    """Return the tensor type inside any sequences and optionals."""
     kind = declared.WhichOneof("value")
     if kind == "sequence_type":
         return innermost(declared.sequence_type.elem_type)
@@ -159,6 +163,7 @@ class Names:
 
 
 def remove_named(entries: Any, names: Container[str | None]) -> None:
+    """Remove from a repeated protobuf field the entries that have one of these names."""
     for position in reversed(range(len(entries))):
         if entries[position].name in names:
             del entries[position]

@@ -1,4 +1,13 @@
-"""Writes a model one tensor at a time, so that the older output survives until the new one is whole."""
+"""Turns a model whose weights are on disk into a file, a whole proto, or the input of an ONNX Runtime session.
+
+``onnx.save`` needs the whole model in memory. Here only the structure is serialised, and each weight is streamed into
+its place a chunk at a time, either in the model's own file or in an external data file.
+
+Saving never damages an existing model. Files are written as drafts and then renamed, in an order that leaves a loadable
+model at the output path at every moment. A data file that another model points at is never overwritten.
+
+The end of this file runs ONNX's strict checker on a result, and tells new faults from those of the source.
+"""
 
 from __future__ import annotations
 
@@ -17,25 +26,26 @@ from onnx import ModelProto, TensorProto
 from autocast.errors import AutocastError, ModelError, OutputError, brief
 from autocast.files import Bytes, Drafts, is_utf8, same_file, write_whole
 from autocast.graph import load, protos
-from autocast.graph.load import external_locations
 from autocast.graph.weights import CHUNK_BYTES, Extent, Weights, is_on_disk, point_at
 from autocast.log import warn
 
-# Chooses the file for a model's external data, so that no other model loses its weights.
+# The name of the external data file
 
 
 def data_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.data")
 
 
-def free_data_path(path: Path) -> Path:
-    """``data_path``, or a numbered one if another model points at that, as an older result does once renamed."""
+def _free_data_path(path: Path) -> Path:
+    """Return ``data_path``, or a numbered name if another model uses that, as a renamed older result does."""
     usual = data_path(path)
     if not is_utf8(usual.name):
         raise OutputError(f"{path}: ONNX can only name external data in UTF-8, which this name is not. Choose another.")
     if not usual.exists():
         return usual
-    others = [file for file in path.parent.iterdir() if _may_be_a_model(file) and not _follows(file, path)]
+    # A model that was put aside may have any name.
+    files = [file for file in path.parent.iterdir() if file.is_file() and file.suffix not in (".data", ".partial")]
+    others = [file for file in files if not _follows(file, path)]
     owners = {file: model for model in sorted(others) for file in _files_of(model)}
     if usual.resolve() not in owners:
         return usual
@@ -53,36 +63,27 @@ def _follows(file: Path, output: Path) -> bool:
     return file == output or (file.is_symlink() and not output.is_symlink() and same_file(file, output))
 
 
-def _may_be_a_model(file: Path) -> bool:
-    """Whether the file may be a model. One that was put aside may have any name."""
-    return file.is_file() and file.suffix not in (".data", ".partial")
-
-
 def _files_of(model: Path) -> set[Path]:
+    """Return the external data files of a model. A file that is no model has none."""
     with suppress(ModelError, OSError, ValueError):
-        return {(model.parent / location).resolve() for location in external_locations(model)}
+        return {(model.parent / location).resolve() for location in load.external_locations(model)}
     return set()
 
 
-# Writes a model one tensor at a time, so that the older output survives until the new one is whole.
+# Writing
 
 MAX_SINGLE_FILE = (1 << 31) - (1 << 20)  # protobuf's limit, less room for the tensors' headers
-_ALIGNMENT = 4096
+_ALIGNMENT = 4096  # bytes: a page, so that a runtime can map each tensor
 _MOST_BYTES_TO_EMBED = 256 << 20  # chosen: they are held in memory twice
-_SMALLEST_EXTERNAL = 1024
+_SMALLEST_EXTERNAL = 1024  # bytes, which is the default of onnx.save too
 _LOCATION_KEY = b"\x0a\x08location"  # the serialised key "location", which every tensor on disk has
 
 
 class RuntimeModel(NamedTuple):
+    """What ONNX Runtime needs to load a model."""
+
     serialised: bytes
     folder: Path | None  # under which all its external data lies; None if it has none
-
-
-class _Span(NamedTuple):
-    """Where a tensor lies in the data file."""
-
-    offset: int
-    length: int
 
 
 def _tensors_on_disk(model: ModelProto) -> Iterator[TensorProto]:
@@ -90,7 +91,7 @@ def _tensors_on_disk(model: ModelProto) -> Iterator[TensorProto]:
 
 
 def to_proto(model: ModelProto, weights: Weights) -> ModelProto:
-    """A copy that holds its weights."""
+    """Return a copy of the model that holds its weights in memory."""
     whole = protos.copy_of(model)
     for tensor in _tensors_on_disk(whole):
         weights.load_into(tensor)
@@ -113,7 +114,7 @@ def is_too_large(model: ModelProto, weights: Weights) -> bool:
 def save(
     model: ModelProto, weights: Weights, path: Path, *, external_data: bool, data_file: Path | None = None
 ) -> None:
-    """Write the model. With ``data_file``, the weights go there, and not to ``data_path``."""
+    """Write the model, with external data if that is asked for or needed. ``data_file`` overrides ``data_path``."""
     if external_data or data_file or is_too_large(model, weights):
         _save_with_data_file(model, weights, path, data_file)
     else:
@@ -121,7 +122,7 @@ def save(
 
 
 def for_runtime(model: ModelProto, weights: Weights) -> RuntimeModel:
-    """The model as ONNX Runtime loads it, with its weights as external data in the files where they already lie."""
+    """Return the model for ONNX Runtime, which maps the weights from the files where they already lie."""
     weights.check_unchanged()
     model = protos.copy_of(model)
     tensors = list(_tensors_on_disk(model))
@@ -145,15 +146,19 @@ def _drive(extent: Extent) -> str:
 
 
 def _embed_those_on_other_drives(tensors: list[TensorProto], weights: Weights) -> None:
-    """External data needs one folder, which Windows drives do not share. A few strays need not move all the rest."""
+    """Load into the proto the few tensors that lie on another Windows drive than the rest.
+
+    All external data must lie under one folder, which two drives do not have. The alternative is to copy every weight
+    to scratch space.
+    """
     extents = weights.place(tensors)
     sizes: Counter[str] = Counter()
     for extent in extents:
         sizes[_drive(extent)] += extent.length
-    strays = dict(sizes.most_common()[1:])
-    if sum(strays.values()) <= _MOST_BYTES_TO_EMBED:
+    minority = dict(sizes.most_common()[1:])
+    if sum(minority.values()) <= _MOST_BYTES_TO_EMBED:
         for tensor, extent in zip(tensors, extents, strict=True):
-            if _drive(extent) in strays:
+            if _drive(extent) in minority:
                 weights.load_into(tensor)
 
 
@@ -169,7 +174,7 @@ class _Payload:
 
 
 def _single_file(model: ModelProto, weights: Weights) -> Iterator[Bytes]:
-    """The serialised model in chunks, with the bytes of each tensor on disk spliced in as its ``raw_data``."""
+    """Yield the serialised model in chunks, with the bytes of each tensor on disk spliced in as its ``raw_data``."""
     skeleton = model.SerializeToString()
 
     def may_hold_tensor_on_disk(field: load.Field) -> bool:
@@ -194,70 +199,51 @@ def _single_file(model: ModelProto, weights: Weights) -> Iterator[Bytes]:
             yield piece
 
 
-def _belongs_in_data_file(initializer: TensorProto) -> bool:
-    """Whether to store an initializer as external data.
-
-    Small float weights go there too. Integers may be shapes, which inference must be able to read.
-    """
-    if is_on_disk(initializer):
-        return True
-    return len(initializer.raw_data) >= _SMALLEST_EXTERNAL and initializer.data_type != TensorProto.INT64
-
-
 def _external_tensors(model: ModelProto) -> list[TensorProto]:
-    """The tensors that go in the data file, in the file's order."""
-    tensors: list[TensorProto] = []
+    """Return the tensors that go in the data file, in the file's order."""
+    tensors = []
     for scope in protos.scopes(model.graph):
-        tensors.extend(filter(_belongs_in_data_file, scope.initializer))
+        for tensor in scope.initializer:
+            # Small weights go there too, except INT64 ones: those may be shapes, which inference must read.
+            is_small_weight = len(tensor.raw_data) >= _SMALLEST_EXTERNAL and tensor.data_type != TensorProto.INT64
+            if is_on_disk(tensor) or is_small_weight:
+                tensors.append(tensor)
     for node in protos.all_nodes(model):
         tensors.extend(attribute.t for attribute in node.attribute if is_on_disk(attribute.t))
     return tensors
 
 
-def _aligned_spans(tensors: list[TensorProto], weights: Weights) -> list[_Span]:
-    spans = []
-    end = 0
-    for tensor in tensors:
-        padding = -end % _ALIGNMENT
-        span = _Span(end + padding, weights.length(tensor))
-        spans.append(span)
-        end = span.offset + span.length
-    return spans
+def _data_file(model: ModelProto, weights: Weights) -> Iterator[Bytes]:
+    """Yield the content of the data file in chunks. Padding puts each tensor at an aligned offset."""
+    padding = 0
+    for tensor in _external_tensors(model):
+        yield bytes(padding)
+        yield from weights.raw(tensor) if is_on_disk(tensor) else [tensor.raw_data]
+        padding = -weights.length(tensor) % _ALIGNMENT
 
 
-def _data_file(tensors: list[TensorProto], spans: list[_Span], weights: Weights) -> Iterator[Bytes]:
-    """The content of the data file, in chunks."""
-    end = 0
-    for tensor, span in zip(tensors, spans, strict=True):
-        yield bytes(span.offset - end)  # padding
-        if is_on_disk(tensor):
-            yield from weights.raw(tensor)
-        else:
-            yield tensor.raw_data
-        end = span.offset + span.length
-
-
-def _pointing_at(data_file: Path, model: ModelProto, spans: list[_Span]) -> bytes:
-    """The serialised model, with its external data in ``data_file``."""
+def _pointing_at(data_file: Path, model: ModelProto, weights: Weights) -> bytes:
+    """Return the serialised model, with its external data in ``data_file`` as ``_data_file`` lays it out."""
     copy = protos.copy_of(model)
-    for tensor, span in zip(_external_tensors(copy), spans, strict=True):
-        point_at(tensor, data_file.name, span)
+    offset = 0
+    for tensor in _external_tensors(copy):
+        length = weights.length(tensor)
+        point_at(tensor, data_file.name, (offset, length))
+        offset += length + -length % _ALIGNMENT
     return copy.SerializeToString()
 
 
 def _save_with_data_file(model: ModelProto, weights: Weights, path: Path, data_file: Path | None) -> None:
-    tensors = _external_tensors(model)
-    spans = _aligned_spans(tensors, weights)
     with Drafts(path) as drafts:
-        data_file = data_file or free_data_path(path)
-        new_data = drafts.write(_data_file(tensors, spans, weights))
-        new_model = drafts.write([_pointing_at(data_file, model, spans)])
+        data_file = data_file or _free_data_path(path)
+        new_data = drafts.write(_data_file(model, weights))
+        new_model = drafts.write([_pointing_at(data_file, model, weights)])
         if path.exists() and data_file.exists():
             # Two files cannot be replaced at once, so an interim model points at a copy of the new data
-            # meanwhile. A hard link would be quicker, but ONNX refuses to load one.
+            # meanwhile. A hard link would be faster, but ONNX refuses to load one.
             with new_data.open("rb") as file:
                 interim_data = drafts.write(iter(lambda: file.read(CHUNK_BYTES), b""))
-            interim_model = drafts.write([_pointing_at(interim_data, model, spans)])
+            interim_model = drafts.write([_pointing_at(interim_data, model, weights)])
             drafts.keep(interim_data)
             drafts.publish(interim_model, path)
         drafts.publish(new_data, data_file)
@@ -265,58 +251,40 @@ def _save_with_data_file(model: ModelProto, weights: Weights, path: Path, data_f
         drafts.sweep()
 
 
-# ONNX's strict checker, for models whose weights are on disk.
+# ONNX's strict checker
 
 _UNCHECKED_DOMAIN = "autocast.unchecked"
 _CHECKER_ERRORS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, RuntimeError, ValueError)
 
 
-def _checkable_copy(model: ModelProto) -> ModelProto:
-    """A copy in which operators that only a runtime knows have a custom domain. The checker refuses them otherwise."""
-    versions = protos.opsets(model)
-    copy = protos.copy_of(model)
-    copy.opset_import.add(domain=_UNCHECKED_DOMAIN, version=1)
-    for node in protos.all_nodes(copy):
-        if not onnx.defs.has(node.op_type, versions.get(node.domain, 1), node.domain):
-            node.domain = _UNCHECKED_DOMAIN
-    return copy
-
-
-def _full_check_error(model: ModelProto) -> str | None:
-    """The message of ONNX's full check, or ``None`` if the model passes."""
-    copy = _checkable_copy(model)
+def _checker_error(model: ModelProto, *, types_only: bool = False) -> str | None:
+    """Return the message of ONNX's full check, or of strict type inference alone, or ``None`` if the model passes."""
+    # The checker refuses operators that only a runtime knows, unless they have a custom domain.
+    copy = protos.with_unknown_operators_in(_UNCHECKED_DOMAIN, model, onnx.defs.has)
     try:
-        onnx.checker.check_model(copy, full_check=True)
-    except _CHECKER_ERRORS as error:
-        return brief(error)
-    return None
-
-
-def _type_check_error(model: ModelProto) -> str | None:
-    """The message of strict type inference, which here ignores declared shapes, or ``None`` if the model passes."""
-    copy = _checkable_copy(model)
-    for scope in protos.scopes(copy.graph):
-        for value in (*scope.value_info, *scope.output):
-            if value.type.HasField("tensor_type"):
-                value.type.tensor_type.ClearField("shape")
-    try:
-        onnx.shape_inference.infer_shapes(copy, check_type=True, strict_mode=True)
+        if types_only:
+            for scope in protos.scopes(copy.graph):
+                for value in (*scope.value_info, *scope.output):
+                    protos.forget_shape(value.type)
+            onnx.shape_inference.infer_shapes(copy, check_type=True, strict_mode=True)
+        else:
+            onnx.checker.check_model(copy, full_check=True)
     except _CHECKER_ERRORS as error:
         return brief(error)
     return None
 
 
 def new_fault(result: ModelProto, source: ModelProto) -> str | None:
-    """What the strict checker finds in a result. An error that is only inherited from the source is a warning."""
-    result_error = _full_check_error(result)
+    """Return what the strict checker finds wrong in a result. An error that the source has too is only a warning."""
+    result_error = _checker_error(result)
     if result_error is None:
         return None
-    source_error = _full_check_error(source)
+    source_error = _checker_error(source)
     if source_error is None:
         return result_error
     # Both fail, but the source's error may hide a new type error in the result.
-    type_error = _type_check_error(result)
-    if type_error and not _type_check_error(source):
+    type_error = _checker_error(result, types_only=True)
+    if type_error and not _checker_error(source, types_only=True):
         return type_error
     warn(f"The source fails ONNX's strict checker, and so does the result: {source_error}.")
     return None

@@ -1,8 +1,12 @@
-"""Weights that stay on disk.
+"""Lazy weights: tensors that stay on disk, so that memory use does not grow with the model.
 
-In a model's proto, a large tensor is external data at a location such as ``#12``, which ONNX's checker
-and inference leave alone. The number picks a lazy tensor: where the source bytes lie, and the changes to
-make to them. Changing a weight therefore costs nothing until it is read, a chunk at a time.
+A conversion derives many models from one source, and changes their weights by rescaling, clamping and rounding. In
+their protos, a large tensor is only external data at a location such as ``#12``, which ONNX's checker and shape
+inference leave alone. The number selects a lazy tensor in ``Weights``: the range of a file that holds the source bytes,
+and the elementwise steps to apply to them, such as ``(Scale(-3), Retype(FLOAT16))``.
+
+Changing a weight therefore only adds a step. The steps run when the weight is read, a chunk at a time. A runtime needs
+real bytes to map, so ``Weights.place`` writes changed weights to temporary files, the *scratch space*.
 """
 
 from __future__ import annotations
@@ -15,9 +19,8 @@ import threading
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,12 +32,12 @@ from autocast.files import Bytes, Spool, require_room
 from autocast.runtime import session
 from autocast.system import thread_pool
 
-SMALLEST_ON_DISK = 4096  # shape inference and ONNX Runtime need small tensors in the proto
-MAX_ELEMENTS_TO_COPY = 16  # such a constant is stored in each form that is needed, so that fusions still see it
+SMALLEST_ON_DISK = 4096  # bytes; shape inference and ONNX Runtime need small tensors in the proto
+MAX_ELEMENTS_TO_COPY = 16  # so small a constant is copied instead of cast or scaled, so that fusions still see it
 CHUNK_BYTES = 1 << 20
-_MAX_MAPPED_FILES = 32
+_MAX_MAPPED_FILES = 32  # well below the usual limit on open files
 _LARGE_MODEL = 1 << 30  # bytes
-_MAX_WATCHED_FILES = 8
+_MAX_WATCHED_FILES = 8  # checked before every run, so a model with a file for each weight is only sampled
 
 Array = NDArray[Any]
 
@@ -51,7 +54,7 @@ class Scale:
 
 @dataclass(frozen=True)
 class Clamp:
-    """Limits finite values only: every format holds infinity."""
+    """Limits finite values to ``[-limit, limit]``. Infinity stays, since every float format holds it."""
 
     limit: float
 
@@ -69,13 +72,13 @@ class Retype:
         source = FLOAT if self.onnx_type == FLOAT16 else FLOAT16
         is_between_fp32_and_fp16 = self.onnx_type != BFLOAT16 and values.dtype == numpy_type(source)
         if is_between_fp32_and_fp16 and values.size >= SMALLEST_ON_DISK:
-            return session.cast(values, source, self.onnx_type)
+            return session.cast(values, source, self.onnx_type)  # the same bits as NumPy's, and faster
         return values.astype(numpy_type(self.onnx_type))
 
 
 @dataclass(frozen=True)
 class KeepPositive:
-    """Raises a positive value to the least that a 16-bit element type holds. A quantization scale may not be zero."""
+    """Raises tiny positive values to the smallest that a 16-bit type holds. A quantization scale may not be zero."""
 
     onnx_type: int
 
@@ -113,13 +116,6 @@ class _LazyTensor:
     steps: tuple[Step, ...] = ()
 
 
-class _FileStamp(NamedTuple):
-    """Differs once the file has been written to."""
-
-    size: int
-    modified_ns: int
-
-
 def numpy_type(onnx_type: int) -> np.dtype[Any]:
     return np.dtype(helper.tensor_dtype_to_np_dtype(onnx_type))
 
@@ -151,13 +147,15 @@ def _clear_values(tensor: TensorProto) -> None:
 
 
 def as_bytes(values: Array) -> memoryview:
+    """Return the array's content as bytes, for writing or comparing."""
     if values.dtype.hasobject:  # strings, whose memory holds only pointers
         return memoryview(repr(values.tolist()).encode())
     return np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
 
 
-def _stamp(status: os.stat_result) -> _FileStamp:
-    return _FileStamp(status.st_size, status.st_mtime_ns)
+def _stamp(status: os.stat_result) -> object:
+    """Return a value that changes when the file is written to."""
+    return status.st_size, status.st_mtime_ns
 
 
 def _changed(path: Path) -> ModelError:
@@ -170,14 +168,14 @@ class Weights:
     def __init__(self) -> None:
         self._tensors: list[_LazyTensor] = []
         self._placed: dict[_LazyTensor, Extent] = {}  # those that were written to scratch space
-        self._batches: dict[Spool, list[_LazyTensor]] = {}  # the same, by the space that they share
-        self._stamps: dict[Path, _FileStamp] = {}
+        self._batches: dict[Spool, list[_LazyTensor]] = {}  # the same tensors, by their scratch file
+        self._stamps: dict[Path, object] = {}  # of the user's files, when they were loaded
         self._squares: dict[object, tuple[Array, Array]] = {}
         self._spool = Spool()
         self._lock = threading.RLock()
 
     def __getstate__(self) -> dict[str, Any]:
-        """Scratch space ends with its process, so the weights that lie there travel in the pickle."""
+        """Include the weights that exist only in scratch space, which ends with this process."""
         spilled = {lazy.source for lazy in self._tensors if lazy.source.path not in self._stamps}
         contents = {extent: b"".join(self._read(extent)) for extent in spilled}
         return {"tensors": self._tensors, "stamps": self._stamps, "spilled": contents}
@@ -189,7 +187,7 @@ class Weights:
         self._tensors = [replace(lazy, source=moved.get(lazy.source, lazy.source)) for lazy in state["tensors"]]
 
     def check_unchanged(self) -> None:
-        """Raise if one of the first few files was written to. A runtime that has mapped it would crash, or be wrong."""
+        """Raise if a source file was written to. A runtime that has mapped it would crash or be wrong."""
         for path, stamp in itertools.islice(self._stamps.items(), _MAX_WATCHED_FILES):
             with suppress(OSError):  # a file that was removed stays mapped
                 if _stamp(path.stat()) != stamp:
@@ -202,23 +200,22 @@ class Weights:
 
     @property
     def is_large(self) -> bool:
-        """Whether one form of the weights in scratch space must make way for the next."""
+        """Whether the weights are so large that scratch space should hold only one changed copy at a time."""
         return sum(source.length for source in {lazy.source for lazy in self._tensors}) > _LARGE_MODEL
 
     def refer(self, tensor: TensorProto, source: Extent) -> None:
-        """Let ``tensor`` stand for bytes in one of the user's files."""
+        """Make ``tensor`` a lazy tensor for bytes in one of the user's files."""
         if source.path not in self._stamps:
             self._stamps[source.path] = _stamp(source.path.stat())
         self._assign(tensor, _LazyTensor(source, tensor.data_type))
 
     def spill(self, tensor: TensorProto, raw: Bytes) -> None:
-        """Move ``raw`` from memory to scratch space, and let ``tensor`` stand for it."""
-        path, offset = self._spool.append([raw])
-        source = Extent(path, offset, len(raw))
+        """Move ``raw`` from memory to scratch space, and make ``tensor`` a lazy tensor for it."""
+        source = Extent(*self._spool.append([raw]), len(raw))
         self._assign(tensor, _LazyTensor(source, tensor.data_type))
 
     def tensor_of(self, values: Array, name: str = "") -> TensorProto:
-        """A new tensor, which is on disk if it is large, as those from the model's file are."""
+        """Return a new tensor, which is lazy if it is large."""
         tensor = numpy_helper.from_array(values, name)
         if len(tensor.raw_data) >= SMALLEST_ON_DISK:
             self.spill(tensor, tensor.raw_data)
@@ -245,17 +242,15 @@ class Weights:
         return first.source == second.source and all(isinstance(step, Retype | KeepPositive) for step in steps)
 
     def length(self, tensor: TensorProto) -> int:
-        """The tensor's size in bytes."""
-        if is_on_disk(tensor):
-            lazy = self._lazy(tensor)
-            if not lazy.steps:
-                return lazy.source.length
+        """Return the tensor's size in bytes."""
+        if is_on_disk(tensor) and not self._lazy(tensor).steps:
+            return self._lazy(tensor).source.length
         if tensor.HasField("raw_data"):
             return len(tensor.raw_data)
         return math.prod(tensor.dims) * numpy_type(tensor.data_type).itemsize
 
     def chunks(self, tensor: TensorProto) -> Iterator[Array]:
-        """The values, flat, in bounded memory."""
+        """Yield the values as flat arrays, in bounded memory."""
         if not is_on_disk(tensor):
             yield numpy_helper.to_array(tensor).reshape(-1)
             return
@@ -265,7 +260,7 @@ class Weights:
             yield _apply(lazy.steps, values)
 
     def values(self, tensor: TensorProto) -> Array:
-        """All the values at once, in the tensor's shape."""
+        """Return all the values at once, in the tensor's shape."""
         return np.concatenate(list(self.chunks(tensor))).reshape(tuple(tensor.dims))
 
     def sums_of_squares(self, tensor: TensorProto) -> tuple[Array, Array]:
@@ -297,22 +292,25 @@ class Weights:
         embed(tensor, b"".join(self.raw(tensor)))
 
     def raw(self, tensor: TensorProto) -> Iterator[Bytes]:
-        """The bytes of a tensor that is on disk."""
+        """Yield in chunks the bytes of a tensor that is on disk."""
         lazy = self._lazy(tensor)
         if lazy.steps:
             return map(as_bytes, self.chunks(tensor))
         return self._read(lazy.source)
 
     def place(self, tensors: Sequence[TensorProto], *, in_scratch: bool = False) -> list[Extent]:
-        """Where a runtime can map each tensor's bytes. A changed weight is written to scratch space, once."""
+        """Return where a runtime can map each tensor's bytes.
+
+        A changed weight is first written to scratch space, unless it is already there. With ``in_scratch``, all are.
+        """
         lazies = [self._lazy(tensor) for tensor in tensors]
-        in_need = {lazy: tensor for lazy, tensor in zip(lazies, tensors, strict=True) if lazy.steps or in_scratch}
+        to_write = {lazy: tensor for lazy, tensor in zip(lazies, tensors, strict=True) if lazy.steps or in_scratch}
         with self._lock:
-            self._place_missing(in_need)
-            return [self._placed[lazy] if lazy in in_need else lazy.source for lazy in lazies]
+            self._place_missing(to_write)
+            return [self._placed[lazy] if lazy in to_write else lazy.source for lazy in lazies]
 
     def free_scratch(self, but: Container[_LazyTensor] = ()) -> None:
-        """Give up the changed weights in scratch space, but for the batches that are mostly still needed."""
+        """Delete the scratch files of changed weights, except those that are at least half filled by ``but``."""
         with self._lock:
             for spool, lazies in list(self._batches.items()):
                 needed = sum(lazy.source.length for lazy in lazies if lazy in but)
@@ -322,7 +320,7 @@ class Weights:
                         self._placed.pop(lazy, None)
 
     def mapped(self, tensors: Sequence[TensorProto]) -> list[Array]:
-        """The tensors as memory-mapped views of their files."""
+        """Return the tensors as memory-mapped views of their files."""
         # Each mapping holds a file descriptor, so weights from many files are first gathered in the scratch file.
         in_scratch = len(self._stamps) > _MAX_MAPPED_FILES
         extents = self.place(tensors, in_scratch=in_scratch)
@@ -333,23 +331,23 @@ class Weights:
             for tensor, extent in zip(tensors, extents, strict=True)
         ]
 
-    def _place_missing(self, in_need: Mapping[_LazyTensor, TensorProto]) -> None:
-        if all(lazy in self._placed for lazy in in_need):
+    def _place_missing(self, to_write: Mapping[_LazyTensor, TensorProto]) -> None:
+        if all(lazy in self._placed for lazy in to_write):
             return
         if self.is_large:
-            self.free_scratch(but=in_need)
-        missing = [tensor for lazy, tensor in in_need.items() if lazy not in self._placed]
+            self.free_scratch(but=to_write)
+        missing = [tensor for lazy, tensor in to_write.items() if lazy not in self._placed]
         missing.sort(key=self.length, reverse=True)  # so that the threads end together
         size = sum(map(self.length, missing))
         require_room(Path(tempfile.gettempdir()), size, "scratch data", "Point TMPDIR at a larger disk.")
         spool = Spool()
         self._batches[spool] = list(map(self._lazy, missing))
-        with thread_pool() as pool:
-            list(pool.map(partial(self._write_to_scratch, spool), missing))
 
-    def _write_to_scratch(self, spool: Spool, tensor: TensorProto) -> None:
-        path, offset = spool.append(self.raw(tensor))
-        self._placed[self._lazy(tensor)] = Extent(path, offset, self.length(tensor))
+        def write(tensor: TensorProto) -> None:
+            self._placed[self._lazy(tensor)] = Extent(*spool.append(self.raw(tensor)), self.length(tensor))
+
+        with thread_pool() as pool:
+            list(pool.map(write, missing))
 
     def _assign(self, tensor: TensorProto, lazy: _LazyTensor) -> None:
         with self._lock:

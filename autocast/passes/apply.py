@@ -1,4 +1,12 @@
-"""Carries out a plan: rescale, clamp the masks, insert Casts, spell out the stand-ins."""
+"""Applies a plan to a prepared graph, which gives the converted model.
+
+Nothing is measured or decided here, so a stored plan always gives the same bytes. The steps are:
+
+1. Divide the tensors that would overflow by powers of two, still in FP32 (``rescale.py``).
+2. Clamp the masks, and insert the Casts (``casts.py``).
+3. Decompose the composite norms and GELUs into standard operators (``norms.py``).
+4. Avoid known bugs of the runtimes, before and after that step (``workarounds.py``).
+"""
 
 from __future__ import annotations
 
@@ -26,12 +34,12 @@ from autocast.targets.target import target_of
 
 @dataclass(frozen=True)
 class Applied:
-    """The converted graph, and the steps on the way to it."""
+    """The converted graph, and the intermediate graphs that verification and the report need."""
 
     source: Graph  # as it was prepared for the plan
     rescaled: Rescaled
-    clamped: Graph  # still FP32, and with every node that the plan speaks of
-    constraints: NodeConstraints  # of that graph
+    clamped: Graph  # still FP32, and holds every node that the plan names
+    constraints: NodeConstraints  # of the clamped graph
     converted: Graph
 
 
@@ -46,8 +54,8 @@ def apply(source: Graph, plan: Plan) -> Applied:
         plan, "masks", plan.masks, {*graph.literals(), *graph.floats(graph.inputs)}, "FP32 constant or input"
     )
     _require_names(plan, "fp32", plan.fp32, graph.by_name, "node")
-    heavy = [node.name for node in graph.nodes if node.effect in HEAVY or node.effect in TOTALLING]
-    _require_names(plan, "fp32_arithmetic", plan.fp32_arithmetic, heavy, "product or sum")
+    accumulating = [node.name for node in graph.nodes if node.effect in HEAVY or node.effect in TOTALLING]
+    _require_names(plan, "fp32_arithmetic", plan.fp32_arithmetic, accumulating, "product or sum")
     clamped = clamp_masks(graph, plan.masks, options.precision.mask_limit)
 
     target = target_of(options)
@@ -65,7 +73,7 @@ def apply(source: Graph, plan: Plan) -> Applied:
 
 
 def _require_names(plan: Plan, key: str, names: Iterable[str], known: Collection[str], noun: str) -> None:
-    """Users edit plans, so a name may be misspelt."""
+    """Refuse a name that the model lacks. Users edit plans, so a name may be misspelt."""
     for name in names:
         if name not in known:
             raise UsageError(

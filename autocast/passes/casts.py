@@ -1,10 +1,15 @@
-"""Limits masks to a size that the format holds."""
+"""Gives each tensor its precision, and inserts the Casts between FP32 and 16-bit nodes.
+
+The plan says which nodes stay FP32, and the constraints say which operands follow a node's precision. That fixes the
+type in which each value is written, and the type in which each consumer reads it. ``insert_casts`` visits each value
+once: if some consumers need the other type, they share one copy. So no Cast is ever inserted only to be removed again.
+A weight that only 16-bit nodes read is stored in 16 bits, and needs no Cast.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Collection, Container
-from dataclasses import dataclass, field
 
 import numpy as np
 from onnx import TensorProto, numpy_helper
@@ -20,31 +25,20 @@ from autocast.graph.operators import OUTPUT, QUANTIZING, SCALE, Effect
 from autocast.graph.patterns import integer_bias
 from autocast.graph.weights import MAX_ELEMENTS_TO_COPY, Clamp, KeepPositive, Retype, numpy_type
 
-# Gives each tensor its type, and makes each Cast once, where it is needed.
-
 
 def insert_casts(graph: Graph, constraints: NodeConstraints, fp32: Container[str], options: Options) -> Graph:
-    """The model with every node in 16 bits that can be, except those named in ``fp32``."""
+    """Return the graph with every convertible node in 16 bits, except those named in ``fp32``."""
     low_nodes = {node for node, allowed in constraints.items() if allowed.is_convertible and not node.is_among(fp32)}
-    rewriter = _Rewriter(graph, constraints, low_nodes, options)
+    inserter = _CastInserter(graph, constraints, low_nodes, options)
     for node in constraints:
         if node in low_nodes:
-            rewriter.set_type_attribute(node)
+            inserter.set_type_attribute(node)
     for value in graph.floats(graph.scope_of):
-        rewriter.connect(value)
-    return rewriter.editor.to_graph()
+        inserter.connect(value)
+    return inserter.editor.to_graph()
 
 
-@dataclass
-class _Uses:
-    """The uses of one value, by the type that they need."""
-
-    fp32: list[Use] = field(default_factory=list)
-    low: list[Use] = field(default_factory=list)
-    either: list[Use] = field(default_factory=list)
-
-
-class _Rewriter:
+class _CastInserter:
     def __init__(
         self, graph: Graph, constraints: NodeConstraints, low_nodes: Collection[Node], options: Options
     ) -> None:
@@ -63,7 +57,7 @@ class _Rewriter:
             return
         attribute = node.operator.type_attribute
         if node.op == "ConstantOfShape":
-            self._retype_weight(node.outputs[0])
+            self._make_low(node.outputs[0], self.editor.tensor(node.outputs[0]))
         elif attribute is not None:
             # Without the attribute, DequantizeLinear follows its scale, and older opsets do not have it.
             follows_scale = node.effect is Effect.DEQUANTIZE and not node.attribute(attribute)
@@ -71,57 +65,53 @@ class _Rewriter:
                 protos.set_attribute(self.editor.nodes[node.name], attribute, self._low_type)
 
     def connect(self, value: str) -> None:
-        """Give a value the type that it is written in, and give its consumers of the other type a copy."""
-        uses = self._sort_uses(value)
-        if self._is_written_low(value, uses):
-            self.editor.set_type(value, self._low_type)
-            if self._graph.is_weight(value):
-                self._retype_weight(value)
-            own_type, other_type = self._low_type, FLOAT
-            matching, mismatched = uses.low, uses.fp32
-        else:
-            own_type, other_type = FLOAT, self._low_type
-            matching, mismatched = uses.fp32, uses.low
-
-        if any(use.consumer.op == OUTPUT for use in mismatched):
-            # An output keeps its name, so here it is the source that gets a new one.
-            source = self.editor.detach(value, self._suffixes[own_type])
-            self.editor.set_type(source, own_type)
-            self.editor.add("Cast", [source], value, other_type, to=other_type)
-            self._rewire(matching + uses.either, source)
-        elif mismatched:
-            self._rewire(mismatched, self._copy(value, other_type, mismatched))
-
-    def _sort_uses(self, value: str) -> _Uses:
-        uses = _Uses()
+        """Give a value the type that its producer writes, and give a copy to consumers that need the other type."""
+        uses: dict[int | None, list[Use]] = {FLOAT: [], self._low_type: [], None: []}  # None is for either type
         for use in self._graph.uses(value):
             constraint = self._constraints[use.consumer].inputs[use.position]
-            if constraint is Constraint.ANY:
-                uses.either.append(use)
-            elif is_low(constraint, use.consumer in self._low_nodes):
-                uses.low.append(use)
-            else:
-                uses.fp32.append(use)
-        return uses
+            needed = self._low_type if is_low(constraint, use.consumer in self._low_nodes) else FLOAT
+            uses[None if constraint is Constraint.ANY else needed].append(use)
 
-    def _is_written_low(self, value: str, uses: _Uses) -> bool:
+        own_type, other_type = FLOAT, self._low_type
+        if self._is_written_low(value, is_only_read_low=bool(uses[self._low_type]) and not uses[FLOAT]):
+            own_type, other_type = self._low_type, FLOAT
+            self.editor.set_type(value, own_type)
+            if self._graph.is_weight(value):
+                self._make_low(value, self.editor.tensor(value))
+
+        rewired = uses[other_type]
+        if not rewired:
+            return
+        if any(use.consumer.op == OUTPUT for use in rewired):
+            # A model's output keeps its name, so here the Cast's input gets the new one.
+            replacement = self.editor.detach(value, self._suffixes[own_type])
+            self.editor.set_type(replacement, own_type)
+            self.editor.add("Cast", [replacement], value, other_type, to=other_type)
+            rewired = uses[own_type] + uses[None]
+        else:
+            replacement = self._copy(value, other_type, rewired)
+        for consumer, position in rewired:
+            self.editor.rewire(consumer, position, replacement)
+
+    def _is_written_low(self, value: str, is_only_read_low: bool) -> bool:
         if value in self._graph.constants:
-            return bool(uses.low) and not uses.fp32 and self._may_be_stored_low(value)
+            return is_only_read_low and self._may_be_stored_low(value)
         producer = self._graph.producers[value]
         constraint = self._constraints[producer].outputs[producer.outputs.index(value)]
         return is_low(constraint, producer in self._low_nodes)
 
     def _may_be_stored_low(self, constant: str) -> bool:
+        """Whether the constant is within the user's ``init_conversion_max_bytes``."""
         if self._largest_weight is None:
             return True
         return self._graph.weights.length(self._graph.constants[constant]) <= self._largest_weight
 
     def _copy(self, value: str, element_type: int, uses: list[Use]) -> str:
-        """The name of the value in another type: a second constant, or the result of a Cast."""
+        """Add the value in the other type, as a second constant or as a Cast, and return its name."""
         name = self.editor.name(f"{value}_{self._suffixes[element_type]}")
         if self._is_worth_storing_twice(value, uses):
             tensor = self.editor.add_tensor(name, self._graph.constants[value])
-            self._retype(value, tensor, element_type)
+            self._make_low(value, tensor)  # a constant with any FP32 reader is FP32, so its copy is the 16-bit one
             self.editor.set_type(name, element_type)
         else:
             self.editor.add("Cast", [value], name, element_type, to=element_type)
@@ -137,26 +127,22 @@ class _Rewriter:
         is_small = math.prod(self._graph.constants[value].dims) <= MAX_ELEMENTS_TO_COPY
         return is_small and self._may_be_stored_low(value)
 
-    def _retype_weight(self, value: str) -> None:
-        self._retype(value, self.editor.tensor(value), self._low_type)
-
-    def _retype(self, value: str, tensor: TensorProto, element_type: int) -> None:
+    def _make_low(self, value: str, tensor: TensorProto) -> None:
+        """Round the tensor of a weight to 16 bits, in place."""
         if value in self._scales:
-            self._graph.weights.change(tensor, KeepPositive(element_type))
-        self._graph.weights.change(tensor, Retype(element_type))
-
-    def _rewire(self, uses: list[Use], value: str) -> None:
-        for consumer, position in uses:
-            self.editor.rewire(consumer, position, value)
+            self._graph.weights.change(tensor, KeepPositive(self._low_type))
+        self._graph.weights.change(tensor, Retype(self._low_type))
 
 
-# The third precision: a node keeps its 16-bit tensors and weights, and computes in FP32 between Casts.
-#
-# The file is as small as in 16 bits, and the node's running sums lose no digits. TensorRT compiles it to one kernel.
+# Smaller passes that run before or after the Casts are inserted
 
 
 def with_fp32_arithmetic(graph: Graph, names: Container[str], precision: Format) -> Graph:
-    """The converted graph, with Casts around those of the named nodes that are 16-bit."""
+    """Return the converted graph with Casts to and from FP32 around the named nodes, if they are 16-bit.
+
+    This is a third precision, between the other two. The node's tensors and weights stay 16-bit, so the file stays
+    small, but its running sums are FP32. TensorRT-RTX 1.7 compiles such a node and its Casts into one kernel.
+    """
     low_type = precision.onnx_type
     nodes = [node for node in graph.nodes if node.name in names and graph.float_type(node) == low_type]
     if not nodes:
@@ -176,12 +162,12 @@ def with_fp32_arithmetic(graph: Graph, names: Container[str], precision: Format)
     return editor.to_graph()
 
 
-# Stores an integer bias as 16-bit values, where it had to be dequantized in FP32 and then cast.
-#
-# A quantizer gives a bias the product of two scales, which FP16 cannot hold. The bias itself fits well.
-
-
 def fold_integer_biases(graph: Graph, low_type: int) -> Graph:
+    """Replace each ``Cast(DequantizeLinear(integer bias))`` by a 16-bit constant.
+
+    A quantizer gives a bias the product of two scales, which is too small for FP16, so its DequantizeLinear had to stay
+    FP32. The dequantized bias itself fits well.
+    """
     folded = {}
     for cast in graph.nodes:
         if cast.op != "Cast" or graph.types.get(cast.outputs[0]) != low_type:
@@ -189,22 +175,19 @@ def fold_integer_biases(graph: Graph, low_type: int) -> Graph:
         source = graph.producers.get(cast.inputs[0])
         values = None if source is None else integer_bias(graph, source)
         if source is not None and values is not None and graph.consumers(cast.inputs[0]) == [cast]:
-            folded[source] = (cast, values)
+            folded[cast] = values
     if not folded:
         return graph
 
     editor = Editor(graph)
-    for cast, values in folded.values():
+    for cast, values in folded.items():
         editor.replace(cast, "Constant", [], value=numpy_helper.from_array(values.astype(numpy_type(low_type))))
     editor.remove_unread()
     return editor.to_graph()
 
 
-# Limits masks to a size that the format holds.
-
-
 def clamp_masks(graph: Graph, masks: Collection[str], limit: float) -> Graph:
-    """The graph with these masks limited to ``limit`` in size.
+    """Return the graph with these additive masks limited to ``limit`` in size, so that they stay finite in 16 bits.
 
     A constant is changed. An input gets a Max, which in 16 bits also removes the -inf that its Cast makes.
     """

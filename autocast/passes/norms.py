@@ -1,6 +1,13 @@
-"""Writes the formula of each stand-in, in the one spelling that ONNX Runtime's optimiser fuses into a single kernel.
+"""Fuses each decomposed LayerNorm, RMSNorm and GELU into one node for planning, and decomposes it again if need be.
 
-A norm computes in FP32 between Casts of its own. The fusion takes those in, and without it the result is still right.
+Exporters write these functions as about ten primitive nodes. A Cast or a rescaling between those would stop a runtime
+from fusing them into one kernel, and the squares inside a norm overflow in FP16. So ``norms_and_gelus`` makes one node
+of each before planning.
+
+That node is ONNX's own operator where the model's opset and the target have it. Otherwise it is a *composite operator*:
+the same name in the private domain ``STAND_IN``. After conversion, ``spell_out`` decomposes each composite in the one
+form that ONNX Runtime 1.32 fuses again. A decomposed norm computes in FP32 between Casts of its own. The fusion absorbs
+those Casts, and without the fusion the result is still right.
 """
 
 from __future__ import annotations
@@ -22,15 +29,13 @@ from autocast.graph.patterns import Gelu, Norm, spelled_out_gelus, spelled_out_n
 from autocast.graph.weights import numpy_type
 from autocast.passes.fold import Rewrite
 
-# Makes one node of each spelled-out norm and GELU, so that no Cast and no rescaling can come between its parts.
-#
-# That is ONNX's own operator where the model's opset and the target have it, and otherwise a stand-in.
+# Fusing
 
-_FIRST_OPSET = 9  # which the formulas of the stand-ins need
-HasKernel = Callable[[str, int], bool]  # for an operator at an opset
+_FIRST_OPSET = 9  # which the decomposed formulas need
 
 
-def norms_and_gelus(has_kernel: HasKernel, graph: Graph) -> Iterator[Rewrite]:
+def norms_and_gelus(has_kernel: Callable[[str, int], bool], graph: Graph) -> Iterator[Rewrite]:
+    """Yield a rewrite for each decomposed norm and GELU. ``has_kernel`` takes an operator and an opset."""
     if graph.opset < _FIRST_OPSET:
         return
 
@@ -44,6 +49,10 @@ def norms_and_gelus(has_kernel: HasKernel, graph: Graph) -> Iterator[Rewrite]:
     for gelu in spelled_out_gelus(graph):
         if _is_self_contained(graph, gelu.nodes):
             yield Rewrite(gelu.nodes[-1].name, gelu.nodes, partial(_write_gelu, gelu, domain_of("Gelu")))
+
+
+def _write_gelu(gelu: Gelu, domain: str, editor: Editor) -> None:
+    editor.replace(gelu.nodes[-1], "Gelu", [gelu.argument], domain, approximate=gelu.approximate)
 
 
 def _is_self_contained(graph: Graph, nodes: Sequence[Node]) -> bool:
@@ -68,6 +77,7 @@ def _write_norm(norm: Norm, op: str, domain: str, editor: Editor) -> None:
 
 
 def _without_leading_axes(editor: Editor, value: str, axis: int) -> str:
+    """Return a gain or bias with only the normalized axes, such as [C] for [1, 1, C]."""
     shape = editor.graph.static_shape(value) or ()
     if len(shape) == -axis:
         return value
@@ -77,22 +87,18 @@ def _without_leading_axes(editor: Editor, value: str, axis: int) -> str:
     return reshaped
 
 
-def _write_gelu(gelu: Gelu, domain: str, editor: Editor) -> None:
-    editor.replace(gelu.nodes[-1], "Gelu", [gelu.argument], domain, approximate=gelu.approximate)
+# Decomposing
 
-
-# Writes the formula of each stand-in, in the one spelling that ONNX Runtime's optimiser fuses into a single kernel.
-
-_AXES_AS_AN_INPUT = 18  # the opset
+_FIRST_OPSET_WITH_MEAN_AXES_INPUT = 18
 
 
 def spell_out(graph: Graph) -> Graph:
-    """The graph with ONNX's operators alone. Each formula's last node has the stand-in's name."""
-    stand_ins = [node for node in graph.nodes if node.is_stand_in]
-    if not stand_ins:
+    """Return the graph with each composite decomposed. The last node of each formula keeps the composite's name."""
+    composites = [node for node in graph.nodes if node.is_stand_in]
+    if not composites:
         return graph
     editor = Editor(graph)
-    for node in stand_ins:
+    for node in composites:
         formula = _Formula(editor, node)
         op, *inputs = formula.gelu() if node.op == "Gelu" else formula.norm()
         editor.replace(node, op, inputs)
@@ -100,7 +106,10 @@ def spell_out(graph: Graph) -> Graph:
 
 
 class _Formula:
-    """Adds all but the last node of a formula, and returns that one's operator and inputs."""
+    """Decomposes one composite operator.
+
+    ``norm`` and ``gelu`` add all nodes but the last, and return the last node's operator and inputs.
+    """
 
     def __init__(self, editor: Editor, node: Node) -> None:
         self._editor = editor
@@ -131,13 +140,13 @@ class _Formula:
         if self._node.attribute("approximate") == b"none":
             gate = add("Add", add("Erf", add("Div", x, number(math.sqrt(2)))), number(1))
             return ["Mul", add("Mul", x, gate), number(0.5)]
-        bent = add("Add", x, add("Mul", add("Pow", x, number(3)), number(0.044715)))
-        gate = add("Add", add("Tanh", add("Mul", bent, number(math.sqrt(2 / math.pi)))), number(1))
+        cubic = add("Add", x, add("Mul", add("Pow", x, number(3)), number(0.044715)))
+        gate = add("Add", add("Tanh", add("Mul", cubic, number(math.sqrt(2 / math.pi)))), number(1))
         return ["Mul", add("Mul", x, number(0.5)), gate]
 
     def _mean(self, value: str) -> str:
         axes = list(range(self._node.attribute("axis"), 0))
-        if self._editor.graph.opset < _AXES_AS_AN_INPUT:
+        if self._editor.graph.opset < _FIRST_OPSET_WITH_MEAN_AXES_INPUT:
             return self._add(FLOAT, "ReduceMean", value, axes=axes)
         return self._add(FLOAT, "ReduceMean", value, self._builder.integers(axes))
 

@@ -1,4 +1,12 @@
-"""Raises a model's opset, where a type needs it and no operator loses its kernel."""
+"""Raises a model's opset where 16-bit types need a later one, and only where that breaks nothing.
+
+Many operators accept a 16-bit type only from some opset on: a BF16 Conv needs opset 22, for example. But raising the
+opset has two risks. ONNX's version converter changes what a few operators compute, and a runtime may lack kernels at
+the new opset: ONNX Runtime 1.32 has no CUDA MaxPool from opset 22 on, and silently runs it on the CPU.
+
+So this module tries a few milestone opsets, counts the important nodes that each would make convertible, and takes the
+best one that has neither risk. If a risk stands in the way, a warning tells the user what to do.
+"""
 
 from __future__ import annotations
 
@@ -24,24 +32,23 @@ _MILESTONES = (13, 19, 22)
 _WORTH_RAISING_FOR = HEAVY | QUANTIZING | {Effect.INTERFACE}
 _FIRST_IR_WITH_BF16 = 4
 _SET_ASIDE = "autocast.set_aside"
-# ONNX's converter does not carry these operators into these opsets with their meaning intact.
+# The version converter of onnx 1.21 to 1.24 changes what these operators compute when it raises them to these opsets.
 _BROKEN_AT = {"GroupNormalization": 21, "Scan": 9}
-if tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24):
+if tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24):  # Resize: https://github.com/onnx/onnx/issues/8480
     _BROKEN_AT |= {"Resize": 11, "Upsample": 11, "Hardmax": 13}
 
 
 def at_least(graph: Graph, opset: int | None) -> Graph:
-    """The graph at this opset, unless its own is later."""
+    """Return the graph raised to this opset, or the graph itself if its opset is not lower."""
     if opset is None or opset <= graph.opset:
         return graph
     newest = onnx.defs.onnx_opset_version()
     if opset > newest:
         raise UsageError(f"--opset {opset} does not exist: the newest that the installed onnx knows is {newest}.")
-    source = protos.copy_of(graph.proto)
-    for node in protos.all_nodes(source):
-        if not node.domain and not onnx.defs.has(node.op_type, graph.opset):
-            node.domain = _SET_ASIDE  # the converter stops at operators that only a runtime knows
-    source.opset_import.add(domain=_SET_ASIDE, version=1)
+    # The converter stops at operators that only a runtime knows, unless they have a custom domain.
+    source = protos.with_unknown_operators_in(
+        _SET_ASIDE, graph.proto, lambda op, version, domain: bool(domain) or onnx.defs.has(op, version)
+    )
     try:
         converted = onnx.version_converter.convert_version(source, opset)
     except Exception as error:  # the C++ converter raises several unrelated types
@@ -54,7 +61,7 @@ def at_least(graph: Graph, opset: int | None) -> Graph:
 
 
 def _with_nodes_of(converted: ModelProto, graph: Graph, opset: int) -> ModelProto:
-    """The original with the converter's nodes: the converter drops metadata, and edits the interface."""
+    """Return the original model with the converter's nodes. The converter drops metadata and edits the interface."""
     model = protos.copy_of(graph.proto)
     originals = {node.name: node for node in protos.all_nodes(graph.proto)}
     for node in protos.all_nodes(converted):
@@ -73,13 +80,17 @@ def _with_nodes_of(converted: ModelProto, graph: Graph, opset: int) -> ModelProt
 
 
 def with_an_ir_for_bf16(graph: Graph) -> Graph:
+    """Return the graph at an IR version that has the type BFLOAT16."""
     if graph.proto.ir_version >= _FIRST_IR_WITH_BF16:
         return graph
     return Graph(_at_ir_version(protos.copy_of(graph.proto), graph, _FIRST_IR_WITH_BF16), graph.weights)
 
 
 def _at_ir_version(model: ModelProto, graph: Graph, least: int) -> ModelProto:
-    """An old model lists its weights as inputs, which would make them overridable."""
+    """Raise the IR version in place.
+
+    Before IR 4 every weight is listed as an input. From IR 4 on that would make it overridable, so those entries go.
+    """
     model.ir_version = max(model.ir_version, least)
     if model.ir_version >= FIRST_IR_WITH_OVERRIDES:
         protos.remove_named(model.graph.input, {value.name for value in model.graph.input} - set(graph.inputs))
@@ -91,7 +102,8 @@ def _is_misconverted(graph: Graph, node: Node, opset: int) -> bool:
     if graph.opset < _BROKEN_AT.get(node.op, 0) <= opset:
         return True
     if node.op == "Resize" and graph.opset < 11 and node.attribute("mode", b"nearest") == b"nearest":
-        # The converter rounds the other way in a nearest Resize that shrinks.
+        # Up to onnx 1.24 at least, a nearest Resize that shrinks rounds the other way after conversion.
+        # See https://github.com/onnx/onnx/issues/3326.
         scales = graph.small_constant(node.inputs[1])
         return scales is None or bool(scales.min() < 1)
     return False
@@ -104,22 +116,21 @@ def _change_of_meaning(graph: Graph, opset: int) -> str | None:
     return f"ONNX's converter may change what {listing(changed)} computes. Export the model at opset {opset}"
 
 
-def _loss_of_kernels(graph: Graph, options: Options, opset: int) -> str | None:
+def _harm(graph: Graph, options: Options, opset: int) -> str | None:
+    """Return the end of a warning that says what raising the graph to this opset would break, if anything."""
+    change = _change_of_meaning(graph, opset)
     target = target_of(options)
     ops = dict.fromkeys(node.op for node in graph.nodes)
     losers = {op: title for op in ops if (title := target.losing_kernel(op, graph.opset, opset))}
-    if not losers:
-        return None
+    if change or not losers:
+        return change
     runtimes = " or ".join(dict.fromkeys(losers.values()))
     fix = f"Name another --target, or pass --opset {opset} to accept that"
     return f"{listing(losers)} would have no kernel on {runtimes}. {fix}"
 
 
-def _harm(graph: Graph, options: Options, opset: int) -> str | None:
-    return _change_of_meaning(graph, opset) or _loss_of_kernels(graph, options, opset)
-
-
 def harmless_milestones(graph: Graph, options: Options) -> list[int]:
+    """Return the later milestone opsets to which the graph can safely be raised."""
     return [opset for opset in _MILESTONES if opset > graph.opset and not _harm(graph, options, opset)]
 
 
@@ -131,7 +142,7 @@ def _lacks_fp16(graph: Graph, node: Node, options: Options) -> bool:
 
 
 def _best_opset(graph: Graph, options: Options) -> int:
-    """The opset that lets the most heavy operators and Q/DQ nodes be 16-bit without doing harm."""
+    """Return the harmless opset that lets the most compute-bound operators and Q/DQ nodes be 16-bit."""
     target = target_of(options)
     floats = [node for node in graph.nodes if graph.floats(node.operands)]
     wanted = [node for node in floats if node.effect in _WORTH_RAISING_FOR or _lacks_fp16(graph, node, options)]
@@ -157,14 +168,12 @@ def _best_opset(graph: Graph, options: Options) -> int:
 
 
 def raise_where_useful(graph: Graph, options: Options, wanted: int | None = None) -> Graph:
-    """The graph at the user's opset, or at a later one that lets heavy operators or Q/DQ nodes be 16-bit.
+    """Return the graph at the user's opset, or at a later one that lets more important nodes be 16-bit.
 
-    It is also raised to ``wanted``, if that does no harm.
+    The graph is also raised to ``wanted``, if that does no harm.
     """
-    if options.opset and options.opset > graph.opset:
-        harm = _change_of_meaning(graph, options.opset)
-        if harm:
-            warn(f"With --opset {options.opset}, {harm}.")
+    if options.opset and options.opset > graph.opset and (harm := _change_of_meaning(graph, options.opset)):
+        warn(f"With --opset {options.opset}, {harm}.")
     if options.opset and options.opset < graph.opset:
         warn(f"--opset {options.opset} is below the model's {graph.opset}, which is kept: an opset is never lowered.")
     graph = at_least(graph, options.opset)

@@ -1,4 +1,16 @@
-"""Prepares an FP32 graph for planning. The result computes the same, with fewer and larger nodes."""
+"""Prepares an FP32 graph for planning. The result computes the same, in a form that converts better.
+
+The steps are:
+
+1. Unfuse FusedConv and FusedGemm. A model that was saved after ONNX Runtime's optimiser ran has these, and most
+runtimes have no 16-bit kernel for them.
+2. Raise the opset where a 16-bit type needs it (``opset.py``).
+3. Fold constant arithmetic into the weights (``fold.py``).
+4. Make one node of each decomposed norm and GELU (``norms.py``).
+
+A plan names nodes of the prepared graph, so it also lists the rewrites that were made. ``prepare`` chooses them for a
+new plan, and ``prepare_as_planned`` repeats those of a stored one.
+"""
 
 from __future__ import annotations
 
@@ -28,11 +40,77 @@ from autocast.plan import Plan
 from autocast.runtime.fusers import require_fusers, run_fuser
 from autocast.targets.target import target_of
 
-# Takes apart the operators in which ONNX Runtime's optimiser has joined a product and its activation.
-#
-# A model that was saved after optimising has them, and most runtimes have no 16-bit kernel for them.
+_FIRST_OPSET_WITH_GELU = 20
 
-PLAIN_PRODUCTS = {"FusedConv": "Conv", "FusedGemm": "Gemm"}
+
+class Prepared(NamedTuple):
+    graph: Graph
+    rewritten: tuple[str, ...]  # the names of the rewrites that were made
+    has_new_tensors: bool  # if so, the original's calibration does not cover them
+
+
+def prepare(graph: Graph, options: Options, apart: Container[str], may_add_tensors: bool) -> Prepared:
+    """Return the graph for a new plan. No rewrite touches the nodes that are named in ``apart``."""
+    rewriter = Rewriter(lambda rewrite: not any(node.name in apart for node in rewrite.nodes))
+    unfused = graph
+    if may_add_tensors:
+        unfused = _unfuse(graph, rewriter, cache(partial(_pays_to_unfuse, graph, options)))
+    raised = opset.raise_where_useful(unfused, options, _opset_for_gelus(unfused, options))
+    result = _fold_and_fuse(raised, options, rewriter, changes_weights=not options.no_rescale)
+    return Prepared(result, tuple(dict.fromkeys(rewriter.names)), unfused is not graph)
+
+
+def prepare_as_planned(graph: Graph, plan: Plan) -> Prepared:
+    """Return the graph for a stored plan. A rewrite is skipped if it would remove a node that is to be FP32."""
+    planned = set(plan.rewritten)
+
+    def is_wanted(rewrite: Rewrite) -> bool:
+        removed = (node.name for node in rewrite.nodes if node.name != rewrite.name)
+        return rewrite.name in planned and plan.fp32.keys().isdisjoint(removed)
+
+    rewriter = Rewriter(is_wanted)
+    fused = graph if plan.fuser is None else fused_by(plan.fuser, graph)
+    unfused = _unfuse(fused, rewriter, lambda op: True)
+    raised = opset.at_least(unfused, plan.options.opset)
+    result = _fold_and_fuse(raised, plan.options, rewriter, changes_weights=True) if planned else raised
+    return Prepared(result, plan.rewritten, unfused is not graph)
+
+
+def _unfuse(graph: Graph, rewriter: Rewriter, pays: Callable[[str], bool]) -> Graph:
+    result = rewriter.run(graph, partial(_fused_activations, pays))
+    return graph if result is graph else Graph(normalize(result.proto, graph.weights), graph.weights)
+
+
+def _fold_and_fuse(graph: Graph, options: Options, rewriter: Rewriter, changes_weights: bool) -> Graph:
+    if changes_weights:
+        graph = rewriter.run(rewriter.run(graph, constant_subgraphs), channel_arithmetic)
+    return rewriter.run(graph, partial(norms_and_gelus, partial(_has_kernel, options)))
+
+
+def _has_kernel(options: Options, op: str, version: int) -> bool:
+    runtimes = target_of(options).runtimes
+    return all(runtime.has_kernel(op, options.precision.name, version) for runtime in runtimes)
+
+
+def _pays_to_unfuse(graph: Graph, options: Options, op: str) -> bool:
+    """Whether the target has a 16-bit kernel for the plain Conv or Gemm, and none for the fused operator."""
+    versions = [max(graph.opset, options.opset or 0), *opset.harmless_milestones(graph, options)]
+    has_plain = any(_has_kernel(options, _UNFUSED_OPS[op], version) for version in versions)
+    return has_plain and not _has_kernel(options, f"com.microsoft.{op}", 1)
+
+
+def _opset_for_gelus(graph: Graph, options: Options) -> int | None:
+    """Return the opset of the Gelu operator, if it is needed.
+
+    ONNX Runtime 1.32 does not fuse a decomposed GELU in BF16. TensorRT does, at any opset.
+    """
+    is_needed = options.precision == BF16 and not target_of(options).includes_tensorrt
+    return _FIRST_OPSET_WITH_GELU if is_needed and spelled_out_gelus(graph) else None
+
+
+# Unfusing
+
+_UNFUSED_OPS = {"FusedConv": "Conv", "FusedGemm": "Gemm"}
 _SUMMAND = 3  # FusedConv adds this input before the activation
 _FIRST_OPSET_WITH_CLIP_INPUTS = 11
 # Each activation, with the names of its parameters.
@@ -45,17 +123,19 @@ _ACTIVATIONS = {
 }
 
 
-def fused_products(pays: Callable[[str], bool], graph: Graph) -> Iterator[Rewrite]:
+def _fused_activations(pays: Callable[[str], bool], graph: Graph) -> Iterator[Rewrite]:
+    """Yield a rewrite for each FusedConv and FusedGemm whose operator ``pays`` accepts."""
     for node in graph.nodes:
-        if node.op in PLAIN_PRODUCTS and graph.floats(node.outputs) and pays(node.op):
+        if node.op in _UNFUSED_OPS and graph.floats(node.outputs) and pays(node.op):
             activation = node.attribute("activation", b"").decode()
             if not activation or (activation in _ACTIVATIONS and onnx.defs.has(activation, graph.opset)):
                 yield Rewrite(node.name, [node], partial(_split_activation, node, activation))
 
 
 def _split_activation(node: Node, activation: str, editor: Editor) -> None:
+    """Replace the node by a plain Conv or Gemm, followed by its Add and its activation."""
     own = {name: value for name, value in node.attributes.items() if not name.startswith("activation")}
-    editor.replace(node, PLAIN_PRODUCTS[node.op], node.inputs[:_SUMMAND], **own)
+    editor.replace(node, _UNFUSED_OPS[node.op], node.inputs[:_SUMMAND], **own)
     add = NodeBuilder(editor, f"{node.outputs[0]}_step").within(node.scope)
     result = editor.detach(node.outputs[0], "product")
     if node.input(_SUMMAND):
@@ -63,29 +143,29 @@ def _split_activation(node: Node, activation: str, editor: Editor) -> None:
 
     names = _ACTIVATIONS.get(activation, ())
     parameters = dict(zip(names, node.attribute("activation_params", ()), strict=False))
-    parameters |= {
-        name: node.attribute(f"activation_{name}") for name in names if f"activation_{name}" in node.attributes
-    }
+    for name in names:  # FusedGemm has an attribute for each parameter, where FusedConv has a list
+        if f"activation_{name}" in node.attributes:
+            parameters[name] = node.attribute(f"activation_{name}")
     if activation == "Clip" and editor.graph.opset >= _FIRST_OPSET_WITH_CLIP_INPUTS:
         add("Clip", result, *map(add.constant, parameters.values()), output=node.outputs[0])
     else:
         add(activation or "Identity", result, output=node.outputs[0], **parameters)
 
 
-# Has a library fuse the graph, and checks that the result is a valid model with the same interface.
-
-_CONTRIB = "com.microsoft"
+# Fusing with an external library
 
 
 def fused_by(fuser: str, graph: Graph) -> Graph:
-    """Return the fused graph, or raise ``ModelError``. The fuser holds all the weights in memory."""
+    """Return the graph as an external library fuses it. The library holds all the weights in memory.
+
+    Raises ``ModelError`` if the result is invalid, or has other inputs or outputs than the original.
+    """
     require_fusers()
     with tempfile.TemporaryDirectory(prefix="autocast-") as folder:
         path = Path(folder, "model.onnx")
         save.save(graph.proto, graph.weights, path, external_data=False)
         fused = run_fuser(fuser, path)
-    if _CONTRIB not in protos.opsets(fused):
-        fused.opset_import.add(domain=_CONTRIB, version=1)  # ONNX Runtime's fuser leaves it out
+    protos.import_domain(fused, "com.microsoft")  # the transformers optimizer of ONNX Runtime 1.32 leaves it out
     for side in ("input", "output"):
         wanted = [value for value in getattr(graph.proto.graph, side) if value.name in graph.inputs + graph.outputs]
         found = {value.name: value.type.tensor_type.elem_type for value in getattr(fused.graph, side)}
@@ -101,72 +181,3 @@ def fused_by(fuser: str, graph: Graph) -> Graph:
     if fault:
         raise ModelError(f"it writes an invalid model: {fault}")
     return result
-
-
-# Prepares an FP32 graph for planning. The result computes the same, with fewer and larger nodes.
-
-_FIRST_OPSET_WITH_GELU = 20
-
-
-class Prepared(NamedTuple):
-    graph: Graph
-    rewritten: tuple[str, ...]
-    has_new_tensors: bool  # whose ranges the original's statistics do not hold
-
-
-def prepare(graph: Graph, options: Options, apart: Container[str], may_add_tensors: bool) -> Prepared:
-    """The graph for a new plan. The nodes in ``apart`` stay as they are."""
-    rewriter = Rewriter(lambda rewrite: not any(node.name in apart for node in rewrite.nodes))
-    taken_apart = graph
-    if may_add_tensors:
-        taken_apart = _take_apart(graph, rewriter, cache(partial(_pays_to_take_apart, graph, options)))
-    raised = opset.raise_where_useful(taken_apart, options, _opset_for_gelus(taken_apart, options))
-    result = _fold_and_join(raised, options, rewriter, changes_weights=not options.no_rescale)
-    return Prepared(result, tuple(dict.fromkeys(rewriter.names)), taken_apart is not graph)
-
-
-def prepare_as_planned(graph: Graph, plan: Plan) -> Prepared:
-    """The graph that the plan speaks of. A rewrite is left out if the plan lists a node that it would remove."""
-    planned = set(plan.rewritten)
-
-    def is_wanted(rewrite: Rewrite) -> bool:
-        removed = (node.name for node in rewrite.nodes if node.name != rewrite.name)
-        return rewrite.name in planned and plan.fp32.keys().isdisjoint(removed)
-
-    rewriter = Rewriter(is_wanted)
-    fused = graph
-    if plan.fuser is not None:
-        fused = fused_by(plan.fuser, graph)
-    taken_apart = _take_apart(fused, rewriter, lambda op: True)
-    raised = opset.at_least(taken_apart, plan.options.opset)
-    result = _fold_and_join(raised, plan.options, rewriter, changes_weights=True) if planned else raised
-    return Prepared(result, plan.rewritten, taken_apart is not graph)
-
-
-def _take_apart(graph: Graph, rewriter: Rewriter, pays: Callable[[str], bool]) -> Graph:
-    result = rewriter.run(graph, partial(fused_products, pays))
-    return graph if result is graph else Graph(normalize(result.proto, graph.weights), graph.weights)
-
-
-def _fold_and_join(graph: Graph, options: Options, rewriter: Rewriter, changes_weights: bool) -> Graph:
-    if changes_weights:
-        graph = rewriter.run(rewriter.run(graph, constant_subgraphs), channel_arithmetic)
-    return rewriter.run(graph, partial(norms_and_gelus, partial(_has_kernel, options)))
-
-
-def _has_kernel(options: Options, op: str, version: int) -> bool:
-    runtimes = target_of(options).runtimes
-    return all(runtime.has_kernel(op, options.precision.name, version) for runtime in runtimes)
-
-
-def _pays_to_take_apart(graph: Graph, options: Options, op: str) -> bool:
-    """Whether the plain product can be 16-bit, where the fused one cannot."""
-    versions = [max(graph.opset, options.opset or 0), *opset.harmless_milestones(graph, options)]
-    has_plain = any(_has_kernel(options, PLAIN_PRODUCTS[op], version) for version in versions)
-    return has_plain and not _has_kernel(options, f"com.microsoft.{op}", 1)
-
-
-def _opset_for_gelus(graph: Graph, options: Options) -> int | None:
-    """ONNX Runtime fuses no GELU in BF16, so there it needs the operator. TensorRT needs no opset for that."""
-    is_needed = options.precision == BF16 and not target_of(options).includes_tensorrt
-    return _FIRST_OPSET_WITH_GELU if is_needed and spelled_out_gelus(graph) else None

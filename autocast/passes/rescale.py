@@ -1,8 +1,17 @@
-"""Holds chosen tensors divided by powers of two, while the graph is still FP32.
+"""Stores chosen tensors divided by powers of two, so that they fit in FP16. This runs while the graph is still FP32.
 
-A tensor with the exponent k holds its true value times ``2 ** -k``. Any choice of exponents gives a graph with
-the same outputs. Each node reconciles what it reads with what it must write: in a weight of its own where it
-has one, else with a Mul.
+A tensor with the exponent k holds its true value times ``2 ** -k``, which changes no significant bit. Any choice of
+exponents gives a graph with the same outputs; ``rules/rescaling.py`` makes the choice. For example, if ``h`` has the
+exponent 3:
+
+    h = MatMul(x, W)       becomes    h = MatMul(x, W / 8)
+    y = LayerNorm(h)                  y = LayerNorm(h), with epsilon / 64
+
+``Scaling`` says how a factor passes through each kind of node. From that follow the exponents at which a node must read
+its inputs. Where an input has another exponent, a weight absorbs the difference if the node has one of its own, and
+otherwise a Mul is added.
+
+The end of this file renames the tensors whose values have changed.
 """
 
 from __future__ import annotations
@@ -24,11 +33,9 @@ from autocast.graph.node import Node
 from autocast.graph.operators import BIAS, DIVISOR, OUTPUT, SCALING, SKIP_SUM, Effect
 from autocast.graph.weights import MAX_ELEMENTS_TO_COPY, Scale, Weights, as_bytes
 
-# Holds chosen tensors divided by powers of two, while the graph is still FP32.
-
 
 class Scaling(Enum):
-    """What becomes of a factor on a node's inputs."""
+    """How a factor on a node's inputs affects its output."""
 
     SAME = auto()  # the output has the factor that all inputs share
     PRODUCT = auto()  # the factors of the first two inputs multiply, or for Div divide
@@ -39,21 +46,23 @@ class Scaling(Enum):
 
 
 class Origin(NamedTuple):
-    """What a tensor of the rescaled graph holds."""
+    """What a tensor of the rescaled graph holds: an original value times ``2 ** -exponent``."""
 
-    value: str  # of the original graph
+    value: str  # the name in the original graph
     exponent: int
 
 
 @dataclass
 class Rescaled:
+    """The rescaled graph, with the origin of each tensor that is new or scaled."""
+
     graph: Graph
     origins: dict[str, Origin] = field(default_factory=dict)
     weights: dict[str, int] = field(default_factory=dict)  # original weight -> exponent of its factor
 
 
 def rescale(graph: Graph, exponents: Mapping[str, int]) -> Rescaled:
-    """The graph in which each tensor in ``exponents`` holds its value times ``2 ** -exponent``."""
+    """Return the graph in which each tensor in ``exponents`` holds its value times ``2 ** -exponent``."""
     if not exponents:
         return Rescaled(graph)
     return _Rescaler(graph, exponents).run()
@@ -75,19 +84,19 @@ def scaling_of(graph: Graph, node: Node) -> Scaling:
 
 
 def scalable_outputs(graph: Graph, node: Node) -> list[str]:
-    """The outputs that can hold a factor. A skip norm's is only its sum."""
+    """Return the outputs that can hold a factor. Of a skip norm's outputs, only the sum can."""
     return graph.floats(node.outputs[SKIP_SUM:] if node.operator.summands else node.outputs)
 
 
 def is_private_constant(graph: Graph, value: str) -> bool:
-    """Whether one consumer may scale this constant: it has no other, or is small enough to copy."""
+    """Whether one consumer may scale this constant: it has no other consumer, or is small enough to copy."""
     if value not in graph.constants:
         return False
     return len(graph.uses(value)) == 1 or math.prod(graph.constants[value].dims) <= MAX_ELEMENTS_TO_COPY
 
 
 def absorbing_input(graph: Graph, node: Node) -> int | None:
-    """The position of the weight in which a product can take up any factor."""
+    """Return the position of the weight into which a MatMul, Conv, Mul or Div can fold any factor."""
     for position in (1, 0):
         if is_private_constant(graph, node.inputs[position]):
             return position
@@ -95,7 +104,7 @@ def absorbing_input(graph: Graph, node: Node) -> int | None:
 
 
 def natural_exponent(graph: Graph, node: Node, exponents: Mapping[str, int]) -> float:
-    """The exponent of what a product or a power writes if none of its weights is changed."""
+    """Return the exponent of the output of a product or a power, if none of its weights is changed."""
     first = exponents.get(node.inputs[0], 0)
     power = graph.power(node)
     if power is not None:
@@ -180,7 +189,7 @@ class _Rescaler:
         return self._result
 
     def _name_output(self, value: str, exponent: int) -> None:
-        """Record which tensor holds a value. One that leaves its scope keeps its true size under its own name."""
+        """Record which tensor holds a value. A value that leaves its scope stays unscaled under its own name."""
         consumers = self._graph.consumers(value)
         leaves_scope = any(consumer.op == OUTPUT or consumer.slots is not None for consumer in consumers)
         name = self._editor.detach(value, "scaled") if exponent and leaves_scope else value
@@ -190,6 +199,7 @@ class _Rescaler:
             self._add_mul(Origin(value, 0), value)
 
     def _connect_input(self, node: Node, position: int, exponent: int) -> None:
+        """Make the node read one input at this exponent."""
         value = node.inputs[position]
         wanted = Origin(value, exponent)
         if value in self._graph.constants and not exponent:
@@ -214,11 +224,12 @@ class _Rescaler:
         return name
 
     def _scale_epsilon(self, norm: Node, exponent: int) -> None:
-        """The epsilon is added to a variance, which has the square of the input's factor."""
+        """Scale a norm's epsilon like the variance to which it is added: by the square of the factor."""
         epsilon = norm.attribute("epsilon", norm.operator.epsilon)
         protos.set_attribute(self._editor.nodes[norm.name], "epsilon", math.ldexp(epsilon, -2 * exponent))
 
     def _add_mul(self, wanted: Origin, name: str) -> str:
+        """Add the Mul that writes ``wanted`` under this name, from the tensor that the value's producer writes."""
         source = self._written.get(wanted.value, wanted.value)
         held = self._result.origins.get(source, Origin(wanted.value, 0))
         factor = self._editor.add_constant(f"{name}_factor", np.float32(2.0 ** (held.exponent - wanted.exponent)))
@@ -232,13 +243,7 @@ class _Rescaler:
             self._result.origins[name] = origin
 
 
-# Gives a new name to every tensor whose values the conversion changed.
-#
-# Tools find weights by name: TensorRT's refit, a LoRA merge, a quantizer's table of ranges. If a weight that was
-# rescaled or folded kept its name, such a tool would put the original values back, and the model would be silently
-# wrong. Under a new name the tool reports a missing weight, and the report's ``renamed`` table says where it went.
-#
-# This is the last step of a conversion, so plans and statistics go on using the original's names.
+# Renaming
 
 
 class Renamed(NamedTuple):
@@ -247,7 +252,14 @@ class Renamed(NamedTuple):
 
 
 def with_changed_tensors_renamed(converted: Graph, original: Graph, origins: Mapping[str, Origin]) -> Renamed:
-    """Rename the weights whose values differ from the original's, and the activations that were rescaled."""
+    """Rename the weights whose values differ from the original's, and the rescaled activations.
+
+    Tools find weights by name: TensorRT's refit, a LoRA merge, a quantizer's table of ranges. If a rescaled or folded
+    weight kept its name, such a tool would put the original values back, and the model would be silently wrong. Under a
+    new name the tool reports a missing weight, and the report's ``renamed`` table says where it went.
+
+    This is the last step of a conversion, so plans and statistics go on using the original's names.
+    """
     changed = [name for name, origin in origins.items() if origin.exponent and name == origin.value]
     for name, tensor in converted.constants.items():
         if name in original.constants and not _has_same_values(original.weights, original.constants[name], tensor):

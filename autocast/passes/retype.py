@@ -1,4 +1,13 @@
-"""Changes the types of a model's inputs and outputs, and leaves its inside as it is."""
+"""Changes the float types of a model that already has 16-bit tensors. No plan is involved.
+
+There are three occasions for that:
+
+- An exporter left the model half converted and invalid, such as with an FP16 Conv that has an FP32 bias.
+  ``load_original`` casts such operands to FP32, and the conversion then treats the node like any FP32 node.
+- The model is in the other 16-bit format, or is to be emulated on the CPU. ``widen`` makes it FP32.
+- A model must be run from NumPy, which cannot pass BF16 to a runtime. ``with_fp32_interface`` puts Casts at its inputs
+  and outputs, and leaves its inside as it is.
+"""
 
 from __future__ import annotations
 
@@ -20,46 +29,47 @@ from autocast.graph.weights import Retype
 from autocast.log import logger, warn
 from autocast.passes.normalize import load_graph, normalize
 
-# Makes a valid model of one that an exporter left half converted, such as an FP16 product beside an FP32 bias.
-#
-# Where a node's operands disagree, the 16-bit ones are cast to FP32. Conversion then decides, as for any FP32 node.
+# Repairing mixed types
 
-_SETTLED_TYPES = (FLOAT, *LOW_TYPES)
+_REPAIRED_TYPES = (FLOAT, *LOW_TYPES)
 
 
 def load_original(source: ModelSource) -> Graph:
-    """The graph of a model that is to be converted."""
+    """Load a model that is to be converted, and repair the nodes that mix 16-bit and FP32 operands."""
     graph = load_graph(source)
     if not graph.has_low_tensors:
         return graph
-    settler = _Settler(graph)
+    repairer = _TypeRepairer(graph)
     for node in graph.nodes:
         if node.op == CARRY:
-            settler.restore_operands(node)
+            repairer.restore_operands(node)
         elif node.proto is not None and not node.bodies:
-            settler.settle(node)
-    if not settler.mixed:
+            repairer.repair(node)
+    if not repairer.mixed:
         return graph
-    warn(f"The model is not valid: {listing(settler.mixed, 3)} mixes 16-bit and FP32 operands. Casts settle that.")
-    settler.restore_outputs()
-    return Graph(normalize(settler.editor.finish(), graph.weights), graph.weights, source)
+    warn(f"The model is not valid: {listing(repairer.mixed, 3)} mixes 16-bit and FP32 operands. Casts settle that.")
+    repairer.restore_outputs()
+    return Graph(normalize(repairer.editor.finish(), graph.weights), graph.weights, source)
 
 
-class _Settler:
+class _TypeRepairer:
+    """Visits the nodes in order, since a repair changes the types that later nodes read."""
+
     def __init__(self, graph: Graph) -> None:
         self.editor = Editor(graph)
         self.mixed: list[str] = []
         self._graph = graph
-        self._types = dict(graph.types)  # as they follow from the nodes that are settled
+        self._types = dict(graph.types)  # as they are after the repairs so far
         self._widened: dict[str, str] = {}
 
-    def settle(self, node: Node) -> None:
+    def repair(self, node: Node) -> None:
+        """Cast to FP32 the inputs that share a type variable and differ in type."""
         schema = signature_of(self._graph, node)
         if schema is None:
             return
         positions_of = defaultdict(list)
         for position, value in enumerate(node.inputs):
-            if self._types.get(value) in _SETTLED_TYPES:
+            if self._types.get(value) in _REPAIRED_TYPES:
                 positions_of[schema.input(position)].append(position)
 
         for variable, positions in positions_of.items():
@@ -73,22 +83,21 @@ class _Settler:
                     self._types[value] = FLOAT if len(types) > 1 else min(types)
 
     def restore_operands(self, carry: Node) -> None:
-        """What crosses the border of a subgraph keeps the type that it has on the other side."""
+        """Cast each value that crosses a subgraph's border back to the type on the other side."""
         declared = self._graph.types.get(carry.outputs[-1]) if carry.outputs else None
         for position, value in enumerate(carry.inputs):
-            if declared in _SETTLED_TYPES and self._types.get(value) not in (declared, None):
+            if declared in _REPAIRED_TYPES and self._types.get(value) not in (declared, None):
                 owner = carry.slot(position).owner
                 scope = owner if isinstance(owner, int) else carry.scope
                 name = self.editor.name(f"{value}_settled")
-                self.editor.rewire(
-                    carry, position, self.editor.add("Cast", [value], name, declared, scope, to=declared)
-                )
+                self.editor.add("Cast", [value], name, declared, scope, to=declared)
+                self.editor.rewire(carry, position, name)
 
     def restore_outputs(self) -> None:
-        """Each output keeps the type that the model declares."""
+        """Cast each output of the model back to its declared type."""
         for value in dict.fromkeys(self._graph.outputs):
             declared = self._graph.types.get(value)
-            if declared in _SETTLED_TYPES and self._types[value] != declared:
+            if declared in _REPAIRED_TYPES and self._types[value] != declared:
                 inner = self.editor.detach(value, "settled")
                 for node in self.editor.nodes.values():
                     node.input[:] = [inner if name == value else name for name in node.input]
@@ -102,12 +111,13 @@ class _Settler:
         return self._widened[value]
 
 
-# Turns a model's 16-bit weights, type attributes and declarations into FP32.
+# Widening to FP32
 
 _TYPE_ATTRIBUTES = {*type_attributes(), "precision", "softmax_precision", "stash_type"}
 
 
 def widen(editor: Editor, low_types: Container[int]) -> None:
+    """Change every weight, type attribute and declaration that has one of these types to FP32."""
     for tensor in protos.all_tensors(editor.proto):
         if tensor.data_type in low_types:
             editor.graph.weights.change(tensor, Retype(FLOAT))
@@ -123,7 +133,7 @@ def widen(editor: Editor, low_types: Container[int]) -> None:
 
 
 def without_the_other_format(graph: Graph, wanted: Format) -> Graph:
-    """The graph in FP32 where it has the other 16-bit format, if its heavy operators compute in that."""
+    """Return the graph widened to FP32, if its compute-bound operators use the other 16-bit format."""
     (other,) = (precision for precision in FORMATS.values() if precision != wanted)
     if not any(node.effect in HEAVY and graph.float_type(node) == other.onnx_type for node in graph.nodes):
         return graph
@@ -133,16 +143,16 @@ def without_the_other_format(graph: Graph, wanted: Format) -> Graph:
     return editor.to_graph()
 
 
-# Changes the types of a model's inputs and outputs, and leaves its inside as it is.
+# Retyping the interface
 
 
 def with_fp32_interface(graph: Graph) -> Graph:
-    """NumPy cannot carry BF16 to a runtime."""
+    """Return the graph with FP32 in place of its 16-bit inputs and outputs."""
     return _retyped(graph, dict.fromkeys(_low_interface(graph), FLOAT))
 
 
 def with_interface_of(graph: Graph, model: Graph) -> Graph:
-    """A graph with an FP32 interface, with 16 bits where ``model`` has them."""
+    """Return a graph that has an FP32 interface with 16-bit inputs and outputs where ``model`` has them."""
     return _retyped(graph, _low_interface(model))
 
 
@@ -152,29 +162,22 @@ def _low_interface(graph: Graph) -> dict[str, int]:
 
 
 def _retyped(graph: Graph, types: Mapping[str, int]) -> Graph:
+    """Return the graph with these types for its inputs and outputs, and a Cast to or from the type inside."""
     editor = Editor(graph)
-    for value, element_type in types.items():
-        if graph.types[value] == element_type:
+    for value, outer_type in types.items():
+        inner_type = graph.types[value]
+        if inner_type == outer_type:
             continue
         if value in graph.inputs:
-            _cast_input(editor, value, element_type)
+            gap = editor.intercept(value, "inner")
+            editor.add("Cast", [gap.source], gap.target, inner_type, to=inner_type)
+            if value in graph.defaults:
+                graph.weights.change(editor.tensor(value), Retype(outer_type))
         else:
-            _cast_output(editor, value, element_type)
-        editor.set_type(value, element_type)
+            inner = editor.detach(value, "inner")
+            editor.add("Cast", [inner], value, to=outer_type)
+            for consumer, position in graph.uses(value):
+                if consumer.op != OUTPUT:
+                    editor.rewire(consumer, position, inner)
+        editor.set_type(value, outer_type)
     return editor.to_graph()
-
-
-def _cast_input(editor: Editor, value: str, outer_type: int) -> None:
-    inner_type = editor.graph.types[value]
-    gap = editor.intercept(value, "inner")
-    editor.add("Cast", [gap.source], gap.target, inner_type, to=inner_type)
-    if value in editor.graph.defaults:
-        editor.graph.weights.change(editor.tensor(value), Retype(outer_type))
-
-
-def _cast_output(editor: Editor, value: str, outer_type: int) -> None:
-    inner = editor.detach(value, "inner")
-    editor.add("Cast", [inner], value, to=outer_type)
-    for consumer, position in editor.graph.uses(value):
-        if consumer.op != OUTPUT:
-            editor.rewire(consumer, position, inner)

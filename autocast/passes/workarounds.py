@@ -1,7 +1,11 @@
-"""Keeps ONNX Runtime 1.30 to 1.32 from making fusions that it then fails to load.
+"""Exact changes to a converted model that avoid bugs in the runtimes.
 
-It fuses a norm across Casts, though a LayerNorm's input, gain and bias must agree, and so must an RMSNorm's if one is
-BF16. And its QLinearConcat takes only FP32 scales.
+A valid mixed-precision model can still fail to load, or give wrong results, because of what a runtime's optimiser does
+to it. Each public function here finds one such pattern, and changes it without changing any value. Its docstring names
+the runtime, the versions in which the bug was seen, and what is known upstream. A workaround can go once the oldest
+supported version has the fix.
+
+To stop a fusion, we insert ``Max(v, v)``. It returns ``v`` exactly, and unlike an Identity no optimiser removes it.
 """
 
 from __future__ import annotations
@@ -19,20 +23,23 @@ from autocast.graph.operators import BIAS, MOVING, SCALE, WEIGHT, Effect
 from autocast.graph.patterns import Norm, spelled_out_norms
 from autocast.graph.weights import Array
 
-# Keeps a quantized operator's bias from ONNX Runtime 1.30 to 1.32, where that would ruin it.
-#
-# When it loads a model, it quantizes such an operator's bias with the product of the operands' scales. It does that
-# arithmetic in the scales' type, and in FP16 the codes overflow. It takes only a vector that is the operator's own
-# input.
+# ONNX Runtime: overflow of a quantized bias
 
-_KEEPING_CODES = MOVING | {Effect.BOUND, Effect.EXTREME}  # ONNX Runtime first moves Q and DQ nodes across these
+_PASSING_QDQ = MOVING | {Effect.BOUND, Effect.EXTREME}  # ONNX Runtime first moves Q and DQ across these
 
 
 def protect_biases(graph: Graph) -> Graph:
-    """Each such bias is added by an Add node, and has more than one axis."""
+    """Return the graph with each FP16 bias that would overflow when quantized moved out of the optimiser's reach.
+
+    Runtime: ONNX Runtime 1.30 to 1.32. No upstream report is known.
+
+    When it loads a Conv or Gemm between DequantizeLinear and QuantizeLinear nodes, it quantizes the bias as ``bias /
+    (input_scale * weight_scale)``. It computes that in the scales' type, and in FP16 the quotient overflows. It takes
+    only a 1-D bias, so we give the bias more axes and add it with a separate Add.
+    """
     if not any(node.effect is Effect.DEQUANTIZE for node in graph.nodes):
         return graph
-    uses = {node: use for node in graph.nodes if (use := _bias_of(graph, node)) and _is_endangered(graph, node, use)}
+    uses = {node: use for node in graph.nodes if (use := _bias_of(graph, node)) and _would_overflow(graph, node, use)}
     if not uses:
         return graph
     editor = Editor(graph)
@@ -53,7 +60,7 @@ def protect_biases(graph: Graph) -> Graph:
 
 
 def _bias_of(graph: Graph, node: Node) -> Use | None:
-    """Where a product's bias is read. ONNX Runtime makes one Gemm of a MatMul and the Add after it."""
+    """Return where a layer's bias is read. ONNX Runtime makes one Gemm of a MatMul and the Add after it."""
     if node.effect is not Effect.LINEAR or graph.shape(node.inputs[WEIGHT]) is None:
         return None
     if node.op != "MatMul":
@@ -63,7 +70,7 @@ def _bias_of(graph: Graph, node: Node) -> Use | None:
     return Use(adds[0].consumer, 1 - adds[0].position) if is_of_matrices and adds else None
 
 
-def _is_endangered(graph: Graph, product: Node, use: Use) -> bool:
+def _would_overflow(graph: Graph, product: Node, use: Use) -> bool:
     name = use.consumer.inputs[use.position]
     if graph.types.get(name) != FLOAT16 or not _is_quantized_again(graph, use.consumer.outputs[0]):
         return False
@@ -74,37 +81,40 @@ def _is_endangered(graph: Graph, product: Node, use: Use) -> bool:
     if bias.ndim != 1 or input_scale.size != 1 or weight_scale.size not in (1, bias.size):
         return False
     with np.errstate(all="ignore"):
-        codes = bias / (input_scale.reshape(-1) * weight_scale.reshape(-1))
-    return not np.isfinite(codes).all()
+        quantized = bias / (input_scale.reshape(-1) * weight_scale.reshape(-1))
+    return not np.isfinite(quantized).all()
 
 
-def _keeps_codes(graph: Graph, node: Node) -> bool:
-    return node.effect in _KEEPING_CODES or node.op == "Dropout" or graph.is_copy(node)
+def _passes_qdq(graph: Graph, node: Node) -> bool:
+    return node.effect in _PASSING_QDQ or node.op == "Dropout" or graph.is_copy(node)
 
 
 def _is_quantized_again(graph: Graph, value: str) -> bool:
-    return any(node.effect is Effect.QUANTIZE for node in destinations(graph, value, partial(_keeps_codes, graph)))
+    return any(node.effect is Effect.QUANTIZE for node in destinations(graph, value, partial(_passes_qdq, graph)))
 
 
 def _scale(graph: Graph, operand: str) -> Array | None:
-    """The scale of the DequantizeLinear from which the operand comes."""
-    for value in origins(graph, operand, partial(_keeps_codes, graph)):
+    """Return the scale of the DequantizeLinear from which the operand comes."""
+    for value in origins(graph, operand, partial(_passes_qdq, graph)):
         source = graph.producers.get(value)
         if source is not None and source.effect is Effect.DEQUANTIZE:
             return graph.constant_values(source.inputs[SCALE])
     return None
 
 
-# Keeps a Cast to FP32 away from the sequence of a recurrent operator.
-#
-# TensorRT-RTX 1.7 fails to build an LSTM, a GRU or an RNN whose sequence comes from such a Cast, with or without
-# reshaping between them. Any arithmetic there avoids that.
+# TensorRT: a Cast before a recurrent operator
 
 _RECURRENT = ("LSTM", "GRU", "RNN")
 
 
 def separate_casts_from_recurrences(graph: Graph) -> Graph:
-    """The graph with ``Max(x, x)`` before each such operator, which is exact."""
+    """Return the graph with ``Max(x, x)`` between a Cast to FP32 and a recurrent operator.
+
+    Runtime: TensorRT-RTX 1.7. No upstream report is known.
+
+    It fails to build an LSTM, GRU or RNN whose sequence comes from such a Cast, with or without reshaping between them.
+    Any arithmetic there avoids that.
+    """
     nodes = [node for node in graph.nodes if node.op in _RECURRENT and _is_widened(graph, node.inputs[0])]
     if not nodes:
         return graph
@@ -116,18 +126,24 @@ def separate_casts_from_recurrences(graph: Graph) -> Graph:
 
 
 def _is_widened(graph: Graph, value: str) -> bool:
+    """Whether the value comes from a Cast from 16 bits to FP32, through nothing but data movement."""
     sources = origins(graph, value, lambda node: node.effect in MOVING)
     casts = [node for node in map(graph.producers.get, sources) if node is not None and node.effect is Effect.CAST]
     return graph.types.get(value) == FLOAT and any(graph.types.get(cast.inputs[0]) in LOW_TYPES for cast in casts)
 
 
-# Turns each Cast that conversion has left with nothing to do into an Identity.
-#
-# The CPU provider of ONNX Runtime 1.30 to 1.32 mishandles such Casts. It drops a round trip through FP32 without
-# telling the subgraphs that read it, and 1.30 does not load some CastLike nodes between equal types.
+# ONNX Runtime: redundant Casts
 
 
 def without_redundant_casts(graph: Graph, low_type: int) -> Graph:
+    """Return the graph with an Identity for each Cast to 16 bits whose source already has that type.
+
+    Runtime: the CPU provider of ONNX Runtime 1.30 to 1.32. No upstream report of these two failures is known. That it
+    removes pairs of Casts even with optimisation off is https://github.com/microsoft/onnxruntime/issues/8787.
+
+    It drops a round trip through FP32 without updating the subgraphs that read the result. And 1.30 does not load some
+    CastLike nodes between equal types.
+    """
     sources = {}
     for node in graph.nodes:
         if node.effect is Effect.CAST and graph.types.get(node.outputs[0]) == low_type:
@@ -144,7 +160,7 @@ def without_redundant_casts(graph: Graph, low_type: int) -> Graph:
 
 
 def _unchanged_source(graph: Graph, cast: Node) -> str:
-    """The value that reaches a Cast through nothing but Casts to FP32 and Identity nodes."""
+    """Return the value that reaches a Cast through nothing but Casts to FP32 and Identity nodes."""
 
     def copies_to_fp32(node: Node) -> bool:
         return (node.effect is Effect.CAST or node.op == "Identity") and bool(graph.floats(node.outputs))
@@ -152,11 +168,19 @@ def _unchanged_source(graph: Graph, cast: Node) -> str:
     return origins(graph, cast.inputs[0], copies_to_fp32)[0]
 
 
-# Keeps ONNX Runtime 1.30 to 1.32 from making fusions that it then fails to load.
+# ONNX Runtime: fusions that do not load
 
 
 def block_broken_fusions(graph: Graph) -> Graph:
-    """The graph with ``Max(v, v)`` on the way to each such fusion. That is exact, and no optimiser removes it."""
+    """Return the graph with ``Max(v, v)`` inside each pattern that would be fused into an invalid node.
+
+    Runtime: ONNX Runtime 1.30 to 1.32, which then fails to load the model. There are two such fusions:
+
+    - It fuses a norm across Casts, although a LayerNorm's input, gain and bias must have one type, and so must an
+      RMSNorm's if one of them is BF16. No report of these cases is known. The same fault for an RMSNorm that mixes FP16
+      and FP32 was fixed in https://github.com/microsoft/onnxruntime/pull/12975.
+    - It fuses a Concat between Q/DQ nodes into QLinearConcat, which takes only FP32 scales. No report is known.
+    """
     values = [_value_to_block(graph, norm) for norm in spelled_out_norms(graph) if _mixes_types(graph, norm)]
     values += [node.outputs[0] for node in graph.nodes if node.op == "Concat" and _is_quantized_in_fp16(graph, node)]
     if not values:
@@ -190,6 +214,6 @@ def _mixes_types(graph: Graph, norm: Norm) -> bool:
 
 
 def _value_to_block(graph: Graph, norm: Norm) -> str:
-    """Where only the Cast before the norm is at fault, the norm itself may still fuse."""
+    """Return the value after which the Max goes. If only the Cast before it is at fault, the norm may still fuse."""
     types = {graph.types.get(value) for node in norm.nodes for value in node.operands if graph.is_float(value)}
     return norm.inputs[0] if len(types) == len(set(norm.inputs)) == 1 else norm.core[-1].outputs[0]
