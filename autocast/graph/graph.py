@@ -45,7 +45,7 @@ from autocast.runtime.session import Session, Tuning
 FIRST_IR_WITH_OVERRIDES = 4  # before it, every weight had to be listed as an input; since, that makes it overridable
 WHOLE_TYPES = frozenset(number for name, number in TensorProto.DataType.items() if "INT" in name or name == "BOOL")
 
-_MAX_SMALL_ELEMENTS = SMALLEST_ON_DISK  # no tensor that stays in the proto has more elements
+_MAX_SMALL_ELEMENTS = SMALLEST_ON_DISK  # the largest value that is folded on demand
 _NEVER_GROWING = ("Reshape", "Slice", "Split")  # these take sizes as inputs, but never write more than they read
 _EVALUATION_IR_VERSION = 10  # every supported ONNX Runtime loads it
 

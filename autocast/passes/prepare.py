@@ -3,7 +3,7 @@
 The steps are:
 
 1. Unfuse FusedConv and FusedGemm. A model that was saved after ONNX Runtime's optimiser ran has these, and most
-runtimes have no 16-bit kernel for them.
+   runtimes have no 16-bit kernel for them.
 2. Raise the opset where a 16-bit type needs it (``opset.py``).
 3. Fold constant arithmetic into the weights (``fold.py``).
 4. Make one node of each decomposed norm and GELU (``norms.py``).
