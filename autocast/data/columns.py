@@ -1,4 +1,10 @@
-"""A column is one input's array in one source. Its rows are read on demand, wherever it lies."""
+"""The basic types of calibration data: a model's inputs, and the user's arrays for them, read a few rows at a time.
+
+A data set may be larger than memory. So a reader returns a ``Column`` for each array, which knows its shape and type
+at once but reads values only on request: from memory, from an offset in a file, or from a compressed zip member. The
+columns of one file form a ``Source``. ``coerce`` converts what was read to the element type of the model's ``Input``,
+and refuses values that the conversion would change.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +13,6 @@ import zipfile
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Literal
@@ -15,14 +20,12 @@ from typing import IO, Any, Literal
 import ml_dtypes
 import numpy as np
 
-from autocast.arrays import FLOAT, LOW_TYPES
+from autocast.arrays import FLOAT, LOW_TYPES, Feed
 from autocast.files import Spool
 from autocast.graph import protos
 from autocast.graph.graph import Graph
 from autocast.graph.protos import DeclaredShape, Dimension
 from autocast.graph.weights import CHUNK_BYTES, Array, as_bytes, numpy_type
-
-# What a model takes, and turning a user's array into exactly that type.
 
 # Values of NumPy's dtype.kind.
 _TEXT_KINDS = "OSU"  # objects, bytes and Unicode
@@ -31,11 +34,18 @@ _NUMBER_KINDS = "biuf"  # booleans, signed and unsigned integers, and floats
 
 @dataclass(frozen=True)
 class Input:
+    """One input of the model. For a sequence input, ``dtype`` and ``shape`` describe each of its tensors."""
+
     name: str
     dtype: np.dtype[Any]
     shape: DeclaredShape | None  # None where the rank is unknown
     required: bool = True
     is_sequence: bool = False
+
+    @property
+    def dims(self) -> DeclaredShape:
+        """The declared dimensions, of which there are none if the rank is unknown."""
+        return self.shape or ()
 
 
 def inputs_of(graph: Graph) -> list[Input]:
@@ -61,18 +71,15 @@ def _describe_input(graph: Graph, name: str) -> Input:
 
 
 def show(shape: Sequence[Dimension] | None) -> str:
-    """A shape as messages write it, such as ``[batch, 3, ?]``."""
+    """Format a shape for a message, as in ``[batch, 3, ?]``."""
     if shape is None:
         return "any shape"
-    return f"[{', '.join(map(_show_dimension, shape))}]"
+    sizes = ["?" if size is None else str(size) for size in shape]
+    return f"[{', '.join(sizes)}]"
 
 
-def _show_dimension(dimension: Dimension) -> str:
-    return "?" if dimension is None else str(dimension)
-
-
-class Misfit(ValueError):
-    """Values that the input's type cannot hold. ``where`` marks them, if only some are at fault."""
+class BadValuesError(ValueError):
+    """An array holds values that the input cannot take. ``where`` marks them, if only some are at fault."""
 
     def __init__(self, complaint: str, where: Array | None = None) -> None:
         super().__init__(complaint)
@@ -80,7 +87,7 @@ class Misfit(ValueError):
 
 
 def coerce(values: Array, dtype: np.dtype[Any]) -> Array:
-    """The values in this type, in native byte order and C order. Raises ``Misfit`` if the type cannot hold them."""
+    """Return the values as ``dtype``, in native byte order and C order, or raise ``BadValuesError``."""
     is_bf16 = values.dtype.kind == "V" and values.dtype.names is None and values.itemsize == 2
     if is_bf16:  # NumPy saves BF16 as anonymous bytes
         values = values.view(ml_dtypes.bfloat16).astype(np.float32)
@@ -90,11 +97,11 @@ def coerce(values: Array, dtype: np.dtype[Any]) -> Array:
         return np.array(texts, object).reshape(values.shape)
     if values.dtype != dtype and (takes_strings or values.dtype.kind not in _NUMBER_KINDS):
         wanted = "strings" if takes_strings else dtype.name
-        raise Misfit(f"has the type {values.dtype}, but the model takes {wanted}. Save it as {wanted}.")
+        raise BadValuesError(f"has the type {values.dtype}, but the model takes {wanted}. Save it as {wanted}.")
     if values.dtype.kind == "f":
         is_nan = np.isnan(values)
         if is_nan.any():
-            raise Misfit("contains NaN. Remove or fix that sample.", is_nan)
+            raise BadValuesError("contains NaN. Remove or fix that sample.", is_nan)
     return _cast(values, dtype)
 
 
@@ -103,7 +110,7 @@ def _to_text(item: object) -> str:
 
 
 def _cast(values: Array, dtype: np.dtype[Any]) -> Array:
-    """The values in this type. A float type may round them but not overflow; any other must hold them exactly."""
+    """Cast the values. A float type may round them but not overflow, and any other type must hold them exactly."""
     with np.errstate(over="ignore", invalid="ignore"):
         converted = np.require(values, dtype, ("C_CONTIGUOUS", "ALIGNED"))
         if values.dtype == dtype:
@@ -113,14 +120,14 @@ def _cast(values: Array, dtype: np.dtype[Any]) -> Array:
         else:
             lost = converted != values
     if lost.any():
-        raise Misfit(
+        raise BadValuesError(
             f"holds {values[lost].flat[0]}, which the model's type {dtype.name} cannot. Save it as {dtype.name}.",
             np.asarray(lost),
         )
     return converted
 
 
-# A column is one input's array in one source. Its rows are read on demand, wherever it lies.
+# Columns and sources
 
 # What a damaged file or archive can raise while it is read.
 READ_ERRORS = (OSError, EOFError, ValueError, RuntimeError, OverflowError, zipfile.BadZipFile, zlib.error)
@@ -145,13 +152,15 @@ class Header:
 
 
 class Column(ABC):
+    """One array of the user's data, whose values are read on demand."""
+
     def __init__(self, header: Header) -> None:
         self.header = header
         self.shape = header.shape
 
     @abstractmethod
     def read(self, rows: slice | None = None, axis: int = 0) -> Array:
-        """Some rows along an axis, or the whole array."""
+        """Return some rows along an axis, or the whole array."""
 
     def close(self) -> None:  # noqa: B027
         """Close any open files. The next read opens them again."""
@@ -159,19 +168,21 @@ class Column(ABC):
 
 @dataclass(frozen=True)
 class Source:
-    """Arrays that belong together: one file, or one item of an iterable.
+    """Arrays that belong together: those of one file, or of one item of an iterable.
 
-    Integer keys are positions among the model's inputs. A list is a sequence input's tensors.
+    A key of ``columns`` is an input's name or, for an unnamed array, a position among the model's required inputs.
+    A list holds the tensors of a sequence input. An array that is no input of the model may be an empty list, since
+    only its name is needed, for messages.
     """
 
-    label: str
+    label: str  # names the source in messages
     columns: Mapping[str | int, Column | list[Column]]
-    is_one_feed: bool = False  # the model ran on it as it is, so it is not split
-    samples: int = 1  # of such a feed. The later steps of a prompt add none
+    is_one_feed: bool = False  # the model has run on exactly these arrays, so they are not split
+    samples: int = 1  # how many samples such a feed counts as; a generated token after a prompt counts as none
 
 
-def select(rows: slice | None, axis: int) -> tuple[Any, ...]:
-    """The NumPy index for some rows along an axis, or for the whole array."""
+def _row_index(rows: slice | None, axis: int) -> tuple[Any, ...]:
+    """Return the NumPy index for some rows along an axis, or for the whole array."""
     if rows is None:
         return (...,)
     earlier_axes = [slice(None)] * axis
@@ -184,11 +195,11 @@ class InMemory(Column):
         self._values = values
 
     def read(self, rows: slice | None = None, axis: int = 0) -> Array:
-        return np.asarray(self._values[select(rows, axis)])
+        return np.asarray(self._values[_row_index(rows, axis)])
 
 
 def _is_contiguous(header: Header, rows: slice | None, axis: int) -> bool:
-    """Whether the rows are one unbroken range of bytes."""
+    """Return whether the rows are one unbroken range of bytes."""
     return rows is None or not header.bytes or (axis == 0 and not header.fortran)
 
 
@@ -204,7 +215,7 @@ def _read_contiguous(stream: IO[bytes], offset: int, header: Header, rows: slice
 
 
 class OnDisk(Column):
-    """Plain bytes at an offset in a file. ``owner`` keeps a scratch file alive."""
+    """An array whose raw bytes lie at an offset in a file. Holding ``owner`` keeps a scratch file in existence."""
 
     def __init__(self, header: Header, path: Path, offset: int, owner: Spool | None = None) -> None:
         super().__init__(header)
@@ -217,39 +228,53 @@ class OnDisk(Column):
         if _is_contiguous(header, rows, axis):
             with self._path.open("rb") as file:
                 return _read_contiguous(file, self._offset, header, rows, axis)
-        # A mapping that lives for one read only, so that the pages that it touches do not add up.
+        # The file is mapped anew for each read, so that the touched pages do not accumulate in this process's memory.
         mapped = np.memmap(self._path, header.dtype, "r", self._offset, self.shape, header.order)
-        return np.array(mapped[select(rows, axis)])
+        return np.array(mapped[_row_index(rows, axis)])
 
 
 def spooled(values: Array, spool: Spool) -> Column:
-    """A copy in scratch space, for data that can be read only once."""
+    """Return a copy of the array in scratch space, for data that can be read only once, such as a generator's."""
     if values.dtype.hasobject:
         return InMemory(values.copy())
     path, offset = spool.append([as_bytes(values)])
     return OnDisk(Header(values.shape, values.dtype), path, offset, spool)
 
 
+def spooled_feed(feed: Feed, spool: Spool) -> dict[str | int, Column | list[Column]]:
+    """Return the columns of a source that holds a copy of the feed in scratch space."""
+    columns: dict[str | int, Column | list[Column]] = {}
+    for name, value in feed.items():
+        if isinstance(value, list):
+            columns[name] = [spooled(tensor, spool) for tensor in value]
+        else:
+            columns[name] = spooled(value, spool)
+    return columns
+
+
 class SharedFile:
-    """A file that is opened once for all its columns. Opening reads its list of arrays, which may be long."""
+    """A zip archive that is opened once for all its columns, because opening it parses its whole list of members."""
 
-    def __init__(self, opener: Callable[[], AbstractContextManager[Any]]) -> None:
+    def __init__(self, opener: Callable[[], zipfile.ZipFile]) -> None:
         self._opener = opener
-        self._stack = ExitStack()
-        self._handle: Any = None
+        self._archive: zipfile.ZipFile | None = None
 
-    def get(self) -> Any:
-        if self._handle is None:
-            self._handle = self._stack.enter_context(self._opener())
-        return self._handle
+    def open(self, member: str) -> IO[bytes]:
+        self._archive = self._archive or self._opener()
+        return self._archive.open(member)
 
     def close(self) -> None:
-        self._stack.close()
-        self._handle = None
+        if self._archive is not None:
+            self._archive.close()
+            self._archive = None
 
 
 class Compressed(Column):
-    """A compressed member of a zip archive. It streams by rows, or is unpacked where it cannot."""
+    """A compressed member of a zip archive.
+
+    Rows along the first axis are decompressed as a stream. Rows along another axis are scattered over the member, so
+    the first such read unpacks the whole member into scratch space.
+    """
 
     def __init__(self, header: Header, archive: SharedFile, member: str, offset: int, spool: Spool) -> None:
         super().__init__(header)
@@ -263,10 +288,7 @@ class Compressed(Column):
     def read(self, rows: slice | None = None, axis: int = 0) -> Array:
         if self._unpacked is not None:
             return self._unpacked.read(rows, axis)
-        if self._stream is None:
-            self._stream = self._archive.get().open(self._member)
-        stream = self._stream
-        assert stream is not None
+        stream = self._stream = self._stream or self._archive.open(self._member)
         if _is_contiguous(self.header, rows, axis):
             return _read_contiguous(stream, self._offset, self.header, rows, axis)
         stream.seek(self._offset)

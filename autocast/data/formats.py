@@ -1,4 +1,9 @@
-"""One reader for each kind of data file. To add a format, add a reader to ``READERS``."""
+"""Reads one data file into sources: .npz, .npy, safetensors, Polygraphy's JSON, or ONNX test data (.pb).
+
+Data files may come from anywhere, so no reader unpickles anything, and the formats that must be parsed whole have a
+size limit. The other formats are only indexed here, and their values are read on demand. ``read_file`` picks the
+reader, and turns any library's error into a message that names the file. To add a format, add a reader to ``READERS``.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +14,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -19,15 +24,24 @@ from onnx import numpy_helper
 
 from autocast.config import Options
 from autocast.data import recordings
-from autocast.data.columns import READ_ERRORS, Column, Header, Input, SharedFile, Source, inputs_of, select, spooled
+from autocast.data.columns import (
+    READ_ERRORS,
+    Column,
+    Header,
+    Input,
+    OnDisk,
+    Source,
+    inputs_of,
+    spooled,
+    spooled_feed,
+)
 from autocast.data.recordings import is_index, read_recording
 from autocast.errors import AutocastError, CalibrationDataError, brief
 from autocast.files import Spool
 from autocast.graph.graph import Graph
-from autocast.graph.weights import CHUNK_BYTES, Array
+from autocast.graph.weights import Array
 
-MAX_JSON_BYTES = 512 << 20
-MAX_PROTO_BYTES = 512 << 20
+_MAX_PARSED_BYTES = 512 << 20  # of a JSON or protobuf file, which is held in memory several times over
 TEST_DATA_INPUT = re.compile(r"input_(\d+)\.pb")
 _FIRST_BYTES = 64  # enough to recognise a format
 _SPECIAL_SAFETENSORS_TYPES: dict[str, type[np.generic]] = {"BF16": ml_dtypes.bfloat16, "BOOL": np.bool_}
@@ -35,11 +49,11 @@ _SPECIAL_SAFETENSORS_TYPES: dict[str, type[np.generic]] = {"BF16": ml_dtypes.bfl
 
 @dataclass(frozen=True)
 class Context:
-    """What every reader needs: the model, and scratch space."""
+    """What every reader needs: the model, the options, and scratch space."""
 
     graph: Graph
     options: Options = field(default_factory=Options)
-    may_be_left_out: Collection[str] = ()  # the state, and what else a rollout supplies
+    may_be_left_out: Collection[str] = ()  # the inputs that rollout.py can supply, such as the state
     spool: Spool = field(default_factory=Spool)
 
     @cached_property
@@ -59,7 +73,7 @@ def _npz(path: Path, context: Context) -> Iterator[Source]:
     names = {spec.name for spec in context.inputs}
 
     def key(name: str) -> str | int:
-        """The name, or the position of an array that ``np.savez`` was given without a name."""
+        """Return the name, or the position of an array that ``np.savez`` was given without a name."""
         unnamed = re.fullmatch(r"arr_([0-9]{1,9})", name)
         return int(unnamed[1]) if unnamed and name not in names else name
 
@@ -70,28 +84,8 @@ def _npz(path: Path, context: Context) -> Iterator[Source]:
     yield Source(str(path), {key(name): column for name, column in columns.items()})
 
 
-class _Safetensor(Column):
-    def __init__(self, header: Header, file: SharedFile, name: str) -> None:
-        super().__init__(header)
-        self._file = file
-        self._name = name
-
-    def read(self, rows: slice | None = None, axis: int = 0) -> Array:
-        file = self._file.get()
-        if rows is None or not self.header.bytes:
-            values = file.get_tensor(self._name)[select(rows, axis)]
-        else:
-            values = file.get_slice(self._name)[select(rows, axis)]
-        if self.header.bytes > CHUNK_BYTES:
-            self.close()  # the file is mapped, and the pages that were read must not add up
-        return np.asarray(values)
-
-    def close(self) -> None:
-        self._file.close()
-
-
 def _safetensors_dtype(code: str, path: Path) -> np.dtype[Any]:
-    """The NumPy type for a code such as ``F32``."""
+    """Return the NumPy type for a safetensors code such as ``F32``."""
     if code in _SPECIAL_SAFETENSORS_TYPES:
         return np.dtype(_SPECIAL_SAFETENSORS_TYPES[code])
     match = re.fullmatch(r"(?P<kind>[FIU])(?P<bits>8|16|32|64)", code)
@@ -102,34 +96,36 @@ def _safetensors_dtype(code: str, path: Path) -> np.dtype[Any]:
 
 
 def _safetensors(path: Path, _: Context) -> Iterator[Source]:
+    """Index a safetensors file, which holds the length of its header, a header in JSON, and the raw arrays.
+
+    The library only validates the header. Its reader maps the whole file, whose pages would accumulate in memory.
+    """
     from safetensors import SafetensorError, safe_open
 
-    columns: dict[str | int, Column] = {}
-    shared = SharedFile(lambda: safe_open(path, "numpy"))
     try:
-        with safe_open(path, "numpy") as file:
-            for name in file.keys():  # noqa: SIM118
-                tensor = file.get_slice(name)
-                dtype = _safetensors_dtype(tensor.get_dtype(), path)
-                header = Header(tuple(tensor.get_shape()), dtype)
-                columns[name] = _Safetensor(header, shared, name)
+        with safe_open(path, "numpy"), path.open("rb") as file:
+            entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            start = file.tell()
     except SafetensorError as error:
         raise ValueError(str(error)) from error
+    columns: dict[str | int, Column] = {}
+    for name in sorted(entries.keys() - {"__metadata__"}):
+        header = Header(tuple(entries[name]["shape"]), _safetensors_dtype(entries[name]["dtype"], path))
+        columns[name] = OnDisk(header, path, start + entries[name]["data_offsets"][0])
     yield Source(str(path), columns)
 
 
-def _read_bounded(path: Path, limit: int) -> bytes:
-    """The file's bytes. A file of more than ``limit`` bytes is refused."""
-    if path.stat().st_size > limit:
+def _read_bounded(path: Path) -> bytes:
+    if path.stat().st_size > _MAX_PARSED_BYTES:
         raise CalibrationDataError(
-            f"{path}: the file is larger than the limit of {limit >> 20} MiB for this format. "
+            f"{path}: the file is larger than the limit of {_MAX_PARSED_BYTES >> 20} MiB for this format. "
             "Save the data as .npz, or as a folder of smaller files."
         )
     return path.read_bytes()
 
 
 def _json_array(entry: Any, subject: str) -> Array:
-    """One array of a Polygraphy feed. Polygraphy's own decoder would import PyTorch, and unpickle its tensors."""
+    """Decode one array of a Polygraphy feed. Polygraphy 0.53's own decoder may import PyTorch and unpickle tensors."""
     if not isinstance(entry, dict):
         return np.asarray(entry)
     if not isinstance(entry.get("array"), str):
@@ -137,16 +133,11 @@ def _json_array(entry: Any, subject: str) -> Array:
             f"{subject} is not a NumPy array (PyTorch tensors are pickles, which are never loaded). "
             "Save the inputs as NumPy arrays."
         )
-    text = entry["array"]
-    if text.startswith(recordings.NPY_MAGIC.decode("latin-1")):  # older releases wrote the bytes without base64
-        raw = text.encode("latin-1")
-    else:
-        raw = base64.b64decode(text)
-    return recordings.from_bytes(raw, subject)
+    return recordings.from_bytes(base64.b64decode(entry["array"]), subject)
 
 
 def _are_polygraphy_feeds(feeds: list[Any], inputs: Sequence[Input]) -> bool:
-    """Whether all are dicts, and the first names one of the inputs or holds an array in Polygraphy's encoding."""
+    """Return whether all items are dicts, and the first names an input or holds an array in Polygraphy's encoding."""
     if not feeds or not all(isinstance(feed, dict) for feed in feeds):
         return False
     input_names = {spec.name for spec in inputs}
@@ -158,8 +149,8 @@ def _are_polygraphy_feeds(feeds: list[Any], inputs: Sequence[Input]) -> bool:
 
 
 def _json(path: Path, context: Context) -> Iterator[Source]:
-    """The feeds in a file from Polygraphy's ``--save-inputs``."""
-    document = json.loads(_read_bounded(path, MAX_JSON_BYTES))
+    """Read the feeds in a file from Polygraphy's ``--save-inputs``."""
+    document = json.loads(_read_bounded(path))
     if isinstance(document, dict) and "lst" in document:
         raise NotDataError(f"{path}: this holds Polygraphy's outputs. Give the file from --save-inputs.")
     feeds = document if isinstance(document, list) else [document]
@@ -167,16 +158,8 @@ def _json(path: Path, context: Context) -> Iterator[Source]:
         raise NotDataError(f"{path}: this is not a list of Polygraphy feeds. Give the file from --save-inputs.")
     for number, feed in enumerate(feeds):
         label = f"{path}, feed {number}" if isinstance(document, list) else str(path)
-        columns = {}
-        for name, entry in feed.items():
-            values = _json_array(entry, f"{label}: '{name}'")
-            columns[name] = spooled(values, context.spool)
-        yield Source(label, columns)
-
-
-class _ProtoInput(NamedTuple):
-    name: str  # empty if the file gives none
-    column: Column | list[Column]
+        arrays = {name: _json_array(entry, f"{label}: '{name}'") for name, entry in feed.items()}
+        yield Source(label, spooled_feed(arrays, context.spool))
 
 
 def _tensor_column(tensor: onnx.TensorProto, spool: Spool) -> Column:
@@ -185,25 +168,18 @@ def _tensor_column(tensor: onnx.TensorProto, spool: Spool) -> Column:
     return spooled(numpy_helper.to_array(tensor), spool)
 
 
-def _read_proto(path: Path, spool: Spool, *, is_sequence: bool) -> _ProtoInput:
-    raw = _read_bounded(path, MAX_PROTO_BYTES)
-    if is_sequence:
-        sequence = onnx.SequenceProto.FromString(raw)
-        return _ProtoInput("", [_tensor_column(tensor, spool) for tensor in sequence.tensor_values])
-    tensor = onnx.TensorProto.FromString(raw)
-    return _ProtoInput(tensor.name, _tensor_column(tensor, spool))
-
-
 def _pb(path: Path, context: Context) -> Iterator[Source]:
-    """One input of an ONNX test data set. It is keyed by position, unless it bears an input's name."""
+    """Read one ``input_N.pb`` of an ONNX test data set. It is input number N, unless it has an input's name."""
     numbered = TEST_DATA_INPUT.fullmatch(path.name)
     position = int(numbered[1]) if numbered else 0
     required = [spec for spec in context.inputs if spec.required]
-    is_sequence = position < len(required) and required[position].is_sequence
-    name, column = _read_proto(path, context.spool, is_sequence=is_sequence)
-    names_an_input = any(spec.name == name for spec in context.inputs)
-    key = name if names_an_input else position
-    yield Source(str(path), {key: column})
+    if position < len(required) and required[position].is_sequence:
+        tensors = onnx.SequenceProto.FromString(_read_bounded(path)).tensor_values
+        yield Source(str(path), {position: [_tensor_column(tensor, context.spool) for tensor in tensors]})
+    else:
+        tensor = onnx.TensorProto.FromString(_read_bounded(path))
+        key = tensor.name if tensor.name in context.graph.inputs else position
+        yield Source(str(path), {key: _tensor_column(tensor, context.spool)})
 
 
 READERS: dict[str, Callable[[Path, Context], Iterator[Source]]] = {
@@ -216,7 +192,7 @@ READERS: dict[str, Callable[[Path, Context], Iterator[Source]]] = {
 
 
 def _detect_format(path: Path) -> str:
-    """The file's key in ``READERS``. NumPy's formats are known by their first bytes, and the others by suffix."""
+    """Return the file's key in ``READERS``. NumPy's formats are known by their first bytes, the others by suffix."""
     with path.open("rb") as file:
         start = file.read(_FIRST_BYTES)
     if not start:
@@ -224,7 +200,7 @@ def _detect_format(path: Path) -> str:
     if start.startswith(b"version https://git-lfs"):
         raise CalibrationDataError(f"{path}: this is a Git LFS pointer, not the data. Run 'git lfs pull'.")
     suffix = path.suffix.lower()
-    if suffix == ".safetensors":  # it begins with a length, and so with any bytes
+    if suffix == ".safetensors":  # this format begins with a length, whose bytes may look like another format's
         return suffix
     if start.startswith(recordings.NPY_MAGIC):
         return ".npy"
@@ -239,7 +215,7 @@ def _detect_format(path: Path) -> str:
 
 
 def read_file(path: Path, context: Context) -> list[Source]:
-    """The sources in a data file of any supported format."""
+    """Return the sources in a data file of any supported format, or in the recording whose index it is."""
     try:
         if is_index(path):
             return list(read_recording(path.parent, context.graph))

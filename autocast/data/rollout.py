@@ -1,11 +1,20 @@
-"""Makes whole feeds of data that lacks the state, by running the original from step to step."""
+"""Supplies the state that the calibration data of a stateful model leaves out, by running the original model.
+
+A decoder takes a KV cache and a streaming model takes a hidden state, but users have only prompts or audio. A state of
+zeros in every feed would give ranges that are far too small. So a *rollout* runs the original as an application would:
+the state starts empty or at zero, and each step's state outputs become the next step's inputs. Every step's complete
+feed is kept in scratch space, and those feeds replace the user's data.
+
+For a language model, each sample is a prompt, followed by ``--steps`` greedily generated tokens. For any other model,
+each sample is one step of a stream. ``graph/state.py`` finds which outputs are fed back into which inputs.
+"""
 
 from __future__ import annotations
 
 import itertools
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,12 +22,11 @@ import numpy as np
 from autocast import parsing
 from autocast.arrays import Feed, Outputs
 from autocast.config import Options
-from autocast.data.columns import Column, Input, Source, inputs_of, spooled
+from autocast.data.columns import Input, Source, inputs_of, spooled_feed
 from autocast.data.feeds import Feeds, Runs, next_state
-from autocast.data.layout import Splitter
+from autocast.data.layout import Splitter, is_batch_name, is_length_name, main_input
 from autocast.errors import CalibrationDataError, RunError, listing, suggestion
 from autocast.files import Spool
-from autocast.graph import protos
 from autocast.graph.dataflow import Along, downstream, unlabelled
 from autocast.graph.graph import Graph
 from autocast.graph.operators import PASSING, Effect
@@ -28,50 +36,34 @@ from autocast.graph.weights import Array
 from autocast.log import logger, progress, warn
 from autocast.parsing import shape_for
 
-# The state that a model starts from: zeros, and empty along an axis that grows.
 
-_LENGTH = re.compile("past|seq|len|time|cache|frame|token|total", re.IGNORECASE)
-
-
-def first_state(
-    states: Sequence[Input], others: Sequence[Input], feed: Feed, given_shapes: Mapping[str, tuple[int, ...]]
-) -> Feed:
-    """The first value of each state, in shapes that fit the ``feed`` of the other inputs."""
-    fed = [spec for spec in others if spec.shape and spec.name in feed and not spec.is_sequence]
-    sizes: dict[Dimension, int] = {}
-    for spec in fed:
-        sizes.update(zip(spec.shape or (), feed[spec.name].shape, strict=False))
-
-    batch_dimension: Dimension = 1
+def _first_shape(state: Input, inputs: Sequence[Input], feed: Feed) -> list[int]:
+    """Return the shape in which a state starts: with the batch size of ``feed``, and empty along an axis that grows."""
+    if state.shape is None:
+        raise CalibrationDataError(
+            f"The model does not declare the rank of the state '{state.name}'. Give its first shape in --input_shapes."
+        )
+    fed = [spec for spec in inputs if spec.shape and spec.name in feed and not spec.is_sequence]
+    sizes = {dim: size for spec in fed for dim, size in zip(spec.dims, feed[spec.name].shape, strict=False)}
+    batch_dim: Dimension = 1
     batch = 1
     if fed:
-        main = max(fed, key=lambda spec: min(len(spec.shape or ()), 2))
-        axis = Splitter(fed).batch_axis(main.shape or ())
-        batch_dimension, batch = (main.shape or ())[axis], feed[main.name].shape[axis]
-    state = {}
-    for spec in states:
-        shape = shape_for(spec.name, given_shapes) or _shape(spec, sizes, batch_dimension, batch)
-        state[spec.name] = np.zeros(shape, spec.dtype)
-    return state
+        main = main_input(fed)
+        axis = Splitter(fed).batch_axis(main)
+        batch_dim, batch = main.dims[axis], feed[main.name].shape[axis]
 
-
-def _shape(spec: Input, sizes: Mapping[Dimension, int], batch_dimension: Dimension, batch: int) -> list[int]:
-    if spec.shape is None:
-        raise CalibrationDataError(
-            f"The model does not declare the rank of the state '{spec.name}'. Give its first shape in --input_shapes."
-        )
-    # Where the batch is free and no axis has its name, the first nameless one stands for it.
-    needs_batch = not isinstance(batch_dimension, int) and (batch_dimension or "") not in spec.shape
+    # If the batch is dynamic and no axis of the state has its name, the first unexplained axis is taken for it.
+    needs_batch = not isinstance(batch_dim, int) and (batch_dim or "") not in state.shape
     shape = []
-    for dimension in spec.shape:
-        if isinstance(dimension, int):
-            size = dimension
-        elif dimension and (dimension == batch_dimension or "batch" in dimension.lower()):
+    for dim in state.shape:
+        if isinstance(dim, int):
+            size = dim
+        elif dim and (dim == batch_dim or is_batch_name(dim)):
             size, needs_batch = batch, False
-        elif _LENGTH.search(dimension or ""):
+        elif is_length_name(dim):
             size = 0
-        elif dimension and dimension in sizes:
-            size = sizes[dimension]
+        elif dim and dim in sizes:
+            size = sizes[dim]
         elif needs_batch:
             size, needs_batch = batch, False
         else:
@@ -80,7 +72,7 @@ def _shape(spec: Input, sizes: Mapping[Dimension, int], batch_dimension: Dimensi
     return shape
 
 
-# The inputs of a language model, from a prompt and then from each token that it gives.
+# Language models
 
 # Nothing in a graph says which integers are tokens, so exporters' naming habits decide.
 _OF_THE_ENCODER = re.compile("encoder|cross|source|src|memory", re.IGNORECASE)
@@ -92,7 +84,9 @@ _LOGITS = re.compile("logit|score|prob", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class LanguageModel:
+class _LanguageModel:
+    """The roles of a decoder's inputs, from which the feed of a prompt and of each generated token can be built."""
+
     tokens: Input
     logits: str
     masks: Sequence[Input]
@@ -101,11 +95,12 @@ class LanguageModel:
     segments: Sequence[Input]
 
     @staticmethod
-    def of(graph: Graph, pairs: Collection[StatePair]) -> LanguageModel | None:
+    def of(graph: Graph, pairs: Collection[StatePair]) -> _LanguageModel | None:
+        """Recognise a decoder: a model that looks up a matrix of token ids in a table, and has a float output."""
         states = {name for pair in pairs for name in pair}
         inputs = [spec for spec in inputs_of(graph) if spec.name not in states and spec.shape is not None]
         inputs = [spec for spec in inputs if spec.required and not _OF_THE_ENCODER.search(spec.name)]
-        matrices = [spec for spec in inputs if len(spec.shape or ()) == 2]
+        matrices = [spec for spec in inputs if len(spec.dims) == 2]
         masks = [spec for spec in matrices if _MASK.search(spec.name)]
         positions = [spec for spec in inputs if _POSITIONS.search(spec.name) and spec.dtype.kind == "i"]
         segments = [spec for spec in matrices if _SEGMENTS.search(spec.name)]
@@ -117,50 +112,43 @@ class LanguageModel:
         tokens = [spec for spec in tokens if _is_looked_up(graph, spec.name)]
         if not tokens or not outputs:
             return None
-        length = (tokens[0].shape or ())[1]
+        length = tokens[0].dims[1]
         takes_prompts = not isinstance(length, int) or (length == 1 and logits)
         if not takes_prompts:
             return None
-        return LanguageModel(tokens[0], (logits or outputs)[0], masks, positions, flags, segments)
+        return _LanguageModel(tokens[0], (logits or outputs)[0], masks, positions, flags, segments)
 
     @property
     def derived(self) -> list[str]:
-        """The inputs that follow from the tokens."""
+        """The inputs that can be computed from the tokens, so that the data may leave them out."""
         return [spec.name for spec in (*self.masks, *self.positions, *self.flags)]
 
     @property
-    def takes_single_tokens(self) -> bool:
-        return (self.tokens.shape or ())[1] == 1
-
-    def beginning(self, feed: Feed) -> Feed:
-        """The feed of a whole prompt, cut down to its first token."""
-        return feed | {
-            name: np.ascontiguousarray(feed[name][..., :1]) for name in self.along_the_prompt if name in feed
-        }
-
-    @property
-    def along_the_prompt(self) -> list[str]:
+    def per_token_inputs(self) -> list[str]:
         """The inputs that have an entry for each token."""
         return [spec.name for spec in (self.tokens, *self.masks, *self.positions, *self.segments)]
 
     def first_feed(self, prompt: Feed) -> Feed:
-        """Padding on the right is cut off where all rows have it, since generation goes on from the last token."""
+        """Return the feed of a prompt, with any missing mask, positions and flags.
+
+        Padding on the right is cut off where all rows have it, because generation continues from the last token.
+        """
         mask = self._mask_of(prompt)
         length = int(np.flatnonzero(mask.any(axis=0)).max(initial=0)) + 1
         feed = dict(prompt)
-        for name in prompt.keys() & self.along_the_prompt:
+        for name in prompt.keys() & self.per_token_inputs:
             feed[name] = np.ascontiguousarray(prompt[name][..., :length])
         mask = mask[:, :length]
         for spec in self.masks:
             feed.setdefault(spec.name, mask.astype(spec.dtype))
         for spec in self.positions:
-            is_for_each_row = len(spec.shape or ()) == 2
+            is_for_each_row = len(spec.dims) == 2
             positions = np.maximum(mask.cumsum(axis=1) - 1, 0) if is_for_each_row else np.arange(length)
             feed.setdefault(spec.name, positions.astype(spec.dtype))
         return feed | self._flags(False)
 
     def next_feed(self, feed: Feed, outputs: Mapping[str, Any]) -> Feed:
-        """The feed with the likeliest token after each row's last. The caller replaces the state."""
+        """Return the feed of the most likely next token of each row. The caller adds the new state."""
         rows, length = feed[self.tokens.name].shape
         real = self._mask_of(feed)[:, -length:]
         last = length - 1 - real[:, ::-1].argmax(axis=1)
@@ -181,11 +169,11 @@ class LanguageModel:
         return np.asarray(given[0] != 0) if given else np.ones(feed[self.tokens.name].shape, bool)
 
     def _flags(self, has_cache: bool) -> Feed:
-        return {spec.name: np.full([1] * len(spec.shape or ()), has_cache) for spec in self.flags}
+        return {spec.name: np.full([1] * len(spec.dims), has_cache) for spec in self.flags}
 
 
 def _is_looked_up(graph: Graph, name: str) -> bool:
-    """Whether the integers pick rows of a table."""
+    """Return whether an integer input reaches the indices of a Gather or of an embedding operator."""
     passing = PASSING | {Effect.BOUND}
     values = downstream(graph, unlabelled([name]), lambda node: node.effect in passing, Along.DATA).values
     uses = [use for value in values for use in graph.uses(value)]
@@ -194,17 +182,17 @@ def _is_looked_up(graph: Graph, name: str) -> bool:
     )
 
 
-# Makes whole feeds of data that lacks the state, by running the original from step to step.
+# The rollout
 
-DEFAULT_STEPS = 8
+_DEFAULT_STEPS = 8  # tokens that are generated after each prompt
 
 
 @dataclass(frozen=True)
 class Statefulness:
-    """The inputs that a rollout can supply."""
+    """The inputs of a model that a rollout can supply: its states and, for a decoder, masks and positions."""
 
     pairs: Sequence[StatePair]
-    language: LanguageModel | None
+    language: _LanguageModel | None
     named: Collection[str]  # the inputs that --state names
 
     @staticmethod
@@ -215,7 +203,7 @@ class Statefulness:
         by_input: dict[str, StatePair] = {}
         for pair in pairs:
             by_input.setdefault(pair.input, pair)
-        return Statefulness(list(by_input.values()), LanguageModel.of(graph, pairs) if pairs else None, named)
+        return Statefulness(list(by_input.values()), _LanguageModel.of(graph, pairs) if pairs else None, named)
 
     @property
     def inputs(self) -> set[str]:
@@ -223,7 +211,7 @@ class Statefulness:
         return {*(pair.input for pair in self.pairs), *derived}
 
     def left_out_of(self, graph: Graph, source: Source) -> list[StatePair]:
-        """The states that the data lacks."""
+        """Return the states that the source lacks, or none if it seems to hold them unnamed or under misspelt names."""
         required = {spec.name for spec in inputs_of(graph) if spec.required}
         unnamed = sum(isinstance(key, int) for key in source.columns)
         if unnamed and unnamed >= len(required - source.columns.keys()):
@@ -235,23 +223,33 @@ class Statefulness:
 
 
 class Rollout:
-    """``run`` runs the original on one feed."""
+    """Builds complete feeds step by step. The argument ``run`` runs the original model on one feed."""
 
     def __init__(self, graph: Graph, options: Options, state: Statefulness, run: Callable[[Feed], Outputs]) -> None:
         self._graph = graph
         self._options = options
+        self._inputs = inputs_of(graph)
         self._pairs = state.pairs
+        self._states = [pair.input for pair in state.pairs]
         self._language = state.language
         self._run = run
         self._spool = Spool()
-        self._sources: list[Source] = []
-        self._starts: list[int] = []
+        self._sources: list[Source] = []  # one for each step so far
+        self._starts: list[int] = []  # the first step of each prompt or stream
 
     def feeds(self, sources: Sequence[Source]) -> Feeds:
-        self._refuse_a_mixture(sources)
-        given = self._read(sources)
-        names = listing((pair.input for pair in self._pairs), 2)
-        logger.info("The data lacks the state %s. It starts empty or at zero, and is fed back.", names)
+        """Return the complete feed of every step, given sources that lack the state."""
+        for source, name in itertools.product(sources, self._states):
+            if name in source.columns:
+                raise CalibrationDataError(
+                    f"{source.label} has the state '{name}', but {sources[0].label} lacks it. "
+                    "Give it in all of the data, or in none."
+                )
+        step_inputs = [self._as_saved(spec) for spec in self._inputs if spec.name not in self._states]
+        given = Feeds(self._graph, sources, step_inputs=step_inputs)
+        logger.info(
+            "The data lacks the state %s. It starts empty or at zero, and is fed back.", listing(self._states, 2)
+        )
         with progress("Running the model on its own state", len(given), "sample") as step:
             if self._language is None:
                 self._stream(given, step)
@@ -262,22 +260,18 @@ class Rollout:
         given.close()
         return Feeds(self._graph, self._sources, runs=Runs(self._pairs, self._starts, len(self._sources)))
 
-    def _refuse_a_mixture(self, sources: Sequence[Source]) -> None:
-        for source, pair in itertools.product(sources, self._pairs):
-            if pair.input in source.columns:
-                raise CalibrationDataError(
-                    f"{source.label} has the state '{pair.input}', but {sources[0].label} lacks it. "
-                    "Give it in all of the data, or in none."
-                )
-
-    def _read(self, sources: Sequence[Source]) -> Feeds:
-        language, graph = self._language, self._graph
-        if language is not None and language.takes_single_tokens:
-            graph = _taking_prompts(graph, language)
-        derived = [] if language is None else language.derived
-        return Feeds(graph, sources, left_out=[pair.input for pair in self._pairs], optional=derived)
+    def _as_saved(self, spec: Input) -> Input:
+        """Describe an input as the data holds it: with whole prompts, even for a decoder that takes single tokens."""
+        language = self._language
+        if language is None:
+            return spec
+        has_one_token = language.tokens.dims[1] == 1 and spec.dims[1:] == (1,)
+        if has_one_token and spec.name in language.per_token_inputs:
+            spec = replace(spec, shape=(spec.dims[0], "prompt_length"))
+        return replace(spec, required=False) if spec.name in language.derived else spec
 
     def _stream(self, given: Feeds, step: Callable[[], object]) -> None:
+        """Run each sample as one step, and start from a new state at the beginning of each stream."""
         if self._options.steps is not None:
             warn("--steps counts a language model's tokens, so it is ignored. Each sample is one step of this model.")
         state: Feed = {}
@@ -290,15 +284,17 @@ class Rollout:
             state = next_state(self._pairs, state, outputs)
             step()
 
-    def _generate(self, language: LanguageModel, given: Feeds, index: int) -> None:
+    def _generate(self, language: _LanguageModel, given: Feeds, index: int) -> None:
+        """Run one feed of prompts, and then generate tokens from it."""
         feed = language.first_feed(given[index])
         rest_of_the_prompt = []
-        if language.takes_single_tokens:
+        if language.tokens.dims[1] == 1:  # the model takes the prompt one token at a time
             rest_of_the_prompt = list(feed[language.tokens.name].T[1:])
-            feed = language.beginning(feed)
+            for name in feed.keys() & language.per_token_inputs:
+                feed[name] = np.ascontiguousarray(feed[name][..., :1])
         state = self._begin(feed)
         outputs = self._step(feed | state, given.label(index), given.samples_in(index))
-        steps = DEFAULT_STEPS if self._options.steps is None else self._options.steps
+        steps = _DEFAULT_STEPS if self._options.steps is None else self._options.steps
         for number in range(len(rest_of_the_prompt) + steps):
             feed = language.next_feed(feed, outputs)
             if number < len(rest_of_the_prompt):
@@ -307,14 +303,18 @@ class Rollout:
             outputs = self._step(feed | state, f"{given.label(index)}, token {number + 1}", samples=0)
 
     def _begin(self, feed: Feed) -> Feed:
+        """Start a new run of steps, and return its first state: zeros, in shapes that fit ``feed``."""
         self._starts.append(len(self._sources))
-        names = {pair.input for pair in self._pairs}
-        inputs = inputs_of(self._graph)
-        states = [spec for spec in inputs if spec.name in names]
-        return first_state(states, inputs, feed, parsing.parse_shapes(self._options.input_shapes))
+        given_shapes = parsing.parse_shapes(self._options.input_shapes)
+        state = {}
+        for spec in self._inputs:
+            if spec.name in self._states:
+                shape = shape_for(spec.name, given_shapes) or _first_shape(spec, self._inputs, feed)
+                state[spec.name] = np.zeros(shape, spec.dtype)
+        return state
 
     def _step(self, feed: Feed, label: str, samples: int) -> Outputs:
-        """Keep the feed, and run it."""
+        """Keep the complete feed of one step, and run the original on it."""
         for pair in self._pairs:
             state = feed.get(pair.input)
             if isinstance(state, np.ndarray) and state.dtype.kind == "f" and np.isnan(state).any():
@@ -322,44 +322,28 @@ class Rollout:
                     f"{label}: by then the original model's own state '{pair.input}' has diverged to NaN. Check "
                     "that its pairs in --state are right and that the samples are consecutive steps, or give fewer."
                 )
-        self._sources.append(Source(label, self._spooled(feed), is_one_feed=True, samples=samples))
+        self._sources.append(Source(label, spooled_feed(feed, self._spool), is_one_feed=True, samples=samples))
         try:
             return self._run(feed)
         except RunError as error:
-            names = listing((pair.input for pair in self._pairs), 2)
+            names = listing(self._states, 2)
             raise RunError(
                 f"{label}: the original model fails when {names} starts empty or at zero and is fed back: {error}. "
                 "Check the data's values and lengths. Else give fewer --steps, the state's first shapes in "
                 "--input_shapes, or its pairs in --state; or record your application."
             ) from error
 
-    def _spooled(self, feed: Feed) -> dict[str | int, Column | list[Column]]:
-        columns: dict[str | int, Column | list[Column]] = {}
-        for name, value in feed.items():
-            if isinstance(value, list):
-                columns[name] = [spooled(item, self._spool) for item in value]
-            else:
-                columns[name] = spooled(value, self._spool)
-        return columns
-
-
-def _taking_prompts(graph: Graph, language: LanguageModel) -> Graph:
-    """The graph as the data is read for it: with a free length, where it takes one token at a time."""
-    model = protos.copy_of(graph.proto)
-    for value in model.graph.input:
-        dimensions = value.type.tensor_type.shape.dim
-        if value.name in language.along_the_prompt and len(dimensions) == 2 and dimensions[1].dim_value == 1:
-            dimensions[1].dim_param = "prompt_length"
-    return Graph(model, graph.weights, graph.source)
-
 
 def _can_start_from_nothing(graph: Graph, pair: StatePair) -> bool:
-    """Whether a state may start empty: not if the model has a default for it, or only hands it on."""
+    """Return whether a state may start empty. It may not if it has a default, or if the model only copies it out."""
     return pair.input not in graph.defaults and graph.skip_copies(pair.output) != pair.input
 
 
 def _beginnings_of_streams(given: Feeds) -> Iterator[int]:
-    """A source of several steps, such as one clip, is a stream. Sources of single steps form one together."""
+    """Yield the first feed of each stream.
+
+    A source of several steps, such as an audio clip, is a stream. Consecutive one-step sources form a single stream.
+    """
     start, previous = 0, 0
     for length in given.feeds_of_each_source():
         if length > 1 or previous != 1:

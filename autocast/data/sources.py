@@ -1,4 +1,15 @@
-"""Calibration data as Python programs hold it, and the scripts that make it."""
+"""Turns whatever the user gives as calibration data into ``Source`` objects.
+
+``_parse`` is the one place that tells the accepted forms apart:
+
+- *Paths* of files, folders, globs and Python scripts. Folders are searched for data files in natural order, and
+  ``formats.py`` reads each file. A script is run, and its function returns data in any of these forms.
+- One *item*: a dict from input names to arrays, or the array of a model's only input. PyTorch tensors count as arrays.
+- An *iterable* of items, such as a list, a generator, a data loader or ONNX Runtime's ``CalibrationDataReader``.
+
+An iterable other than a list or a tuple may be readable only once, and may reuse its buffers. So its arrays are copied
+to scratch space as they arrive.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +17,9 @@ import copy
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,25 +34,20 @@ from autocast.log import logger, warn
 from autocast.parsing import SCRIPT_ERRORS, Script, importing_beside, load_function, script_failure, script_of
 from autocast.recorder.index import INDEX
 
-# Finds the data files that a path, a folder or a glob stands for.
-
 _PICKLES = (".pt", ".pth", ".pkl", ".pickle")
 _OTHER_IMAGES = (".bmp", ".gif", ".heic", ".tif", ".tiff", ".webp")
-_START_OF_JSON = 4096
+_START_OF_JSON = 4096  # bytes that are searched for a sign of Polygraphy's arrays
 _SORTED_DIGITS = 24  # numbers in names are padded to this width for sorting
 
 
 def _is_hidden(path: Path) -> bool:
-    """Whether this is a dot file, or a folder that macOS or Python leaves behind."""
+    """Return whether this is a dot file, or a folder that macOS or Python leaves behind."""
     return path.name.startswith(".") or path.name in ("__MACOSX", "__pycache__")
 
 
 def _natural_key(path: Path) -> list[str]:
-    """A sort key by which 2 comes before 10."""
-    key = []
-    for part in re.split(r"(\d+)", str(path)):
-        key.append(part.zfill(_SORTED_DIGITS) if part.isdigit() else part)
-    return key
+    """Return a sort key by which 2 comes before 10."""
+    return [part.zfill(_SORTED_DIGITS) if part.isdigit() else part for part in re.split(r"(\d+)", str(path))]
 
 
 def _visible_in_order(paths: Iterable[Path]) -> list[Path]:
@@ -50,7 +56,7 @@ def _visible_in_order(paths: Iterable[Path]) -> list[Path]:
 
 
 def _walk(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Every visible file under a folder. Links are followed, except those that lead back to an ancestor."""
+    """Yield every visible file under a folder. Links are followed, except those that lead back to an ancestor."""
     resolved = folder.resolve()
     if resolved in ancestors:
         return
@@ -73,7 +79,7 @@ def _is_npy(path: Path) -> bool:
 
 
 def _is_data(path: Path) -> bool:
-    """Whether a file that was found in a folder, or by a glob, should be read."""
+    """Return whether a file that was found in a folder, or by a glob, should be read."""
     suffix = path.suffix.lower()
     if suffix == ".pb":
         return TEST_DATA_INPUT.fullmatch(path.name) is not None
@@ -83,7 +89,7 @@ def _is_data(path: Path) -> bool:
 
 
 def _candidates(text: str) -> list[Path]:
-    """Every file in the folder, or in all that the glob matches."""
+    """Return every file in the folder, or in the files and folders that the glob matches."""
     if os.path.isdir(text):
         matches = [Path(text)]
     else:
@@ -92,15 +98,12 @@ def _candidates(text: str) -> list[Path]:
         raise CalibrationDataError(f"{text}: no such file or folder. Check the path of the calibration data.")
     files: list[Path] = []
     for match in matches:
-        if match.is_dir():
-            files.extend(_walk(match))
-        else:
-            files.append(match)
+        files += _walk(match) if match.is_dir() else [match]
     return list(dict.fromkeys(files))
 
 
 def files_at(text: str) -> list[Path]:
-    """The files that would be read, so that none of them is overwritten, and a change is noticed."""
+    """Return the files that one path stands for. Callers protect them from being overwritten, and watch for changes."""
     script = script_of(text)
     if script is not None:
         return [script.path]
@@ -110,7 +113,10 @@ def files_at(text: str) -> list[Path]:
 
 
 def _find_data_files(text: str, takes_images: bool) -> list[Path]:
-    """The data files in a folder or glob, of which there must be one. Warns about any pickles there."""
+    """Return the data files in a folder or glob, of which there must be at least one. Warn of any that are skipped.
+
+    With ``--preprocess`` (``takes_images``), images are preferred to arrays beside them. Without it, arrays are.
+    """
     files = _candidates(text)
     pickles = [file.name for file in files if file.suffix.lower() in _PICKLES]
     if pickles:
@@ -136,15 +142,15 @@ def _find_data_files(text: str, takes_images: bool) -> list[Path]:
 
 
 def _may_hold_arrays(path: Path) -> bool:
-    """Whether a data file is more than labels beside some images."""
+    """Return whether a data file may hold inputs, as opposed to a JSON file of labels beside some images."""
     if path.suffix.lower() != ".json" or is_index(path):
         return True
     with path.open("rb") as file:
         return b"array" in file.read(_START_OF_JSON)
 
 
-def read_paths(texts: Iterable[str], context: Context) -> Iterator[Source]:
-    """The sources in these files, folders and globs. Each file is read once."""
+def _read_paths(texts: Iterable[str], context: Context) -> Iterator[Source]:
+    """Yield the sources in these files, folders and globs. A file that is named twice is read once."""
     files = []
     named_directly = set()  # rather than through a folder or a glob
     for text in texts:
@@ -164,24 +170,21 @@ def read_paths(texts: Iterable[str], context: Context) -> Iterator[Source]:
     not_recorded = []
     for group in groups:
         try:
-            sources = _read_group(group, context)
+            yield from _read_group(group, context)
         except NotRecordedError as error:
             not_recorded.append(error)
-            continue
         except NotDataError:
             if group[0] in named_directly:
                 raise
             logger.info("Passing over %s, which holds no inputs.", group[0])
-            continue
-        yield from sources
     if not_recorded and len(not_recorded) == len(groups):
         raise not_recorded[0]
 
 
 def _groups(files: list[Path], context: Context) -> list[list[Path]]:
-    """The files, in groups that are read together.
+    """Group the files that hold one input each, and so form a source together. Any other file is a group by itself.
 
-    Files that hold one input each go together: a test data set, or .npy files named after the inputs.
+    Such files are the ``input_N.pb`` of a test data set, and .npy files that are named after the inputs.
     """
     input_names = {spec.name for spec in context.inputs}
     required_inputs = sum(spec.required for spec in context.inputs)
@@ -197,7 +200,7 @@ def _groups(files: list[Path], context: Context) -> list[list[Path]]:
 
 
 def _read_group(files: list[Path], context: Context) -> list[Source]:
-    """The sources of a lone file, or the one source that several files make up."""
+    """Return the sources in a single file, or the one source that several files make up."""
     if len(files) == 1:
         return read_file(files[0], context)
     columns: dict[str | int, Column | list[Column]] = {}
@@ -209,51 +212,77 @@ def _read_group(files: list[Path], context: Context) -> list[Source]:
     return [Source(str(files[0].parent), columns)]
 
 
-# Calibration data as Python programs hold it, and the scripts that make it.
+# The forms in which the user may give data
 
 _LABEL = "calibration_data"
 _MAX_PATHS_LISTED = 3
 
 
+class _Data(NamedTuple):
+    """The user's data, by its form. At most one field is set, and none if the object is not calibration data."""
+
+    paths: Sequence[str] = ()
+    item: Any = None
+    items: Iterable[Any] | None = None
+
+
+def _parse(data: Any) -> _Data:
+    """Tell the forms of calibration data apart. This reads no file, and takes nothing from an iterator."""
+    members = data if isinstance(data, list | tuple) else [data]
+    if members and all(isinstance(member, str | os.PathLike) for member in members):
+        return _Data(paths=list(map(os.fspath, members)))
+    if isinstance(data, Mapping) or _is_array(data):
+        return _Data(item=data)
+    if hasattr(data, "get_next"):  # a CalibrationDataReader need not be iterable
+        return _Data(items=_until_none(data))
+    is_iterable = isinstance(data, Iterable) or hasattr(data, "__getitem__")
+    return _Data(items=data) if is_iterable and not isinstance(data, bytes) else _Data()
+
+
 def named_paths(data: Any) -> list[str]:
-    """The paths, if the data is given as one or several. Otherwise an empty list."""
-    items = data if isinstance(data, list | tuple) else [data]
-    if not all(isinstance(item, str | os.PathLike) for item in items):
-        return []
-    return [os.fspath(item) for item in items]
+    """Return the paths that the data consists of, or an empty list if it is given as Python objects."""
+    return list(_parse(data).paths)
 
 
 def data_files(data: Any) -> list[Path]:
-    """The files that would be read."""
+    """Return the files that reading the data would open."""
     return [file for text in named_paths(data) for file in files_at(text)]
 
 
 def label_of(data: Any) -> str:
+    """Return the name of the data in messages."""
     return ", ".join(named_paths(data)[:_MAX_PATHS_LISTED]) or _LABEL
 
 
 def reusable(data: Any) -> Any:
-    """The data in a form that several models can read, even if it is a generator or a reader."""
-    if hasattr(data, "get_next"):
-        data = _until_none(data)
-    return [copy.deepcopy(item) for item in data] if isinstance(data, Iterator) else data
+    """Return the data in a form that several models can read, even if it is a generator or a reader."""
+    items = _parse(data).items
+    return [copy.deepcopy(item) for item in items] if isinstance(items, Iterator) else data
 
 
-def read_sources(data: Any, context: Context) -> Iterator[Source]:
-    """The sources in anything that a user may give as calibration data. Files come before scripts."""
-    texts = named_paths(data)
-    if isinstance(data, list) and data and isinstance(data[0], Source):  # already read
-        yield from data
-        return
-    if not texts:
-        yield from _from_object(data, _LABEL, context)
-        return
-    data_paths = [text for text in texts if not script_of(text)]
-    yield from read_paths(data_paths, context)
-    for text in texts:
-        script = script_of(text)
-        if script is not None:
+def read_sources(data: Any, context: Context, label: str = _LABEL) -> Iterator[Source]:
+    """Yield the sources in anything that a user may give as calibration data. Files come before scripts."""
+    paths, item, items = _parse(data)
+    if paths:
+        scripts = list(filter(None, map(script_of, paths)))
+        yield from _read_paths([path for path in paths if not script_of(path)], context)
+        for script in scripts:
             yield from _from_script(script, context)
+    elif item is not None or _has_an_array_for_each_input(items, context):
+        yield _from_item(data, label, context, must_copy=False)
+    elif items is not None:
+        for number, member in enumerate(items):
+            if isinstance(member, Source):  # the caller has read it already, from a recording
+                yield member
+            elif isinstance(member, os.PathLike):  # as from Path.glob
+                yield from read_sources(member, context)
+            else:
+                must_copy = not isinstance(items, list | tuple)
+                yield _from_item(member, f"{label}, feed {number}", context, must_copy=must_copy)
+    else:
+        raise CalibrationDataError(
+            f"{label} is a {type(data).__name__}. Give a path, a dict of arrays, or an iterable of such dicts."
+        )
 
 
 def _is_array(value: Any) -> bool:
@@ -281,7 +310,7 @@ def _to_array(value: Any, subject: str) -> Array:
 
 
 def _from_item(item: Any, label: str, context: Context, *, must_copy: bool) -> Source:
-    """One source, from a dict by input name, a list of arrays by position, or the array of a single input."""
+    """Return the source for a dict by input name, a list of arrays by position, or the array of the only input."""
 
     def column(value: Any, key: str | int) -> Column:
         array = _to_array(value, f"{label}: '{key}'")
@@ -309,36 +338,13 @@ def _from_item(item: Any, label: str, context: Context, *, must_copy: bool) -> S
     )
 
 
-def _is_one_source(data: Any, context: Context) -> bool:
-    """Whether the data is a single item, rather than an iterable of items."""
-    if isinstance(data, Mapping) or _is_array(data):
-        return True
-    # For a model with several inputs, a list of arrays holds one for each input. Otherwise it holds feeds.
-    if not isinstance(data, list | tuple) or not data or not _is_array(data[0]):
+def _has_an_array_for_each_input(items: Iterable[Any] | None, context: Context) -> bool:
+    """Return whether a list of arrays is one feed for a model with several inputs, and not a list of feeds."""
+    if not isinstance(items, list | tuple) or not items or not _is_array(items[0]):
         return False
     required = [spec.name for spec in context.inputs if spec.required]
     needed = [name for name in required if name not in context.may_be_left_out]
-    has_one_for_each = len(data) == len(required) > 1
-    return len(needed) > 1 or has_one_for_each
-
-
-def _from_object(data: Any, label: str, context: Context) -> Iterator[Source]:
-    if _is_one_source(data, context):
-        yield _from_item(data, label, context, must_copy=False)
-        return
-    # A CalibrationDataReader need not be iterable, and may raise when asked for its length.
-    items: Iterable[Any] = _until_none(data) if hasattr(data, "get_next") else data
-    is_iterable = isinstance(items, Iterable) or hasattr(items, "__getitem__")
-    if isinstance(data, bytes) or not is_iterable:
-        raise CalibrationDataError(
-            f"{label} is a {type(data).__name__}. Give a path, a dict of arrays, or an iterable of such dicts."
-        )
-    in_memory = isinstance(data, list | tuple)
-    for number, item in enumerate(items):
-        if isinstance(item, os.PathLike):  # as from Path.glob
-            yield from read_sources(item, context)
-        else:
-            yield _from_item(item, f"{label}, feed {number}", context, must_copy=not in_memory)
+    return len(needed) > 1 or len(items) == len(required) > 1
 
 
 def _until_none(reader: Any) -> Iterator[Any]:
@@ -347,11 +353,11 @@ def _until_none(reader: Any) -> Iterator[Any]:
 
 
 def _from_script(script: Script, context: Context) -> list[Source]:
-    """Run a script, and return the sources in what its function gives."""
+    """Run a script, and return the sources in the data that its function returns or yields."""
     with importing_beside(script):
         load = load_function(script, CalibrationDataError, "the calibration data")
         try:
-            return list(_from_object(load(), str(script.path), context))
+            return list(read_sources(load(), context, str(script.path)))
         except AutocastError:
             raise
         except SCRIPT_ERRORS as error:
