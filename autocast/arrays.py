@@ -1,18 +1,17 @@
-"""Names for the types of shapes, and of what goes into and comes out of a model."""
+"""The types that all layers share: shapes, feeds, ONNX's float types, and the properties of FP16 and BF16.
+
+This module imports neither NumPy nor onnx, so that the command line can parse its options quickly.
+"""
 
 from dataclasses import dataclass
 from typing import Any
 
-# Names for the types of shapes, and of what goes into and comes out of a model.
-
 Shape = tuple[int, ...]
-Feed = dict[str, Any]  # arrays, and lists of arrays for sequences
+Feed = dict[str, Any]  # the inputs of one run, by name: arrays, or lists of arrays for sequences
 Outputs = dict[str, Any]
 
 
-# The two 16-bit formats.
-
-# ONNX's element type numbers, spelled out so that reading options does not import onnx.
+# The values of onnx.TensorProto.DataType.
 FLOAT, FLOAT16, DOUBLE, BFLOAT16 = 1, 10, 11, 16
 LOW_TYPES = (FLOAT16, BFLOAT16)
 FLOAT_TYPES = (FLOAT, DOUBLE, *LOW_TYPES)
@@ -20,13 +19,15 @@ FLOAT_TYPES = (FLOAT, DOUBLE, *LOW_TYPES)
 
 @dataclass(frozen=True)
 class Format:
+    """A 16-bit floating-point format."""
+
     name: str
     onnx_type: int
-    schema_type: str
-    largest: float
+    schema_type: str  # as operator schemas write the type
+    largest: float  # the largest finite value
     smallest_normal: float
-    default_tolerance: float
-    significant_bits: int
+    default_tolerance: float  # the relative error of the outputs that a conversion may have
+    significant_bits: int  # including the implicit leading bit
 
     @property
     def label(self) -> str:
@@ -34,12 +35,12 @@ class Format:
 
     @property
     def exact_integers(self) -> int:
-        """Up to this, the format holds every whole number."""
+        """The limit up to which the format holds every integer exactly."""
         return 1 << self.significant_bits
 
     @property
     def mask_limit(self) -> float:
-        """Masks are clamped to this size, which leaves room to add a score or a second mask."""
+        """The magnitude to which attention masks are clamped, which leaves room to add a score or a second mask."""
         return self.largest / 2
 
 

@@ -1,4 +1,8 @@
-"""What can go wrong. A message names the thing, what was found, what was expected and the fix."""
+"""The package's exceptions, the exit codes that they map to, and helpers for the wording of messages.
+
+An error that the user can fix is a subclass of ``AutocastError``. Its message names the thing, what was found, what
+was expected and the fix. The command line prints any exception as one line, through ``explain``.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +11,6 @@ import math
 import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, NoReturn
-
-# What can go wrong. A message names the thing, what was found, what was expected and the fix.
 
 EXIT_FAULT = 1
 EXIT_USAGE = 2
@@ -40,7 +42,7 @@ class ToleranceError(AutocastError):
 
 
 class SpeedupError(AutocastError):
-    """The result gains less than ``min_speedup`` asks."""
+    """The estimated speed-up of the result is below ``min_speedup``."""
 
 
 class UsageError(AutocastError, ValueError):
@@ -75,30 +77,21 @@ def printable(text: str) -> str:
 
 def explain(error: Exception) -> Explanation:
     """Return the exit code and the one-line message for an error."""
-    exit_code, message = _explanation(error)
-    return Explanation(exit_code, printable(message))
-
-
-def _explanation(error: Exception) -> Explanation:
-    if isinstance(error, ToleranceError):
-        return Explanation(EXIT_TOLERANCE, str(error))
-    if isinstance(error, SpeedupError):
-        return Explanation(EXIT_SPEEDUP, str(error))
-    if type(error) is AutocastError:  # only its subclasses are the user's to fix
-        return Explanation(EXIT_FAULT, str(error))
     if isinstance(error, AutocastError):
-        return Explanation(EXIT_USAGE, str(error))
+        # The base class itself stands for a fault in autocast. Its subclasses are the user's to fix.
+        exit_codes = {AutocastError: EXIT_FAULT, ToleranceError: EXIT_TOLERANCE, SpeedupError: EXIT_SPEEDUP}
+        return Explanation(exit_codes.get(type(error), EXIT_USAGE), printable(str(error)))
     if isinstance(error, MemoryError):
         return Explanation(EXIT_FAULT, "Out of memory. Use smaller samples, or a larger machine.")
     message = (
         f"{type(error).__name__}: {brief(error)}. This is a fault in autocast, or in a rule or script of yours; "
         "--log_level DEBUG shows where."
     )
-    return Explanation(EXIT_FAULT, message)
+    return Explanation(EXIT_FAULT, printable(message))
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the known word nearest to ``word``, or an empty string."""
+    """Return " Did you mean 'x'?" for the known word that is closest to ``word``, or "" if none is close."""
     by_lowercase = {name.lower(): name for name in known}
     matches = difflib.get_close_matches(word.lower(), by_lowercase, n=1)
     if not matches:
@@ -107,7 +100,7 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def listing(names: Iterable[str], most: int = 5) -> str:
-    """The first few names, quoted, and a count of the rest."""
+    """Return the first few names in quotes, and a count of the rest: "'a', 'b' and 3 more"."""
     all_names = list(names)
     shown = ", ".join(f"'{name}'" for name in all_names[:most])
     if len(all_names) > most:
@@ -116,38 +109,39 @@ def listing(names: Iterable[str], most: int = 5) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    """A count with its noun: "1 node", "1,200 nodes"."""
+    """Return a count with its noun: "1 node", "1,200 nodes"."""
     plural = "" if count == 1 else "s"
     return f"{count:,} {noun}{plural}"
 
 
 def rounded_up(number: float) -> float:
-    """The number to two digits, and never less."""
+    """Round a positive number up to two significant digits."""
     if math.isinf(number):
         return number
     step = 10.0 ** (math.floor(math.log10(number)) - 1)
     return float(f"{math.ceil(number / step + 1e-9) * step:.2g}")
 
 
-def brief(error: BaseException) -> str:
-    """Another library's error message, on one line and without its final full stop."""
+def brief(error: BaseException | str) -> str:
+    """Return another library's error message on one line and without its final full stop, to be quoted in ours."""
     text = getattr(error, "strerror", None) or str(error) or type(error).__name__
     one_line = " ".join(text.split())
     return one_line[:_MAX_BRIEF_CHARACTERS].rstrip(".")
 
 
 def cannot_run(program: str, error: OSError) -> UsageError:
+    """Return the error for an application's command that could not be started."""
     return UsageError(
         f"Cannot run '{program}': {brief(error)}. Write the command as a shell takes it, without quotes "
         "around it, as in: -- python app.py"
     )
 
 
-# Says what to use in place of ModelOpt's internal classes, which are not mirrored.
-
-
 def not_mirrored(names: str, advice: str) -> Callable[[str], NoReturn]:
-    """A module's ``__getattr__``, for ModelOpt's ``names``. An import shows only an ``ImportError``'s text."""
+    """Return a module's ``__getattr__`` that gives ``advice`` for those internals of ModelOpt that match ``names``.
+
+    It raises ``ImportError``, because ``from module import name`` discards the text of an ``AttributeError``.
+    """
 
     def refuse(name: str) -> NoReturn:
         if not re.fullmatch(names, name):

@@ -1,6 +1,10 @@
 """Writes files so that nothing is lost or exposed, and provides scratch space that is removed after use.
 
-An output is written as a hidden draft beside its place, and renamed once it is whole.
+A run may be killed or fill the disk at any moment, and another run may write the same output. So an output is checked
+before any slow work, written under a lock as a hidden *draft* in its own folder, and renamed once it is complete. It
+inherits the permissions of the file that it replaces.
+
+``Spool`` is the scratch space, for data that is too large for memory, such as rounded weights and reference outputs.
 """
 
 from __future__ import annotations
@@ -28,14 +32,16 @@ Bytes = bytes | memoryview
 
 _MAX_NAME_IN_DRAFT = 120  # characters of an output's name that the names of its drafts repeat
 
+_SPOOL_ALIGNMENT = 64  # bytes; a mapped array is then aligned for any element type and for vector instructions
+
 _PRIVATE_MODE = 0o600
 _USUAL_MODE = 0o666  # less the umask, as for any new file
 
-_scratch_files: dict[Path, int] = {}  # each with the process that made it
+_scratch_files: dict[Path, int] = {}  # those not yet removed, each with the id of the process that made it
 
 
 def same_file(first: Path, second: Path) -> bool:
-    """Whether two paths are one file, through links or letter case, or will be once it is written."""
+    """Return whether two paths are one file, through links or letter case, or will be once it is written."""
     try:
         return first.samefile(second)
     except OSError:
@@ -68,7 +74,7 @@ def check_outputs(outputs: Sequence[Path], inputs: Sequence[Path]) -> None:
 
 
 def default_output(source: AnyPath, tag: str, suffix: str = ".onnx") -> Path:
-    """``NAME.tag.onnx`` beside ``NAME.onnx``, or beside a source of any other name. For a folder, ``NAME.tag``."""
+    """Return ``NAME.tag.onnx`` beside the model ``NAME.onnx`` or ``NAME``, or ``NAME.tag`` beside a folder."""
     if os.path.isdir(source) and suffix == ".onnx":
         has_name = Path(source).name not in ("", os.pardir)
         return Path(f"{Path(source) if has_name else os.path.abspath(source)}.{tag}")
@@ -89,7 +95,7 @@ def as_output_error(path: Path) -> Iterator[None]:
 
 
 def is_utf8(path: AnyPath) -> bool:
-    """Whether a name can go into a protobuf. Python holds the bytes of any other as surrogates."""
+    """Return whether a path is valid UTF-8, as a protobuf string must be. Python holds other bytes as surrogates."""
     return not re.search("[\ud800-\udfff]", os.fspath(path))
 
 
@@ -115,7 +121,7 @@ def _draft_path(output: Path) -> Path:
 
 @contextmanager
 def locked(output: Path) -> Iterator[None]:
-    """Wait until no other process or thread writes this output. The lock ends with its holder, even in a kill."""
+    """Hold an output's lock, waiting for any other writer. The system releases the lock if its holder is killed."""
     from filelock import FileLock  # it takes a while to import
 
     lock = FileLock(output.with_name(f"{_hidden_prefix(output)}lock"))
@@ -129,9 +135,9 @@ def locked(output: Path) -> Iterator[None]:
 
 
 class Drafts:
-    """Temporary files beside an output. Those that were not published are removed at the end.
+    """Temporary files beside an output. Those that were not published are removed when the ``with`` block ends.
 
-    It holds the output's lock meanwhile, so any other draft of that output is one of a run that was killed.
+    The block holds the output's lock, so any other draft of that output was left by a run that was killed.
     """
 
     def __init__(self, output: Path) -> None:
@@ -195,6 +201,7 @@ class FilePosition(NamedTuple):
 
 
 def require_room(folder: Path, size: float, purpose: str, fix: str) -> None:
+    """Raise if the disk of ``folder`` has less than ``size`` bytes free for ``purpose``."""
     free = shutil.disk_usage(folder).free
     if free < size:
         raise OutputError(
@@ -208,8 +215,6 @@ class Spool:
     Threads that append at once get a file each, because writes to one file wait for each other.
     """
 
-    ALIGNMENT = 64
-
     def __init__(self) -> None:
         self._idle_files: list[Path] = []
 
@@ -219,7 +224,7 @@ class Spool:
         try:
             path = self._take_a_file(folder)
             with path.open("ab") as file:
-                padding = -file.tell() % self.ALIGNMENT
+                padding = -file.tell() % _SPOOL_ALIGNMENT
                 file.write(bytes(padding))
                 offset = file.tell()
                 file.writelines(chunks)
@@ -240,11 +245,6 @@ class Spool:
         return path
 
 
-def remove_scratch_files() -> None:
-    for path in list(_scratch_files):
-        _remove_scratch_file(path)
-
-
 def _remove_scratch_file(path: Path) -> None:
     if _scratch_files.get(path) == os.getpid():  # a forked child must leave its parent's alone
         _remove(path)
@@ -253,12 +253,13 @@ def _remove_scratch_file(path: Path) -> None:
 
 
 @atexit.register
-def _remove_what_was_in_use() -> None:
-    """Windows removes no file that is mapped, and a mapping may outlive its spool until it is collected."""
+def _remove_mapped_scratch_files() -> None:
+    """Try again to remove scratch files on Windows, which refuses while an uncollected array still maps the file."""
     if os.name == "nt" and _scratch_files:
         gc.unfreeze()
         gc.collect()
-        remove_scratch_files()
+        for path in list(_scratch_files):
+            _remove_scratch_file(path)
 
 
 def _remove(path: Path) -> None:

@@ -1,4 +1,8 @@
-"""Logs, warnings and progress. All of them go to stderr."""
+"""Logs, warnings and progress, all of which go to stderr so that stdout holds only the summary.
+
+``warn`` both logs a warning and keeps it for the report. Messages quote names from the model, so control characters in
+them are escaped: a model must not be able to forge a line of output.
+"""
 
 from __future__ import annotations
 
@@ -49,22 +53,13 @@ def configure_logging(level: int | str | None = logging.INFO, log_file: str | os
             raise UsageError(f"The log level '{level}' is unknown. Use one of {', '.join(LEVELS)}.")
     handlers: list[logging.Handler] = [logging.StreamHandler()]
     if log_file is not None:
-        handlers.append(_file_handler(log_file))
-    _replace_handlers(handlers)
-    logger.setLevel(logging.INFO if level is None else level)
+        try:
+            os.makedirs(os.path.dirname(os.path.abspath(log_file)), exist_ok=True)
+            handlers.append(logging.FileHandler(log_file, encoding="utf-8"))
+        except OSError as error:
+            raise OutputError(f"{log_file}: cannot write the log: {brief(error)}.") from error
 
-
-def _file_handler(log_file: str | os.PathLike[str]) -> logging.Handler:
-    try:
-        folder = os.path.dirname(os.path.abspath(log_file))
-        os.makedirs(folder, exist_ok=True)
-        return logging.FileHandler(log_file, encoding="utf-8")
-    except OSError as error:
-        raise OutputError(f"{log_file}: cannot write the log: {brief(error)}.") from error
-
-
-def _replace_handlers(handlers: list[logging.Handler]) -> None:
-    """Install ``handlers`` in place of those from an earlier call. The application's own handlers stay."""
+    # Only the handlers of an earlier call are replaced. The application's own handlers stay.
     for handler in _handlers:
         logger.removeHandler(handler)
         handler.close()
@@ -72,6 +67,7 @@ def _replace_handlers(handlers: list[logging.Handler]) -> None:
     for handler in handlers:
         handler.setFormatter(_Formatter())
         logger.addHandler(handler)
+    logger.setLevel(logging.INFO if level is None else level)
 
 
 def warn(message: str) -> None:
@@ -100,7 +96,7 @@ def keeping_warnings() -> Iterator[None]:
 
 @contextmanager
 def progress(title: str, total: int | None, unit: str) -> Iterator[Callable[[], object]]:
-    """Yields a function to call after each step: a bar on a terminal, else an occasional line."""
+    """Yield a function to call after each step. It draws a bar on a terminal, and elsewhere logs an occasional line."""
     is_terminal = sys.stderr is not None and sys.stderr.isatty()
     if is_terminal and logger.level <= logging.INFO:
         from tqdm import tqdm

@@ -1,4 +1,8 @@
-"""Signals that arrive while native code runs."""
+"""Threads, memory and signals: what the package needs from the operating system beyond files.
+
+ONNX Runtime, NumPy and file writes release the GIL, so a second thread can overlap them. The standard library's pool
+is wrapped here, because it would queue all of its items at once, and finish them all even after an error.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +16,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 
-# Work on two threads. ONNX Runtime, NumPy and file writes release Python's lock, so they gain from it.
-
 THREADS = 2
 
 _Item = TypeVar("_Item")
@@ -22,7 +24,7 @@ _Result = TypeVar("_Result")
 
 @contextmanager
 def thread_pool() -> Iterator[ThreadPoolExecutor]:
-    """A pool that drops its waiting tasks at the end, so that an error or Ctrl-C need not wait for them."""
+    """Yield a pool that cancels its waiting tasks at the end, so that an error or Ctrl-C need not wait for them."""
     pool = ThreadPoolExecutor(THREADS)
     try:
         yield pool
@@ -33,7 +35,7 @@ def thread_pool() -> Iterator[ThreadPoolExecutor]:
 def map_ahead(
     pool: ThreadPoolExecutor, function: Callable[[_Item], _Result], items: Iterable[_Item]
 ) -> Iterator[_Result]:
-    """The results in order. Unlike ``pool.map`` it takes only a few items ahead, so that memory stays bounded."""
+    """Yield the results in order. Unlike ``pool.map``, take only a few items ahead, so that memory stays bounded."""
     pending: deque[Future[_Result]] = deque()
     for item in items:
         pending.append(pool.submit(function, item))
@@ -44,7 +46,7 @@ def map_ahead(
 
 
 def in_background(function: Callable[[], _Result]) -> Future[_Result]:
-    """Start the function on a thread of its own, for which the process does not wait when it ends."""
+    """Start the function on a daemon thread. Unlike a pool's thread, that does not delay the exit of the process."""
     future: Future[_Result] = Future()
 
     def run() -> None:
@@ -57,21 +59,21 @@ def in_background(function: Callable[[], _Result]) -> Future[_Result]:
     return future
 
 
-# Gives freed memory back to the system.
-
-
 def release_freed_memory() -> None:
-    """glibc keeps what a closed session held, and the weights that the next one maps would come on top of that."""
+    """Return freed heap memory to the system.
+
+    glibc keeps the memory of a closed session, and the weights that the next session maps would come on top of it.
+    """
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
-# Signals that arrive while native code runs.
-
-
 @contextmanager
 def deferring_interrupts() -> Iterator[None]:
-    """Let Ctrl-C and SIGTERM wait for the end of the block. In a native import they would become ImportErrors."""
+    """Delay Ctrl-C and SIGTERM until the end of the block.
+
+    During the import of a native module, a ``KeyboardInterrupt`` would turn into a misleading ``ImportError``.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -1,8 +1,15 @@
-"""The flow of ``compare ... -- COMMAND``, which judges converted models by a whole application.
+"""Implements ``compare ORIGINAL CONVERTED -- COMMAND``, which judges converted models by a whole application.
 
-The application runs twice on the originals, to show that it repeats itself, and once on the converted models. It passes
-if it prints the same lines, and if no model has a gross error on any call of the first run. Where generated text may
-have parted at a near tie, a fourth run decides such ties as the originals did.
+Small errors of single calls can add up when an application feeds its models' outputs back, as a sampler or a decoder
+does. So the application itself is run several times, with the hooks of ``recorder/swapping.py`` inside it:
+
+1. On the originals. Each call also runs on the converted model, and the calls that differ most are recorded.
+2. On the originals again, to show that the application is deterministic, and to note near ties between top scores.
+3. On the converted models.
+4. Only if generated text may have diverged at a near tie: on the converted models, with such ties decided as in run 2.
+
+The application passes if it prints the same lines as in run 2, within the tolerance. Its output may hide a fault, so
+each converted model must also pass the load check, and have no gross error on the calls that run 1 recorded.
 """
 
 from __future__ import annotations
@@ -50,19 +57,22 @@ from autocast.verify.statistic import relative_error
 from autocast.verify.verdict import Criteria, View, describe_finding
 from autocast.verify.verifier import Verifier, choose_runner, settle
 
-# Checks each converted model of an application on its own, because what the application prints may hide a fault.
+# Checking each model on its own
 
-# These findings fail an application. The others are means over the feeds, which here include the very worst calls.
+# Only these findings fail an application. The others are means over the feeds, which would be biased here, because
+# the recorded calls were chosen for being the worst.
 _GROSS_VIEWS = (View.FAULT, View.WORST_FEED, View.FILLS, View.FLIPS)
 
 
-class Pair(NamedTuple):
+class _Pair(NamedTuple):
+    """An original model with its conversion."""
+
     name: str
     original: Graph
     converted: Graph
 
 
-def model_failure(pair: Pair, calls: Sequence[Source], options: Options) -> str | None:
+def _model_failure(pair: _Pair, calls: Sequence[Source], options: Options) -> str | None:
     """Return why the converted model fails the application, or ``None``.
 
     The model must pass the load check. None of the recorded ``calls`` may have a fault or be off by ten times the
@@ -93,7 +103,8 @@ def _zeros_for(graph: Graph) -> Feed:
     return feed
 
 
-def _gross_error(pair: Pair, feeds: Feeds, options: Options) -> str | None:
+def _gross_error(pair: _Pair, feeds: Feeds, options: Options) -> str | None:
+    """Verify the converted model on the recorded feeds, and describe the first finding that fails the application."""
     reference = Reference(pair.original, feeds, Backend(), options.seed)
     verifier = Verifier.of(reference, range(len(feeds)), choose_runner(options), Criteria.of(options, pair.original))
     verdict = settle(verifier, pair.converted).final.verdict
@@ -105,10 +116,10 @@ def _gross_error(pair: Pair, feeds: Feeds, options: Options) -> str | None:
     return None
 
 
-# Runs an application under the hooks of ``recorder/swapping.py``, and compares the traces of two runs.
+# Running the application, and comparing the traces of two runs
 
 
-class Parting(NamedTuple):
+class _Divergence(NamedTuple):
     """The first call whose outputs differ between two runs."""
 
     digest: str
@@ -117,11 +128,13 @@ class Parting(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Run:
+class _Run:
+    """One finished run of the application. ``folder`` holds the trace of its calls, and ``lines`` is its stdout."""
+
     folder: Path
     exit_code: int
     lines: list[str]
-    last_words: str  # the last line on stderr
+    last_error_line: str  # the last line on stderr
 
     def calls(self) -> Iterator[tuple[int, TracedCall]]:
         """Yield each call that succeeded, with its number among the calls of its model."""
@@ -142,7 +155,7 @@ class Run:
         return Counter((call.digest, *each) for _, call in self.calls() for each in call.inputs.items())
 
 
-def run(command: Sequence[str], folder: Path, orders: Orders) -> Run:
+def _run(command: Sequence[str], folder: Path, orders: Orders) -> _Run:
     """Run the command in the mode that the name of ``folder`` gives. The folder receives the orders and the trace."""
     folder.mkdir()
     path = folder / "orders.json"
@@ -155,10 +168,10 @@ def run(command: Sequence[str], folder: Path, orders: Orders) -> Run:
     except OSError as error:
         raise cannot_run(command[0], error) from error
     lines = [line.rstrip() for line in ended.stdout.splitlines() if line.strip()]
-    return Run(folder, ended.returncode, lines, ended.stderr.strip().rpartition("\n")[2])
+    return _Run(folder, ended.returncode, lines, ended.stderr.strip().rpartition("\n")[2])
 
 
-def first_refused_call(original: Run, converted: Run) -> TracedCall | None:
+def _first_refused_call(original: _Run, converted: _Run) -> TracedCall | None:
     """Return the first call that ONNX Runtime refused in place of one that it ran on the original.
 
     The exit code does not show such a call if the application catches the error, or makes the call in a thread.
@@ -173,7 +186,7 @@ def first_refused_call(original: Run, converted: Run) -> TracedCall | None:
     return None
 
 
-def first_parting(original: Run, converted: Run, tolerance: float) -> Parting | None:
+def _first_divergence(original: _Run, converted: _Run, tolerance: float) -> _Divergence | None:
     """Return the first call of the converted run whose sampled outputs differ from those of the original run.
 
     Threads and processes make their calls in no fixed order. So a call is compared with the original call that had the
@@ -187,25 +200,20 @@ def first_parting(original: Run, converted: Run, tolerance: float) -> Parting | 
         by_inputs[call.digest, *call.inputs.values()] = outputs
     for number, call in converted.calls():
         if number >= len(by_number[call.digest]):
-            return Parting(call.digest, number, "is one more than the original makes")
+            return _Divergence(call.digest, number, "is one more than the original makes")
         expected = by_inputs.get((call.digest, *call.inputs.values()), by_number[call.digest][number])
-        for what in _changes(expected, call.outputs, tolerance):
-            return Parting(call.digest, number, what)
+        for name, (shape, sample) in expected.items():
+            other_shape, other_sample = call.outputs.get(name, (shape, sample))
+            if other_shape != shape:
+                return _Divergence(call.digest, number, f"gives '{name}' the shape {other_shape}, not {shape}")
+            if (error := relative_error(sample, np.array(other_sample))) > tolerance:
+                return _Divergence(call.digest, number, f"is off by {error:.2g} in a sample of '{name}'")
     for digest in original.call_counts - converted.call_counts:
-        return Parting(digest, converted.call_counts[digest], "is not made")
+        return _Divergence(digest, converted.call_counts[digest], "is not made")
     return None
 
 
-def _changes(expected: Mapping[str, Any], actual: Mapping[str, Any], tolerance: float) -> Iterator[str]:
-    for name, (shape, values) in expected.items():
-        other_shape, other_values = actual.get(name, (shape, values))
-        if other_shape != shape:
-            yield f"gives '{name}' the shape {other_shape}, not {shape}"
-        elif (error := relative_error(values, np.array(other_values))) > tolerance:
-            yield f"is off by {error:.2g} in a sample of '{name}'"
-
-
-# The flow of ``compare ... -- COMMAND``, which judges converted models by a whole application.
+# The whole comparison
 
 _MOST_LISTED = 100  # differences, and near ties, in the report
 _SHORTEST_SECRET = 4  # characters. Hiding shorter arguments, such as "1", would garble the lines in the report
@@ -222,29 +230,32 @@ def compare_application(original: Path, converted: Path, command: Sequence[str],
         orders = Orders(paths, device, tolerance, str(scratch / PROCESS_PREFIX), passed_on=[])
 
         Index().write(scratch)
-        screened = _plain_run(command, scratch / SCREEN, orders, pairs)
+        screened = _run_on_originals(command, scratch / SCREEN, orders, pairs)
         recording = Recording.open(scratch)
         orders = orders._replace(passed_on=[[link.producer, link.output] for link in recording.index.links])
-        plain = _plain_run(command, scratch / NOTE_TIES, orders, pairs)
-        _require_the_same_lines(screened, plain, tolerance)
-        unused = [pair.name for digest, pair in pairs.items() if digest not in plain.call_counts]
+        baseline = _run_on_originals(command, scratch / NOTE_TIES, orders, pairs)
+        for line, before, after in differences(screened.lines, baseline.lines, tolerance):
+            raise UsageError(
+                f"The application does not repeat itself: line {line} is {before!r:.80} and then {after!r:.80}. "
+                "Seed it, and print times to stderr."
+            )
+        unused = [pair.name for digest, pair in pairs.items() if digest not in baseline.call_counts]
         if unused:
             warn(f"The application never ran {listing(unused)}, so that gets only the load check.")
 
         logger.info("Running the application on the converted models")
-        swapped = run(command, scratch / SWAP, orders)
-        failure = next(
-            _failures(command, pairs, recording, plain, swapped, replace(options, tolerance=tolerance)), None
-        )
-        found = differences(plain.lines, swapped.lines, tolerance)
-        if found and failure is None and (decided := _with_ties_decided(command, orders, plain, swapped)):
+        swapped = _run(command, scratch / SWAP, orders)
+        failures = _failures(command, pairs, recording, baseline, swapped, replace(options, tolerance=tolerance))
+        failure = next(failures, None)
+        found = differences(baseline.lines, swapped.lines, tolerance)
+        if found and failure is None and (decided := _with_ties_decided(command, orders, baseline, swapped)):
             swapped = decided
-            found = differences(plain.lines, swapped.lines, tolerance)
+            found = differences(baseline.lines, swapped.lines, tolerance)
 
-        lines = max(len(plain.lines), len(swapped.lines))
+        lines = max(len(baseline.lines), len(swapped.lines))
         differing_lines = min(len(found), lines)
         error = differing_lines / lines if failure is None else 1.0
-        parting = first_parting(plain, swapped, tolerance)
+        divergence = _first_divergence(baseline, swapped, tolerance)
         return Report(
             {
                 "kind": "application",
@@ -266,40 +277,40 @@ def compare_application(original: Path, converted: Path, command: Sequence[str],
                     }
                     for each in found[:_MOST_LISTED]
                 ],
-                "first_parting": parting
-                and {"model": pairs[parting.digest].name, "call": parting.call, "what": parting.what},
+                "first_parting": divergence
+                and {"model": pairs[divergence.digest].name, "call": divergence.call, "what": divergence.what},
                 "near_ties": list(_decided_ties(swapped, pairs))[:_MOST_LISTED],
-                "calls": {pair.name: plain.call_counts[digest] for digest, pair in pairs.items()},
+                "calls": {pair.name: baseline.call_counts[digest] for digest, pair in pairs.items()},
                 "warnings": warnings_so_far(),
             }
         )
 
 
-def _pairs(original: Path, converted: Path) -> dict[str, Pair]:
+def _pairs(original: Path, converted: Path) -> dict[str, _Pair]:
     """Return each original with its conversion, by the original's digest."""
     if original.is_dir() or converted.is_dir():
         contents = Contents.read(original) if original.is_dir() else None
         if contents is None or not converted.is_dir():
             raise UsageError(f"{original} and {converted} must be two models or two folders.")
         results = paired_parts(contents, converted)
-        pairs = {original / name: Pair(name, graph, results[name]) for name, graph in contents.models.items()}
+        pairs = {original / name: _Pair(name, graph, results[name]) for name, graph in contents.models.items()}
     else:
-        pairs = {original: Pair(original.name, load_original(original), load_graph(converted))}
-    by_digest: dict[str, Pair] = {}
+        pairs = {original: _Pair(original.name, load_original(original), load_graph(converted))}
+    by_digest: dict[str, _Pair] = {}
     for path, pair in pairs.items():
         check_pair(pair.original, pair.converted, f"the converted {pair.name}")
         by_digest.setdefault(model_digest(path), pair)
     return by_digest
 
 
-def _tolerance(options: Options, pairs: Mapping[str, Pair]) -> float:
+def _tolerance(options: Options, pairs: Mapping[str, _Pair]) -> float:
     if isinstance(options.tolerance, Mapping):
         raise UsageError("An application prints lines, not outputs, so --tolerance cannot name one. Give one number.")
     formats = [main_format(pair.converted, pair.name) for pair in pairs.values()]
     return options.tolerance or max(each.default_tolerance for each in formats)
 
 
-def _replacement(pair: Pair, path: Path, options: Options) -> str:
+def _replacement(pair: _Pair, path: Path, options: Options) -> str:
     """Write the model that the application gets: the converted one, or its emulation with the same interface."""
     graph = pair.converted
     if options.device is None:
@@ -309,47 +320,46 @@ def _replacement(pair: Pair, path: Path, options: Options) -> str:
     return str(path)
 
 
-def _plain_run(command: Sequence[str], folder: Path, orders: Orders, pairs: Mapping[str, Pair]) -> Run:
+def _run_on_originals(command: Sequence[str], folder: Path, orders: Orders, pairs: Mapping[str, _Pair]) -> _Run:
     """Run the application on the originals. It must succeed, use one of the models and print something."""
     logger.info("Running the application on the original models")
-    plain = run(command, folder, orders)
-    if plain.exit_code:
-        raise UsageError(f"The application fails on the original models: {_exit(plain.exit_code, plain.last_words)}.")
-    if not plain.call_counts:
+    baseline = _run(command, folder, orders)
+    if baseline.exit_code:
+        ending = _describe_exit(baseline.exit_code, baseline.last_error_line)
+        raise UsageError(f"The application fails on the original models: {ending}.")
+    if not baseline.call_counts:
         raise UsageError(
             f"The application ran none of {listing(pair.name for pair in pairs.values())}. It must open those "
             "very bytes with ONNX Runtime's Python package, and Python must not be given -E, -I or -S."
         )
-    if not plain.lines:
+    if not baseline.lines:
         raise UsageError("The application prints nothing, so there is nothing to compare. Print its results.")
-    return plain
-
-
-def _require_the_same_lines(first: Run, second: Run, tolerance: float) -> None:
-    for line, before, after in differences(first.lines, second.lines, tolerance):
-        raise UsageError(
-            f"The application does not repeat itself: line {line} is {before!r:.80} and then {after!r:.80}. "
-            "Seed it, and print times to stderr."
-        )
+    return baseline
 
 
 def _failures(
-    command: Sequence[str], pairs: Mapping[str, Pair], recording: Recording, plain: Run, swapped: Run, options: Options
+    command: Sequence[str],
+    pairs: Mapping[str, _Pair],
+    recording: Recording,
+    baseline: _Run,
+    swapped: _Run,
+    options: Options,
 ) -> Iterator[str]:
     """Yield the reasons for which the application fails whatever it prints, the most basic one first."""
     for digest, pair in pairs.items():
         calls = recording.sources(digest, "the first run") if digest in recording.index.models else ()
-        if failure := model_failure(pair, list(calls), options):
+        if failure := _model_failure(pair, list(calls), options):
             yield failure
     hint = _interface_hint(pairs)
-    if refused := first_refused_call(plain, swapped):
-        message = _without_arguments(brief(Exception(refused.failure)), command)
+    if refused := _first_refused_call(baseline, swapped):
+        message = _without_arguments(brief(str(refused.failure)), command)
         yield f"ONNX Runtime refuses a call of the converted {pairs[refused.digest].name}: {message}{hint}"
     if swapped.exit_code:
-        yield _exit(swapped.exit_code, _without_arguments(swapped.last_words, command)) + hint
+        yield _describe_exit(swapped.exit_code, _without_arguments(swapped.last_error_line, command)) + hint
 
 
-def _interface_hint(pairs: Mapping[str, Pair]) -> str:
+def _interface_hint(pairs: Mapping[str, _Pair]) -> str:
+    """Return advice to append to a failure if the conversion changed the type of an input or an output, or else ""."""
     for pair in pairs.values():
         interface = [*pair.original.required_inputs, *pair.original.outputs]
         changed = [name for name in interface if pair.converted.types.get(name) != pair.original.types.get(name)]
@@ -361,26 +371,26 @@ def _interface_hint(pairs: Mapping[str, Pair]) -> str:
     return ""
 
 
-def _exit(code: int, last_words: str) -> str:
-    words = f", after '{last_words:.300}'" if last_words else ""
+def _describe_exit(code: int, last_error_line: str) -> str:
+    words = f", after '{last_error_line:.300}'" if last_error_line else ""
     return f"it exits with {code}{words}"
 
 
-def _with_ties_decided(command: Sequence[str], orders: Orders, plain: Run, swapped: Run) -> Run | None:
-    """Run again with near ties decided as the originals did, and return that run if the ties made the inputs part.
+def _with_ties_decided(command: Sequence[str], orders: Orders, baseline: _Run, swapped: _Run) -> _Run | None:
+    """Run again with near ties decided as the originals did. Return that run if the ties caused the divergence.
 
-    That is so if the models now get more of the inputs that the originals got. A near tie that is only printed, such as
+    They did if the models now get more of the inputs that the originals got. A near tie that is only printed, such as
     a classifier's label, changes no input and counts as a line that differs.
     """
-    if swapped.inputs == plain.inputs or not any(call.ties for _, call in plain.calls()):
+    if swapped.inputs == baseline.inputs or not any(call.ties for _, call in baseline.calls()):
         return None
     logger.info("Running the application on the converted models, with near ties decided as the originals did")
-    decided = run(command, swapped.folder.with_name(DECIDE_TIES), orders)
-    is_closer = (decided.inputs & plain.inputs).total() > (swapped.inputs & plain.inputs).total()
+    decided = _run(command, swapped.folder.with_name(DECIDE_TIES), orders)
+    is_closer = (decided.inputs & baseline.inputs).total() > (swapped.inputs & baseline.inputs).total()
     return decided if is_closer and not decided.exit_code else None
 
 
-def _decided_ties(swapped: Run, pairs: Mapping[str, Pair]) -> Iterator[dict[str, Any]]:
+def _decided_ties(swapped: _Run, pairs: Mapping[str, _Pair]) -> Iterator[dict[str, Any]]:
     for number, call in swapped.calls():
         for output, tie in call.ties:
             yield {"model": pairs[call.digest].name, "call": number, "output": output, "margin": tie.margin}

@@ -1,7 +1,17 @@
 """Compares what two runs of an application printed.
 
-Two lines agree if their text and their whole numbers are equal, and their decimal numbers are within a tolerance.
-With a tolerance of 0.01, "cat 0.912" agrees with "cat 0.915", but "token 5001" does not agree with "token 5002".
+Two lines agree if their text and their integers are equal, and their decimal numbers are within a tolerance. With a
+tolerance of 0.01, "cat 0.912" agrees with "cat 0.915", but "token 5001" does not agree with "token 5002".
+
+One lost line, such as a detection that fell below a threshold, must not make all later lines differ. So the two outputs
+are aligned by a search for their edit distance (Ukkonen's furthest-reaching paths). To take linear time, the search
+looks only a few edits ahead, and then continues from the best path. A longer block of lost or added lines is found
+through an *anchor*: a run of lines that occurs exactly once in each output.
+
+``difflib`` cannot do this, for two reasons. It matches items by their hashes, and no hash is equal for all numbers that
+are merely close. It also takes quadratic time on lines with few distinct values, such as a classifier's labels. Its
+``autojunk`` option avoids that by ignoring frequent lines, but then reports nearly every line of such an output as
+changed.
 """
 
 from __future__ import annotations
@@ -13,12 +23,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from decimal import Decimal
 from typing import NamedTuple
 
-# Aligns two sequences with few edits, in time that is linear in their length.
-#
-# ``difflib`` needs items that are equal or not, but two lines agree if their numbers are merely close. So this is a
-# search for the edit distance (Ukkonen's furthest-reaching paths), which looks only a few edits ahead and then goes on
-# from the best path. A block of lost or added items that is longer than that is found through an *anchor*: a stretch of
-# items that occurs exactly once in each sequence.
+# Aligning two sequences
 
 _EDITS_AHEAD = 16  # chosen: where nothing agrees, each item costs about this many comparisons
 _ITEMS_IN_STEP = 32  # chosen: even items with only two values do not agree this often in a row by chance
@@ -36,6 +41,8 @@ class Edit(NamedTuple):
 
 
 class _Path(NamedTuple):
+    """A partial alignment. It is *in step* once the two sequences have matched for too long to be chance."""
+
     first: int  # the positions that the path has reached
     second: int
     edits: tuple[Edit, ...] = ()
@@ -61,6 +68,7 @@ def edits(first: Sequence[Hashable], second: Sequence[Hashable], agree: Callable
             anchors = anchors or deque([*_anchors(first, second), search.end])
             while anchors[0][0] < here or anchors[0][1] < there:
                 anchors.popleft()
+            # Try skipping the block of items that one sequence has in excess before the next anchor.
             surplus = (anchors[0][0] - here) - (anchors[0][1] - there)
             lost = range(here, here + max(surplus, 0))
             added = range(there, there + max(-surplus, 0))
@@ -116,28 +124,28 @@ class _Search:
 
 
 def _anchors(first: Sequence[Hashable], second: Sequence[Hashable]) -> list[tuple[int, int]]:
-    """Return the two positions of each stretch of keys that occurs once in each sequence, in order."""
+    """Return the two positions of each run of keys that occurs once in each sequence, in order."""
     anchors = []
     for length in _ANCHOR_LENGTHS:
-        ours = _unique_stretches(first, length)
-        theirs = _unique_stretches(second, length)
-        anchors += [(ours[stretch], theirs[stretch]) for stretch in ours.keys() & theirs.keys()]
+        ours = _unique_runs(first, length)
+        theirs = _unique_runs(second, length)
+        anchors += [(ours[run], theirs[run]) for run in ours.keys() & theirs.keys()]
     return sorted(anchors)
 
 
-def _unique_stretches(keys: Sequence[Hashable], length: int) -> dict[int, int]:
-    """Return the position of each stretch of ``length`` keys that occurs only once, by the stretch's hash."""
+def _unique_runs(keys: Sequence[Hashable], length: int) -> dict[int, int]:
+    """Return the position of each run of ``length`` keys that occurs only once, by the run's hash."""
     hashes = list(map(hash, keys))
     positions: dict[int, int | None] = {}
     for position in range(len(keys) - length + 1):
-        stretch = hash(tuple(hashes[position : position + length]))
-        positions[stretch] = None if stretch in positions else position
-    return {stretch: position for stretch, position in positions.items() if position is not None}
+        run = hash(tuple(hashes[position : position + length]))
+        positions[run] = None if run in positions else position
+    return {run: position for run, position in positions.items() if position is not None}
 
 
-# Compares what two runs of an application printed.
+# Comparing lines
 
-# Whole numbers are classes, tokens and counts, so they are text. So is a version, such as 1.2.3.
+# Integers are classes, tokens and counts, so they are compared as text. So is a version, such as 1.2.3.
 _DECIMAL = re.compile(
     r"\s*(?<![A-Za-z0-9_.])([-+]?(?:(?:\d+\.\d*|\.\d+)(?:[eE][-+]?\d{1,3})?|\d+[eE][-+]\d{1,3}))(?!\.?\d)\s*"
 )
@@ -163,10 +171,10 @@ def differences(original: Sequence[str], converted: Sequence[str], tolerance: fl
     """Return the lines that were changed, lost or added. Each counts once, and does not affect the lines after it."""
     ours = list(map(_parse, original))
     theirs = list(map(_parse, converted))
-    sizes = _sizes(ours)
+    magnitudes = _typical_magnitudes(ours)
 
     def agree(here: int, there: int) -> bool:
-        return _agree(ours[here], theirs[there], sizes[here], tolerance)
+        return _agree(ours[here], theirs[there], magnitudes[here], tolerance)
 
     found = []
     for edit in edits(list(map(_key, ours)), list(map(_key, theirs)), agree):
@@ -183,7 +191,7 @@ def _parse(text: str) -> _Line:
 
 
 def _last_digit(number: str) -> float:
-    """Return the unit of a number's last digit, or 0 if it has under two decimals, where one unit is too much."""
+    """Return the unit of a number's last digit, or 0 if it has under two decimals, where one unit is too lenient."""
     exponent = int(Decimal(number).as_tuple().exponent)
     return 10.0**exponent if exponent < -1 else 0.0
 
@@ -193,10 +201,11 @@ def _key(line: _Line) -> Hashable:
     return line.form, *(f"{number:.0e}" for number in line.numbers[:_NUMBERS_IN_A_KEY])
 
 
-def _sizes(lines: Sequence[_Line]) -> list[list[float]]:
-    """Return, for each number of each line, the usual size in its column or else in its line.
+def _typical_magnitudes(lines: Sequence[_Line]) -> list[list[float]]:
+    """Return a typical magnitude for each number of each line: the median of its column, or else of its line.
 
-    A number that is near zero by chance is measured against that size and not against its own.
+    The tolerance of a number that is near zero by chance is relative to that magnitude, and not to the number itself.
+    Lines with the same text around their numbers form a table. A number with too few neighbours gets the magnitude 0.
     """
     tables = defaultdict(list)
     for line in lines:
@@ -204,27 +213,27 @@ def _sizes(lines: Sequence[_Line]) -> list[list[float]]:
     columns = {}
     for form, rows in tables.items():
         if len(rows) >= _FEWEST_LINES_OF_A_TABLE:
-            columns[form] = [_usual_size(column) for column in zip(*rows, strict=True)]
-    sizes = []
+            columns[form] = [_median_magnitude(column) for column in zip(*rows, strict=True)]
+    magnitudes = []
     for line in lines:
         if line.form in columns:
-            sizes.append(columns[line.form])
+            magnitudes.append(columns[line.form])
         elif len(line.numbers) >= _FEWEST_NUMBERS_OF_A_VECTOR:
-            sizes.append([_usual_size(line.numbers)] * len(line.numbers))
+            magnitudes.append([_median_magnitude(line.numbers)] * len(line.numbers))
         else:
-            sizes.append([0.0] * len(line.numbers))
-    return sizes
+            magnitudes.append([0.0] * len(line.numbers))
+    return magnitudes
 
 
-def _usual_size(numbers: Sequence[float]) -> float:
+def _median_magnitude(numbers: Sequence[float]) -> float:
     return statistics.median_low(map(abs, numbers))
 
 
-def _agree(expected: _Line, actual: _Line, sizes: Sequence[float], tolerance: float) -> bool:
+def _agree(expected: _Line, actual: _Line, magnitudes: Sequence[float], tolerance: float) -> bool:
     if expected.form != actual.form:
         return False
     for position, number in enumerate(expected.numbers):
         last_digit = min(expected.last_digits[position], actual.last_digits[position])
-        if abs(actual.numbers[position] - number) > last_digit + tolerance * max(abs(number), sizes[position]):
+        if abs(actual.numbers[position] - number) > last_digit + tolerance * max(abs(number), magnitudes[position]):
             return False
     return True

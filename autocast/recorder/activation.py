@@ -1,4 +1,9 @@
-"""Starts recording once the application has imported ONNX Runtime. An application that never does pays nothing."""
+"""Installs the hooks once the application has imported ONNX Runtime.
+
+Importing ONNX Runtime or NumPy at start-up would slow down every Python process that the application starts, and would
+come before any environment variables that the application sets for them. So an import hook waits for ONNX Runtime's
+session module, and the rest of this package is imported only then.
+"""
 
 from __future__ import annotations
 
@@ -11,18 +16,22 @@ from types import ModuleType
 from typing import Any
 
 SWAPS_VARIABLE = "AUTOCAST_SWAPS"  # the file with the orders of ``compare``, as swapping.py describes them
-PREFIX_VARIABLE = "AUTOCAST_RECORDING"  # how the path of each process's own folder begins
+PREFIX_VARIABLE = "AUTOCAST_RECORDING"  # the common prefix of the paths of the folders to record into
 _SESSION_MODULE = "onnxruntime.capi.onnxruntime_inference_collection"
 
 
 class Activation:
-    """Hooks ONNX Runtime from now until ``stop``. Until that is imported, it waits as an import hook."""
+    """Keeps hooks installed from the import of ONNX Runtime until ``stop``.
+
+    ``install`` gets the session module, and returns the functions that undo its work. Until that module is imported,
+    this object is a finder on ``sys.meta_path``.
+    """
 
     def __init__(self, install: Callable[[ModuleType], list[Callable[[], None]]]) -> None:
         self._install = install
         self._undo: list[Callable[[], None]] = []
         if _SESSION_MODULE in sys.modules:
-            self._start(sys.modules[_SESSION_MODULE])
+            self._undo = install(sys.modules[_SESSION_MODULE])
         else:
             sys.meta_path.insert(0, self)
 
@@ -45,16 +54,15 @@ class Activation:
         def execute_and_start(module: ModuleType) -> None:
             execute(module)
             if module.__name__ == _SESSION_MODULE:
-                self._start(module)
+                self._undo += self._install(module)
 
         loader.exec_module = execute_and_start
         return spec
 
-    def _start(self, module: ModuleType) -> None:
-        self._undo += self._install(module)
-
 
 def start_recording(prefix: str) -> Activation:
+    """Record the calls of this process into folders whose paths begin with ``prefix``."""
+
     def install(module: ModuleType) -> list[Callable[[], None]]:
         from .hooks import Hooks
         from .writer import Recorder

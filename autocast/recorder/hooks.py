@@ -1,4 +1,9 @@
-"""Wraps every method that runs an ONNX Runtime session, and reports each call to a listener as NumPy arrays."""
+"""Wraps every method that runs an ONNX Runtime session, and reports each call to a listener as NumPy arrays.
+
+An application may pass NumPy arrays, ``OrtValue`` objects or an ``IOBinding`` of raw pointers on any device. A binding
+cannot be asked for its inputs, so its methods are wrapped too, and ``_Bound`` mirrors what they were given. An error in
+the recorder must never change what the application does: it costs that call's record, and prints one warning.
+"""
 
 from __future__ import annotations
 
@@ -72,80 +77,82 @@ class _Bound:
 class Hooks:
     """Replaces methods in ONNX Runtime's session module until ``remove`` is called."""
 
-    def __init__(self, module: ModuleType, recorder: Listener) -> None:
-        self._recorder = recorder
+    def __init__(self, module: ModuleType, listener: Listener) -> None:
+        self._listener = listener
         self._originals: list[tuple[type, str, Any]] = []
         self._bound: weakref.WeakKeyDictionary[Any, _Bound] = weakref.WeakKeyDictionary()
-        self._has_complained = False
+        self._has_warned = False
         for name in ("run", "run_async", "run_with_ort_values", "run_with_iobinding", "run_with_ortvaluevector"):
-            self._replace(module.Session, name, self._recording)
+            self._replace(module.Session, name, self._wrap_run)
         for name in (name for name in vars(_Bound) if name.startswith(("bind_", "clear_"))):
-            self._replace(module.IOBinding, name, self._noting_the_binding)
-        self._replace(module.IOBinding, "__init__", self._noting_the_device)
-        self._replace(module.InferenceSession, "__init__", self._noting_the_model)
+            self._replace(module.IOBinding, name, self._wrap_bind)
+        self._replace(module.IOBinding, "__init__", self._wrap_binding_init)
+        self._replace(module.InferenceSession, "__init__", self._wrap_session_init)
 
     def remove(self) -> None:
         for owner, name, method in self._originals:
             setattr(owner, name, method)
 
     def _replace(self, owner: type, name: str, wrap: Callable[[Any], Any]) -> None:
-        method = getattr(owner, name, None)  # older releases lack some
+        method = getattr(owner, name, None)  # the application may have an older ONNX Runtime, which lacks some
         if method is not None:
             self._originals.append((owner, name, method))
             setattr(owner, name, functools.wraps(method)(wrap(method)))
 
-    def _recording(self, method: Any) -> Any:
+    def _wrap_run(self, method: Any) -> Any:
         signature = inspect.signature(method)
 
         def run(session: Any, *positional: Any, **named: Any) -> Any:
             # The feed is copied first, because a bound output may share its buffer with an input.
-            feed = None
-            with self._harmless() as failures:
+            copy_error = None
+            try:
                 arguments = signature.bind(session, *positional, **named).arguments
                 feed = copy_feed(session, self._given_inputs(arguments))
+            except Exception as error:
+                copy_error = error  # it is worth a warning only if ONNX Runtime accepts the call
             try:
                 result = method(session, *positional, **named)
             except Exception as error:
-                with self._harmless():
-                    self._recorder.add_failure(session, error)
+                with suppress(Exception):
+                    self._listener.add_failure(session, error)
                 raise
-            if feed is not None:
-                with self._harmless() as failures:
-                    self._recorder.add(session, feed, _as_arrays(self._outputs(session, arguments, result)))
-            self._complain(failures)
+            with self._warning_on_error():
+                if copy_error is not None:
+                    raise copy_error
+                self._listener.add(session, feed, _as_arrays(self._outputs(session, arguments, result)))
             return result
 
         return run
 
-    def _noting_the_binding(self, method: Any) -> Any:
+    def _wrap_bind(self, method: Any) -> Any:
         def bind(binding: Any, *positional: Any, **named: Any) -> Any:
             result = method(binding, *positional, **named)
-            with self._harmless() as failures:
+            with self._warning_on_error():
                 getattr(self._bound.setdefault(binding, _Bound()), method.__name__)(*positional, **named)
-            self._complain(failures)
             return result
 
         return bind
 
-    def _noting_the_device(self, method: Any) -> Any:
+    def _wrap_binding_init(self, method: Any) -> Any:
         def create(binding: Any, session: Any) -> None:
             method(binding, session)
-            with self._harmless():
+            with suppress(Exception):
                 self._bound[binding] = _Bound(is_on_a_device=session.get_providers()[0] in _WITH_DEVICE_MEMORY)
 
         return create
 
-    def _noting_the_model(self, method: Any) -> Any:
+    def _wrap_session_init(self, method: Any) -> Any:
         """Take the digest as the session is created, because its file may be replaced or removed before it runs."""
 
         def create(session: Any, *positional: Any, **named: Any) -> None:
             method(session, *positional, **named)
-            with self._harmless():
+            with suppress(Exception):
                 session_digest(session)
 
         return create
 
     def _given_inputs(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Return the inputs of a call by name, from the arguments of whichever of the run methods was called."""
         if "iobinding" in arguments:
             return self._bound.get(arguments["iobinding"], _Bound()).inputs
         if "feeds" in arguments:
@@ -161,27 +168,22 @@ class Hooks:
         return dict(zip(names, result or ()))
 
     @contextmanager
-    def _harmless(self) -> Iterator[list[Exception]]:
-        """Catch any error of the recorder in the yielded list, so that it never reaches the application."""
-        failures: list[Exception] = []
+    def _warning_on_error(self) -> Iterator[None]:
+        """Keep any error of the recorder from reaching the application, and print the first one."""
         try:
-            yield failures
+            yield
         except Exception as error:
-            failures.append(error)
-
-    def _complain(self, failures: list[Exception]) -> None:
-        if failures and not self._has_complained:
-            self._has_complained = True
-            print(f"warning: autocast could not record a call: {failures[0]}", file=sys.stderr)
+            if not self._has_warned:
+                self._has_warned = True
+                print(f"warning: autocast could not record a call: {error}", file=sys.stderr)
 
 
 def copy_feed(session: Any, given: dict[str, Any]) -> dict[str, Any]:
     """Return a copy of the given inputs as NumPy arrays, in the element types that the session takes."""
     declared = {value.name: value.type for value in (*session.get_inputs(), *session.get_overridable_initializers())}
-    missing = [name for name in declared if name not in given and not declared[name].startswith("optional")]
-    required = {value.name for value in session.get_inputs()}.intersection(missing)
-    if required:
-        raise ValueError(f"'{min(required)}' was bound before the recording began")
+    for value in session.get_inputs():
+        if value.name not in given and not value.type.startswith("optional"):
+            raise ValueError(f"'{value.name}' was bound before the recording began")
     feed: dict[str, Any] = {}
     for name, value in given.items():
         if value is None:

@@ -1,4 +1,13 @@
-"""The index of a recording: its models, their calls, and the links between them. ``docs/formats.md`` describes it."""
+"""Defines what a recording holds: which model a call belongs to, which calls are kept, and the index that lists them.
+
+A model is identified by a digest of its content, so that it is recognised under any name and in any folder. The digest
+covers every byte of the model and of its external data files, because two fine-tuned models may differ in one layer.
+
+An application may make millions of calls, so ``choose`` keeps only some: the first and the last, those with the largest
+and longest inputs or the most extreme outputs, and a *spread*, which is an even sample of the whole run.
+
+The index is the file ``recording.json``, which ``docs/formats.md`` describes. ``data/recordings.py`` reads it.
+"""
 
 from __future__ import annotations
 
@@ -17,10 +26,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-# Identifies a model by its content, so that it is recognised under any name and in any folder.
-#
-# The digest covers every byte of the model and of each external data file that the model names. Two fine-tuned models
-# may differ only in a small last layer, or only in their data files, so no byte is skipped.
+# The digest of a model
 
 DIGEST_ATTRIBUTE = "_autocast_digest"  # set on the session itself, because a subclass may not be hashable
 _DIGITS = 32
@@ -90,17 +96,17 @@ def _data_folder(session_options: Any) -> str:
         return os.curdir
 
 
-# A recorded call, and the choice of the calls that a recording keeps.
+# The choice of calls. The limits are chosen to keep a recording small enough to calibrate on all of it.
 
-SPREAD = 32
-SPREAD_OF_EACH_KIND = 4
-MOST_BYTES_OF_A_SPREAD = 256 << 20
+_CALLS_IN_A_SPREAD = 32  # calls
+_CALLS_OF_EACH_KIND = 4
+_MOST_BYTES_OF_A_SPREAD = 256 << 20
 _MOST_KINDS = 8
 _MOST_VALUES_OF_A_FLAG = 8
 _MOST_INPUTS_WITH_EXTREMES = 8
 _MOST_OUTPUTS_WITH_EXTREMES = 2
-_CALLS_AT_AN_OUTPUTS_END = 3  # a rare detection shows only there
-_OUTPUT = "output: "
+_CALLS_PER_OUTPUT_EXTREME = 3  # a rare event, such as a detection, may show only in the extremes of an output
+_OUTPUT = "output: "  # begins the names of the measures of outputs
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
@@ -123,9 +129,11 @@ class Tensor:
 
 @dataclass(eq=False)
 class Call:
+    """One run of a model. ``number`` counts the calls of that model, from 0."""
+
     number: int
     inputs: dict[str, Tensor | list[Tensor]]
-    kind: str  # the values of its bool flags, and whether an input is empty. A decoder's first steps are a kind
+    kind: str  # its bool flags, and whether an input is empty; this tells a decoder's first steps from later ones
     measures: dict[str, float]  # the recording keeps the call in which each is highest
 
     def tensors(self) -> Iterator[Tensor]:
@@ -153,8 +161,8 @@ def call_of(number: int, feed: dict[str, Any], outputs: dict[str, Any], errors: 
     measures.update(dict.fromkeys(flags, 1))
     for name, array in list(outputs.items())[:_MOST_OUTPUTS_WITH_EXTREMES]:
         if array.size:
-            ends = {f"{_OUTPUT}highest {name}": float(array.max()), f"{_OUTPUT}lowest {name}": -float(array.min())}
-            measures.update({measure: value for measure, value in ends.items() if math.isfinite(value)})
+            extremes = {f"{_OUTPUT}highest {name}": float(array.max()), f"{_OUTPUT}lowest {name}": -float(array.min())}
+            measures.update({measure: value for measure, value in extremes.items() if math.isfinite(value)})
     measures.update({_OUTPUT + name: error for name, error in errors.items()})
     return Call(number, inputs, " ".join(kind), measures)
 
@@ -165,6 +173,7 @@ def _is_flag(array: Any) -> bool:
 
 
 def _peak(array: Any) -> float:
+    """Return the largest finite magnitude in the array."""
     if not array.size or array.dtype.kind not in "fiu":
         return 0.0
     peak = max(-float(array.min()), float(array.max()))
@@ -180,15 +189,15 @@ def choose(calls: Sequence[Call]) -> list[Call]:
         return []
     kept = {calls[0], calls[-1]}
     for measure in {measure for call in calls for measure in call.measures}:
-        count = _CALLS_AT_AN_OUTPUTS_END if measure.startswith(_OUTPUT) else 1
+        count = _CALLS_PER_OUTPUT_EXTREME if measure.startswith(_OUTPUT) else 1
         measured = {call: call.measures[measure] for call in calls if measure in call.measures}
         kept.update(heapq.nlargest(count, measured, key=measured.__getitem__))
 
     by_rank = sorted(calls, key=_rank)
     kinds = list(dict.fromkeys(call.kind for call in calls))[:_MOST_KINDS]
-    of_each_kind = [[call for call in by_rank if call.kind == kind][:SPREAD_OF_EACH_KIND] for kind in kinds]
+    of_each_kind = [[call for call in by_rank if call.kind == kind][:_CALLS_OF_EACH_KIND] for kind in kinds]
     kept.update(group[0] for group in of_each_kind)
-    spread = [call for group in of_each_kind for call in group] + by_rank[:SPREAD]
+    spread = [call for group in of_each_kind for call in group] + by_rank[:_CALLS_IN_A_SPREAD]
     kept.update(_within_the_budget(spread))
     return [call for call in calls if call in kept]
 
@@ -199,18 +208,19 @@ def _rank(call: Call) -> float:
 
 
 def _within_the_budget(calls: Sequence[Call]) -> Iterator[Call]:
-    if sum(tensor.size for call in calls for tensor in call.tensors()) <= MOST_BYTES_OF_A_SPREAD:
+    """Yield calls until their distinct arrays exceed the size limit. Arrays are hashed only if the limit is near."""
+    if sum(tensor.size for call in calls for tensor in call.tensors()) <= _MOST_BYTES_OF_A_SPREAD:
         yield from calls
         return
     sizes: dict[str, int] = {}
     for call in calls:
         sizes.update({tensor.digest: tensor.size for tensor in call.tensors()})
-        if sum(sizes.values()) > MOST_BYTES_OF_A_SPREAD:
+        if sum(sizes.values()) > _MOST_BYTES_OF_A_SPREAD:
             return
         yield call
 
 
-# The index of a recording: its models, their calls, and the links between them. ``docs/formats.md`` describes it.
+# The index
 
 FORMAT, VERSION = "autocast-recording", 2
 INDEX, ARRAYS, PROCESS_PREFIX = "recording.json", "arrays", "process-"
@@ -227,6 +237,8 @@ class Link(NamedTuple):
 
 @dataclass
 class Model:
+    """One model of a recording, with the calls that were kept out of ``total_calls``."""
+
     name: str  # of its file; empty if the application loaded it from memory
     inputs: list[str]
     outputs: list[str]

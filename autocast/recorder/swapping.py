@@ -1,6 +1,6 @@
 """The part of ``compare ... -- COMMAND`` that runs inside the application.
 
-It recognises the original models by their digests, and does one of these things with them, as its orders say:
+It recognises the original models by their digests, and does one of these things with them, as its ``Orders`` say:
 
 - ``SCREEN`` leaves them in place, runs each call on the converted model too, and records the calls. The recording
   keeps those on which the two models differ most, so that the verifier can judge them afterwards.
@@ -8,13 +8,16 @@ It recognises the original models by their digests, and does one of these things
 - ``SWAP`` loads the converted models in their place.
 - ``DECIDE_TIES`` also loads the converted models, and decides the noted near ties as the originals did.
 
-Every call also adds a line of JSON to a trace, which shows where two runs part.
+Every call also adds a line of JSON to a trace, which shows where two runs diverge.
+
+Near ties matter because a generator feeds its best token back as an input. If its two best scores are almost equal,
+any rounding may pick the other token, and all later text then differs although the model is sound. With the original's
+choice restored at each such tie, the rest of the text can be compared.
 """
 
 from __future__ import annotations
 
 import functools
-import hashlib
 import itertools
 import json
 import os
@@ -23,7 +26,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -31,17 +34,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .hooks import Listener, copy_feed, float_arrays
-from .index import DIGEST_ATTRIBUTE, model_digest, session_digest
+from .index import DIGEST_ATTRIBUTE, Tensor, model_digest, session_digest
 from .writer import Recorder
 
-# Finds near ties between the highest scores of an output, and decides them as the original model did.
-#
-# A generator feeds its best token back as an input. If its two best scores are almost equal, any rounding may pick the
-# other token, and all later text then differs although the model is sound. So the run on the originals notes its near
-# ties, and a later run on the converted models gets the original's choice there. The rest of the text is then
-# comparable.
+# Near ties
 
-MASK_LEVEL = -9000.0  # exporters mask a score with -10,000 or less
+_MASK_LEVEL = -9000.0  # exporters mask a score with -10,000 or less
 _TOP_SCORES = 8  # chosen: these identify a row in another run, whatever the order of the calls
 _CONTENDERS = 3  # chosen: the converted model's two best entries are almost always among the original's three best
 _MOST_ROWS = 4096  # chosen: the last rows of an output, which bounds the work on a feature map
@@ -62,7 +60,7 @@ class Tie(NamedTuple):
         return max(map(abs, self.scores))
 
 
-def near_ties(output: Any, tolerance: float) -> Iterator[tuple[Any, Tie]]:
+def _near_ties(output: Any, tolerance: float) -> Iterator[tuple[Any, Tie]]:
     """Yield each row along the last axis whose two best scores could change places by moving within the tolerance."""
     if output.ndim == 0 or output.shape[-1] < 2 or not output.size:
         return
@@ -73,7 +71,7 @@ def near_ties(output: Any, tolerance: float) -> Iterator[tuple[Any, Tie]]:
     order = np.lexsort((indices, -scores))  # among equal scores, argmax picks the first
     indices = np.take_along_axis(indices, order, 1)
     scores = np.take_along_axis(scores, order, 1)
-    is_real = np.isfinite(scores) & (scores > MASK_LEVEL)
+    is_real = np.isfinite(scores) & (scores > _MASK_LEVEL)
     scores = np.where(is_real, scores, 0)
     is_close = scores[:, 0] - scores[:, 1] < 2 * tolerance * np.abs(scores).max(1)
     for number in np.flatnonzero(is_close & is_real[:, 0] & is_real[:, 1]):
@@ -81,7 +79,7 @@ def near_ties(output: Any, tolerance: float) -> Iterator[tuple[Any, Tie]]:
         yield rows[number], Tie(indices[number, real].tolist(), scores[number, real].tolist())
 
 
-class OriginalTies:
+class _OriginalTies:
     """The near ties that the original had in one output."""
 
     def __init__(self, tolerance: float) -> None:
@@ -95,7 +93,7 @@ class OriginalTies:
     def decide(self, output: Any) -> Iterator[Tie]:
         """Let the original's choice win each near tie in ``output``, in place, and yield the ties that change."""
         # The converted model's margin may be the original's plus the errors of both scores.
-        for row, own in near_ties(output, 2 * self._tolerance):
+        for row, own in _near_ties(output, 2 * self._tolerance):
             candidates = self._by_pair.get(frozenset(own.indices[:2]), [])
             errors = [np.abs(row[tie.indices] - np.array(tie.scores)).max() / tie.size for tie in candidates]
             if not errors or min(errors) > self._tolerance:
@@ -107,25 +105,29 @@ class OriginalTies:
                 yield original
 
 
-# The part of ``compare ... -- COMMAND`` that runs inside the application.
+# Swapping the models
 
 # Each mode is also the name of the folder that holds the orders and the trace of its run.
 SCREEN, NOTE_TIES, SWAP, DECIDE_TIES = "screen", "note-ties", "swap", "decide-ties"
 _TRACE_PREFIX = "trace-"
-_TWIN_ATTRIBUTE = "_autocast_twin"  # on an original's session: the session of its converted model
+_CONVERTED_ATTRIBUTE = "_autocast_converted"  # on an original's session: the session of its converted model
 _SAMPLED_VALUES = 256
-_SUSPECT = 5  # times the tolerance: half of what fails a call, because the verifier measures somewhat differently
+_GROSS_ERROR = 5  # times the tolerance: half of what fails a call, because the verifier measures somewhat differently
 
 
 class Orders(NamedTuple):
+    """What ``apps/application.py`` asks of one run of the application. It travels as a JSON file."""
+
     models: dict[str, str]  # the path of the replacement model, by the original's digest
     device: dict[str, Any] | None  # the provider for the replacements; without one, the application's own choice
     tolerance: float
-    recording: str  # how the paths of the folders begin that ``SCREEN`` records into
+    recording: str  # the common prefix of the paths of the folders that ``SCREEN`` records into
     passed_on: list[list[str]]  # the digest and the name of each output that becomes an input, and so holds no scores
 
 
 class TracedCall(NamedTuple):
+    """One line of a trace."""
+
     digest: str
     inputs: dict[str, str]  # a hash of each input
     outputs: dict[str, Any]  # the shape and a sample of each float output
@@ -152,14 +154,14 @@ class Swaps(Listener):
         self._orders = Orders(*json.loads(Path(path).read_bytes()))
         self._traces: dict[tuple[int, int], Path] = {}  # by process and thread, so that no two write to one file
         self._recorder = Recorder(self._orders.recording)
-        self._ties: dict[tuple[str, str], OriginalTies] = defaultdict(lambda: OriginalTies(self._orders.tolerance))
+        self._ties: dict[tuple[str, str], _OriginalTies] = defaultdict(lambda: _OriginalTies(self._orders.tolerance))
         if self._mode == DECIDE_TIES:
             for call in read_trace(self._folder.with_name(NOTE_TIES)):
                 for name, tie in call.ties:
                     self._ties[call.digest, name].add(tie)
         self._session_class = module.InferenceSession
         self._create = module.InferenceSession.__init__
-        module.InferenceSession.__init__ = self._creating()
+        module.InferenceSession.__init__ = self._wrap_session_init()
 
     def add(self, session: Any, feed: dict[str, Any], outputs: dict[str, Any]) -> None:
         digest = session_digest(session)
@@ -184,8 +186,9 @@ class Swaps(Listener):
             file.write(json.dumps(call) + "\n")
 
     def _ties_in(self, digest: str, name: str, output: Any) -> list[Tie]:
+        """Return the near ties that this run notes, or decides in place, in one output."""
         if self._mode == NOTE_TIES and [digest, name] not in self._orders.passed_on:
-            return [tie for _, tie in near_ties(output, self._orders.tolerance)]
+            return [tie for _, tie in _near_ties(output, self._orders.tolerance)]
         if (digest, name) in self._ties:
             return list(self._ties[digest, name].decide(output))
         return []
@@ -194,9 +197,9 @@ class Swaps(Listener):
         """Run the feed on the converted model, and measure each output that differs grossly from the original's."""
         expected = outputs or _outputs_of(session, feed)
         try:
-            twin = vars(session)[_TWIN_ATTRIBUTE]
+            converted = vars(session)[_CONVERTED_ATTRIBUTE]
             with np.errstate(over="ignore"):
-                actual = _outputs_of(twin, copy_feed(twin, feed))
+                actual = _outputs_of(converted, copy_feed(converted, feed))
         except Exception:  # the verifier will run this call again, and say what is wrong
             return {"failure": 1.0}
         errors = {}
@@ -205,7 +208,9 @@ class Swaps(Listener):
                 errors[f"{kind} of {name}"] = error
         return errors
 
-    def _creating(self) -> Any:
+    def _wrap_session_init(self) -> Any:
+        """Return a replacement for ``InferenceSession.__init__`` that loads the models as the mode requires."""
+
         @functools.wraps(self._create)
         def create(session: Any, path_or_bytes: Any, sess_options: Any = None, *positional: Any, **named: Any) -> None:
             digest = ""
@@ -218,20 +223,28 @@ class Swaps(Listener):
                 self._create(session, path_or_bytes, sess_options, *positional, **named)
             vars(session)[DIGEST_ATTRIBUTE] = digest
             if replacement is not None and self._mode == SCREEN:
-                twin = vars(session)[_TWIN_ATTRIBUTE] = self._session_class.__new__(self._session_class)
+                converted = vars(session)[_CONVERTED_ATTRIBUTE] = self._session_class.__new__(self._session_class)
                 with suppress(Exception):  # then each of its calls counts as failed
-                    self._create_replacement(twin, replacement, sess_options, *positional, **named)
+                    self._create_replacement(converted, replacement, sess_options, *positional, **named)
 
         return create
 
     def _create_replacement(self, session: Any, path: str, options: Any, *positional: Any, **named: Any) -> None:
         if self._orders.device is not None:
             self._create_on_the_device(session, path, self._orders.device)
-        else:
-            with _writing_no_cache(options):
-                self._create(session, path, options, *positional, **named)
+            return
+        # ONNX Runtime must not save the replacement as the application's optimised model, to be reused later.
+        cache_path = getattr(options, "optimized_model_filepath", "")
+        if cache_path:
+            options.optimized_model_filepath = ""
+        try:
+            self._create(session, path, options, *positional, **named)
+        finally:
+            if cache_path:
+                options.optimized_model_filepath = cache_path
 
     def _create_on_the_device(self, session: Any, path: str, device: dict[str, Any]) -> None:
+        """Load the model on the provider of ``--verify_on``, which ``runtime.providers.described`` has described."""
         onnxruntime = sys.modules["onnxruntime"]  # the application's own
 
         settings, name = onnxruntime.SessionOptions(), device["name"]
@@ -268,42 +281,25 @@ def _gross_errors(expected: Any, actual: Any, tolerance: float) -> dict[str, flo
     if expected.size != actual.size:
         return {"change in size": abs(actual.size - expected.size) / max(actual.size, expected.size)}
     is_finite = np.isfinite(expected)
-    overflows = np.count_nonzero(is_finite & ~np.isfinite(actual)) + np.count_nonzero(
-        np.isinf(expected) & np.isnan(actual)
-    )
+    overflows = np.count_nonzero((is_finite & ~np.isfinite(actual)) | (np.isinf(expected) & np.isnan(actual)))
     if overflows:
         return {"values not finite": float(overflows)}
-    is_real = is_finite & ((expected > MASK_LEVEL) | (actual > MASK_LEVEL))
+    is_real = is_finite & ((expected > _MASK_LEVEL) | (actual > _MASK_LEVEL))
     errors = {}
     for part, counts in (("", is_finite), (" without masks", is_real)):
         error = float(np.linalg.norm(actual[counts] - expected[counts]))
         size = max(float(np.linalg.norm(expected[counts])), float(np.finfo(np.float32).tiny))
-        if error > _SUSPECT * tolerance * size:
-            # Outputs that are almost zero have the largest relative errors, and the verifier may let those off.
+        if error > _GROSS_ERROR * tolerance * size:
+            # Outputs that are almost zero have the largest relative errors, and the verifier may excuse those.
             errors.update({f"relative error{part}": error / size, f"absolute error{part}": error})
     return errors
 
 
 def _hash(value: Any) -> str:
-    digest = hashlib.sha256()
-    for array in value if isinstance(value, list) else [value]:
-        digest.update(repr(array.shape).encode() + array.tobytes())
-    return digest.hexdigest()[:16]
+    arrays = value if isinstance(value, list) else [value]
+    return " ".join(Tensor(array.nbytes, array).digest for array in arrays)
 
 
 def _sample(array: Any) -> Any:
     step = max(array.size // _SAMPLED_VALUES, 1) | 1  # an odd step does not fall on one column of an even width
     return np.asarray(array.flat[::step], float).tolist()
-
-
-@contextmanager
-def _writing_no_cache(settings: Any) -> Iterator[None]:
-    """Keep ONNX Runtime from saving the replacement as the application's optimised model, which it would reuse."""
-    path = getattr(settings, "optimized_model_filepath", "")
-    if path:
-        settings.optimized_model_filepath = ""
-    try:
-        yield
-    finally:
-        if path:
-            settings.optimized_model_filepath = path

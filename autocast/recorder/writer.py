@@ -2,6 +2,9 @@
 
 Each model of each process gets a folder of its own, in the form of a whole recording. So no lock between processes is
 needed, and the cost of a write does not depend on how many other models there are. ``record`` merges the folders.
+
+The writer also finds *links*: outputs that the application passes on as inputs, such as an encoder's result or a KV
+cache. It recognises them by a sample of their values, which survives copying, reshaping and repeating along the batch.
 """
 
 from __future__ import annotations
@@ -22,34 +25,34 @@ import numpy as np
 from .hooks import Listener, float_arrays
 from .index import ARRAYS, Index, Link, Model, array_path, call_of, choose, session_digest
 
-# Notices an output that comes back as an input, even after it was copied, reshaped or repeated along its batch.
-
 _SAMPLED_VALUES = 64
 _MOST_REMEMBERED = 4096
 
 
-class LinkFinder:
+class _LinkFinder:
+    """Remembers the fingerprints of recent outputs, and looks for them among the inputs of later calls."""
+
     def __init__(self) -> None:
         self._producers: OrderedDict[bytes, set[tuple[str, str]]] = OrderedDict()
 
     def note_outputs(self, model: str, outputs: dict[str, Any]) -> None:
         for name, array in outputs.items():
-            for mark in _marks(array):
-                self._producers.setdefault(mark, set()).add((model, name))
-                self._producers.move_to_end(mark)
+            for fingerprint in _fingerprints(array):
+                self._producers.setdefault(fingerprint, set()).add((model, name))
+                self._producers.move_to_end(fingerprint)
         while len(self._producers) > _MOST_REMEMBERED:
             self._producers.popitem(last=False)
 
     def links_into(self, model: str, feed: dict[str, Any]) -> Iterator[Link]:
         for name, array in feed.items():
             if not isinstance(array, list) and array.dtype.kind == "f":
-                for mark in _marks(array):
-                    for producer, output in self._producers.get(mark, ()):
+                for fingerprint in _fingerprints(array):
+                    for producer, output in self._producers.get(fingerprint, ()):
                         yield Link(producer, output, model, name)
 
 
-def _marks(array: Any) -> Iterator[bytes]:
-    """A sample of the whole array, and one of its first row. Zeros and other fills could come from anywhere."""
+def _fingerprints(array: Any) -> Iterator[bytes]:
+    """Yield a sample of the whole array and one of its first row, unless it is a constant that any source may give."""
     parts = [array, array[0]] if array.ndim > 1 and len(array) > 1 else [array]
     for part in parts:
         sample = part.flat[:: max(part.size // _SAMPLED_VALUES, 1) | 1]
@@ -57,8 +60,6 @@ def _marks(array: Any) -> Iterator[bytes]:
         if is_lone_value or (sample.size and sample.min() < sample.max()):
             yield str(part.size).encode() + sample.tobytes()
 
-
-# Writes the calls that one process records.
 
 # A model's first calls are written at once and later ones in batches, because a write takes longer than a small
 # model does. A kill loses only the calls since the last write.
@@ -87,17 +88,17 @@ class _ModelWriter:
         self.model.total_calls += 1
         self._bytes_waiting += sum(tensor.size for tensor in call.tensors())
         if self._bytes_waiting > _MOST_BYTES_WAITING or len(self.model.calls) > _MOST_CALLS_WAITING:
-            self._choose()
+            self._drop_unkept_calls()
 
     def write(self) -> None:
-        self._choose()
+        self._drop_unkept_calls()
         for tensor in self.index.tensors():
             if tensor.values is not None:
                 _save(array_path(self._folder, tensor), tensor.values)
                 tensor.values = None
         self.index.write(self._folder)
 
-    def _choose(self) -> None:
+    def _drop_unkept_calls(self) -> None:
         self.model.calls = choose(self.model.calls)
         self._bytes_waiting = 0
 
@@ -107,18 +108,19 @@ class Recorder(Listener):
 
     def __init__(self, prefix: str) -> None:
         self._prefix = Path(prefix)
-        self._links = LinkFinder()
+        self._links = _LinkFinder()
         self._is_closed = False
-        self._begin()
+        self._reset()
         atexit.register(self.close)
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._begin)
+            os.register_at_fork(after_in_child=self._reset)
 
-    def _begin(self) -> None:
+    def _reset(self) -> None:
+        """Start with nothing recorded. A forked child does this too, because the parent writes the earlier calls."""
         self._lock = threading.RLock()
         self._writers: dict[str, _ModelWriter] = {}  # by digest
         self._unwritten: set[_ModelWriter] = set()
-        self._is_told_of_its_end: bool | None = None
+        self._closes_at_exit: bool | None = None  # if not, every call is written at once; None until the first call
         self._timer: threading.Timer | None = None
 
     def add(
@@ -137,22 +139,22 @@ class Recorder(Listener):
             writer.index.links.update(self._links.links_into(digest, feed))
             self._links.note_outputs(digest, floats)
 
-            if self._is_told_of_its_end is None:
-                self._is_told_of_its_end = _call_at_the_end(self.close)
-            if writer.model.total_calls <= _CALLS_WRITTEN_AT_ONCE or not self._is_told_of_its_end:
+            if self._closes_at_exit is None:
+                self._closes_at_exit = _close_at_worker_exit(self.close)
+            if writer.model.total_calls <= _CALLS_WRITTEN_AT_ONCE or not self._closes_at_exit:
                 writer.write()
                 return
             self._unwritten.add(writer)
             if self._timer is None:
-                self._timer = threading.Timer(_SECONDS_BETWEEN_WRITES, self._write_what_is_left)
+                self._timer = threading.Timer(_SECONDS_BETWEEN_WRITES, self._flush)
                 self._timer.daemon = True
                 self._timer.start()
 
     def close(self) -> None:
-        self._write_what_is_left()
+        self._flush()
         self._is_closed = True
 
-    def _write_what_is_left(self) -> None:
+    def _flush(self) -> None:
         with self._lock:
             self._timer = None  # cancelling it takes a lock, on which a signal handler that gets here would deadlock
             try:
@@ -163,10 +165,10 @@ class Recorder(Listener):
                 print(f"warning: autocast could not write the last calls: {error}", file=sys.stderr)
 
 
-def _call_at_the_end(close: Callable[[], None]) -> bool:
+def _close_at_worker_exit(close: Callable[[], None]) -> bool:
     """Arrange for ``close`` to run when a pool's worker ends, which happens by a signal or without ``atexit``.
 
-    Returns whether the end of this process will be noticed.
+    Return whether ``close`` is certain to run at the end of this process.
     """
     if "multiprocessing" not in sys.modules or sys.modules["multiprocessing"].parent_process() is None:
         return True

@@ -138,7 +138,7 @@ class Child:
         process, self._process = self._process, None
         if process is None:
             return
-        _close_without_flushing(self._requests)  # the end of its input tells the child to stop
+        _close_without_flushing(self._requests)  # the child stops when its input ends
         with suppress(subprocess.TimeoutExpired):
             process.wait(self._seconds_to_clean_up)
         process.kill()
@@ -203,6 +203,7 @@ def _close_without_flushing(file: Any) -> None:
 
 
 def _child_environment() -> dict[str, str]:
+    """Return the caller's environment, with a ``PYTHONPATH`` that lets the child import the same libraries."""
     folders = [os.path.abspath(entry) for entry in sys.path if os.path.isdir(entry) and _holds_libraries(entry)]
     return os.environ | {
         "PYTHONPATH": os.pathsep.join(folders),
@@ -282,5 +283,6 @@ def _ignore(*_: object) -> None:
 
 
 def _interrupt(*_: object) -> None:
+    """Handle SIGTERM in the child like Ctrl-C, so that the call in progress removes its temporary files."""
     signal.signal(signal.SIGTERM, _ignore)  # a second signal must not cut the clean-up short
     raise KeyboardInterrupt

@@ -1,4 +1,9 @@
-"""Runs tasks on Dask workers: local ones, one for each GPU, or those of an existing scheduler."""
+"""Runs tasks on Dask workers, for ``--workers`` and ``--scheduler``.
+
+``connect`` starts a local cluster with at most one GPU for each worker, or connects to an existing scheduler. A task
+that needs a GPU asks for the Dask resource ``GPU=1``. Dask keeps a task pending for ever if no worker can take it, so
+``Pool`` watches the workers while it waits, and raises an error when no suitable one is left.
+"""
 
 from __future__ import annotations
 
@@ -39,14 +44,11 @@ class Pool:
         self._client = client
 
     def size(self, needs_gpu: bool) -> int:
-        """How many workers can take such a task.
-
-        Waits a while for the first one and then raises, because Dask would keep the task pending for ever.
-        """
+        """Return how many workers can take a task. If there is none, wait a while for one, and then raise."""
         deadline = time.monotonic() + PATIENCE_SECONDS
         while True:
             workers = self._client.scheduler_info(n_workers=-1)["workers"].values()
-            suitable = [worker for worker in workers if not needs_gpu or _has_gpu(worker)]
+            suitable = [worker for worker in workers if not needs_gpu or worker["resources"].get("GPU", 0) >= 1]
             if suitable:
                 return len(suitable)
             if time.monotonic() > deadline:
@@ -89,7 +91,7 @@ class Pool:
                 self.size(all_need_gpu)  # raises if no worker is left for any of them
 
     def results(self, function: Callable[..., T], tasks: Sequence[tuple[Any, ...]], needs_gpu: bool) -> list[T]:
-        """Every task's result, in order. The first failure ends them all."""
+        """Return every task's result, in order. The first failure raises."""
         found: dict[int, T] = {}
         for number, outcome in self.as_completed(function, tasks, [needs_gpu] * len(tasks)):
             if isinstance(outcome, AutocastError):
@@ -100,13 +102,9 @@ class Pool:
         return [found[number] for number in range(len(tasks))]
 
 
-def _has_gpu(worker: dict[str, Any]) -> bool:
-    return bool(worker["resources"].get("GPU", 0) >= 1)
-
-
 @contextmanager
 def connect(workers: int | None, scheduler: str | None, *, needs_gpu: bool) -> Iterator[Pool]:
-    """A pool of so many new local workers, or of the workers at a scheduler's address."""
+    """Yield a pool of ``workers`` new local workers, or of the workers at the address ``scheduler``."""
     if workers is not None and scheduler is not None:
         raise UsageError("--workers starts a cluster, and --scheduler uses one that exists. Give one of them.")
     if workers is not None and (not isinstance(workers, int) or workers < 1):
@@ -150,18 +148,11 @@ def _start_cluster(count: int, gpus: Sequence[str], folder: str) -> str:
     """Start a cluster that lasts until this process exits, and return its address."""
     from distributed import Nanny, Scheduler, SpecCluster
 
-    # Without an explicit address, Dask's status pages would listen on every interface.
+    # Without an explicit address, the status pages of Dask 2026.11 would listen on every network interface.
     loopback_only = {"host": _LOOPBACK, "dashboard_address": f"{_LOOPBACK}:0", "dashboard": False}
-    common = {
-        **loopback_only,
-        "nthreads": 1,
-        "memory_limit": 0,
-        "local_directory": folder,
-        "silence_logs": logging.CRITICAL,
-    }
     workers = {}
     for number in range(count):
-        options = dict(common)
+        options = dict(loopback_only, nthreads=1, memory_limit=0, local_directory=folder, silence_logs=logging.CRITICAL)
         if number < len(gpus):
             options["resources"] = _ONE_GPU
             options["env"] = {"CUDA_VISIBLE_DEVICES": gpus[number]}

@@ -23,6 +23,7 @@ _child = Child()  # it stays alive between models, because the fusers take secon
 
 
 def require_fusers() -> None:
+    """Raise if the optional libraries that ``--fuse`` needs are not installed."""
     if find_spec("onnxscript") is None or find_spec("sympy") is None:
         raise UsageError("--fuse needs onnxscript and SymPy. Install onnx-autocast with its extra 'fuse'.")
 
@@ -36,14 +37,15 @@ def _by_onnxscript(model: ModelProto) -> ModelProto:
 
 
 def _by_onnx_runtime(model: ModelProto) -> ModelProto:
-    # The package imports its own modules by their bare names, and by itself would search its folder last.
+    # In ONNX Runtime 1.32, onnxruntime.transformers imports its modules by their bare names, and puts its folder at
+    # the end of sys.path. Any other module with such a name would be imported in their place.
     own_folder = str(Path(onnxruntime().__file__).with_name("transformers"))
     if own_folder not in sys.path:
         sys.path.insert(0, own_folder)
     from onnxruntime.transformers.optimizer import FusionOptions, optimize_by_fusion
 
     options = FusionOptions("bert")  # its most general set of patterns
-    options.use_raw_attention_mask(True)  # or the mask becomes a length, which is wrong for padding on the left
+    options.use_raw_attention_mask(True)  # otherwise the mask becomes a length, which is wrong for left padding
     fused = optimize_by_fusion(model, "bert", optimization_options=options)
     fused.topological_sort(is_deterministic=True)
     return cast(ModelProto, fused.model)

@@ -1,4 +1,11 @@
-"""Execution providers. One that was asked for either loads or is reported."""
+"""Loads ONNX Runtime and its execution providers, and says how to fix an installation in which they do not load.
+
+When a provider's libraries are missing, ONNX Runtime only logs that and runs the model on the CPU. A result would then
+claim to be verified on a GPU that never ran it. So ``select`` first loads a tiny model on each provider, and
+``create_session`` checks that every session really has the providers that were asked for.
+
+This module also looks up the type constraints of operators, because only ONNX Runtime knows its contrib operators.
+"""
 
 from __future__ import annotations
 
@@ -26,23 +33,21 @@ from autocast.log import warn
 from autocast.parsing import Provider
 from autocast.system import deferring_interrupts
 
-# Imports ONNX Runtime, without telemetry, and explains a broken installation.
-
 _CPU_AND_GPU_WHEELS = ("onnxruntime", "onnxruntime-gpu")
-WHEELS = (*_CPU_AND_GPU_WHEELS, "onnxruntime-directml")
+_WHEELS = (*_CPU_AND_GPU_WHEELS, "onnxruntime-directml")
 FATAL_ONLY = 4  # ONNX Runtime's highest log severity
 
 
 @cache
 def onnxruntime() -> Any:
-    """The ``onnxruntime`` module, imported on first use."""
+    """Return the ``onnxruntime`` module, which is imported on first use."""
     # Official builds send telemetry unless this is set before they start.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
         with deferring_interrupts():
             import onnxruntime as module
 
-        module.InferenceSession  # noqa: B018  (removing one of two wheels leaves an empty package)
+        module.InferenceSession  # noqa: B018  (uninstalling one of two clashing wheels leaves an empty package)
     except (ImportError, AttributeError) as error:
         advice = _reinstall_advice(_CPU_AND_GPU_WHEELS)
         raise ProviderError(f"ONNX Runtime does not import: {brief(error)}. {advice}") from error
@@ -50,7 +55,7 @@ def onnxruntime() -> Any:
 
 
 def one_node_model(op: str, source: int, target: int, **attributes: Any) -> bytes:
-    """A serialised model from a vector x to a vector y, of these element types."""
+    """Return a serialised model of one node, from a vector x of the type ``source`` to a vector y of ``target``."""
     x = helper.make_tensor_value_info("x", source, [None])
     y = helper.make_tensor_value_info("y", target, [None])
     node = helper.make_node(op, ["x"], ["y"], **attributes)
@@ -67,14 +72,14 @@ def _reinstall_advice(wheels: tuple[str, ...]) -> str:
 
 
 def wheel_clash() -> str | None:
-    """An explanation, if several ONNX Runtime wheels are installed."""
-    installed = tuple(wheel for wheel in WHEELS if any(metadata.distributions(name=wheel)))
+    """Return a warning if several ONNX Runtime wheels are installed. They all write to the same package folder."""
+    installed = tuple(wheel for wheel in _WHEELS if any(metadata.distributions(name=wheel)))
     if len(installed) < 2:
         return None
     return f"{' and '.join(installed)} are both installed, and overwrite each other. {_reinstall_advice(installed)}"
 
 
-# Execution providers. One that was asked for either loads or is reported.
+# Execution providers
 
 CPU = Provider("cpu")
 _NAMES = {
@@ -84,7 +89,7 @@ _NAMES = {
     "dml": "DmlExecutionProvider",
     "webgpu": "WebGpuExecutionProvider",
 }
-_HAS_THE_GPU_WHEEL = sys.platform == "linux" and platform.machine() == "x86_64"  # as pyproject.toml has it
+_HAS_THE_GPU_WHEEL = sys.platform == "linux" and platform.machine() == "x86_64"  # the marker in pyproject.toml
 INSTALL_CUDA = "installing the extra 'cuda' of onnx-autocast"
 if not _HAS_THE_GPU_WHEEL:
     INSTALL_CUDA = "'pip uninstall -y onnxruntime' and then 'pip install onnxruntime-gpu[cuda,cudnn]'"
@@ -108,14 +113,14 @@ class Backend:
     plugins: tuple[str, ...] = ()
     unoptimised: bool = False  # whether every node runs as written, so that equal graphs give equal bits
     as_deployed: bool = False  # whether its sessions have the default options that an application has
-    tf32: bool = False  # off for a reference, because TF32 would hide the error being measured
+    tf32: bool = False  # off for the FP32 reference, where TF32's rounding would hide the error being measured
 
     def __str__(self) -> str:
         return ", ".join(map(str, self.providers))
 
 
 def provider_options(provider: Provider, plugins: Sequence[str], tf32: bool = False) -> dict[str, str]:
-    """The options that ONNX Runtime is given for this provider."""
+    """Return the options that ONNX Runtime is given for this provider."""
     options = {}
     if provider.kind not in ("cpu", "webgpu"):
         options["device_id"] = str(provider.device)
@@ -135,7 +140,7 @@ def _webgpu_devices() -> list[Any]:
 
 
 def described(provider: Provider) -> dict[str, Any]:
-    """What another process needs to load the provider. A plugin provider has a ``library``."""
+    """Return, as JSON data, what another process needs to load the provider. A plugin provider has a ``library``."""
     library = None
     if provider.kind == "webgpu":
         import onnxruntime_ep_webgpu as plugin
@@ -145,39 +150,34 @@ def described(provider: Provider) -> dict[str, Any]:
     return {"name": _NAMES[provider.kind], "number": provider.device, "options": options, "library": library}
 
 
-def _add_webgpu(settings: Any, provider: Provider) -> None:
-    """Add WebGPU to the session options. It is a plugin provider, and so is chosen by device, not by name."""
-    devices = _webgpu_devices()
-    if provider.device >= len(devices):
-        raise ProviderError(f"The provider '{provider}' finds no device. {_FIXES['webgpu']}")
-    settings.add_provider_for_devices([devices[provider.device]], {})
-
-
 def create_session(model: bytes, settings: Any, backend: Backend) -> Any:
-    """An ``InferenceSession`` on exactly these providers, with the CPU for the nodes that they lack."""
+    """Return an ``InferenceSession`` on exactly these providers. Nodes that none of them supports run on the CPU."""
     by_name = []
     for provider in backend.providers:
-        if provider.kind == "webgpu":
-            _add_webgpu(settings, provider)
+        if provider.kind == "webgpu":  # a plugin provider is chosen by its device, and not by its name
+            if provider.device >= len(_webgpu_devices()):
+                raise ProviderError(f"The provider '{provider}' finds no device. {_FIXES['webgpu']}")
+            settings.add_provider_for_devices([_webgpu_devices()[provider.device]], {})
         else:
             by_name.append((_NAMES[provider.kind], provider_options(provider, backend.plugins, backend.tf32)))
     providers = None if settings.has_providers() else by_name
     session = onnxruntime().InferenceSession(model, settings, providers=providers, enable_fallback=0)
     for provider in backend.providers:
-        # Even without fallback, a provider whose libraries are missing is dropped in silence.
+        # Even with fallback disabled, ONNX Runtime drops a provider whose libraries are missing. Reported for 1.16:
+        # https://github.com/microsoft/onnxruntime/issues/17801
         if _NAMES[provider.kind] not in session.get_providers():
             raise ProviderError(f"The provider '{provider}' did not load. {_FIXES[provider.kind]}")
     return session
 
 
 def _try_loading(provider: Provider, plugins: tuple[str, ...]) -> str | None:
-    """Load a tiny model on the provider. Returns why that failed, or ``None`` if it worked."""
+    """Load a tiny model on the provider. Return why that failed, or ``None`` if it worked."""
     ort = onnxruntime()
     if provider.kind != "webgpu" and _NAMES[provider.kind] not in ort.get_available_providers():
         return f"The provider '{provider}' is not in this build of ONNX Runtime. {_FIXES[provider.kind]}"
     ort.set_default_logger_severity(FATAL_ONLY)
     settings = ort.SessionOptions()
-    settings.enable_mem_pattern = False  # as in every session here
+    settings.enable_mem_pattern = False  # DirectML does not load with it
     try:
         with redirect_stdout(io.StringIO()):
             if provider.kind in ("cuda", "trt"):
@@ -201,7 +201,7 @@ def load_plugins(paths: Sequence[str]) -> None:
 
 
 def plugin_paths(paths: Sequence[str]) -> tuple[str, ...]:
-    """The absolute paths of the plugin libraries, which must exist."""
+    """Return the absolute paths of the TensorRT plugin libraries, which must exist."""
     for path in paths:
         if not os.path.isfile(path):
             raise ProviderError(f"--trt_plugins: {path} does not exist. Give the path of a plugin library.")
@@ -209,7 +209,7 @@ def plugin_paths(paths: Sequence[str]) -> tuple[str, ...]:
 
 
 def select(providers: Sequence[Provider], plugins: Sequence[str] = ()) -> Backend:
-    """The providers that load. One that does not is an error, unless the CPU was listed too."""
+    """Return a backend of the providers that load. One that does not load is an error, unless the CPU is listed too."""
     libraries = plugin_paths(plugins)
     clash = wheel_clash()
     if clash:
@@ -228,11 +228,8 @@ def select(providers: Sequence[Provider], plugins: Sequence[str] = ()) -> Backen
     return Backend(tuple(usable), libraries)
 
 
-# The NVIDIA GPUs of this machine.
-
-
 def visible_gpus() -> list[str]:
-    """The GPUs that this process may use, as ``CUDA_VISIBLE_DEVICES`` would name them."""
+    """Return the NVIDIA GPUs that this process may use, as ``CUDA_VISIBLE_DEVICES`` would name them."""
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if listed is not None:
         return [device for device in listed.split(",") if device.strip() not in ("", "-1")]
@@ -242,12 +239,12 @@ def visible_gpus() -> list[str]:
     return query.stdout.split() if query.returncode == 0 else []
 
 
-# Operator signatures, from ONNX or, for operators that only it knows, from ONNX Runtime.
+# Operator signatures
 
 
 @dataclass(frozen=True)
 class Signature:
-    """The type variable of each operand, and the types that each variable allows."""
+    """An operator's type constraints: the type variable, such as "T", of each operand, and the types that it allows."""
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
@@ -261,12 +258,12 @@ class Signature:
         return _variable_at(self.outputs, index)
 
     def types(self, variable: str) -> frozenset[str]:
-        """The types that a variable allows. A fixed type, such as ``tensor(int64)``, allows only itself."""
+        """Return the types that a variable allows. A fixed type, such as ``tensor(int64)``, allows only itself."""
         return self.allowed.get(variable, frozenset([variable]))
 
 
 def _variable_at(variables: tuple[str, ...], index: int) -> str:
-    """The type variable of an operand. Operands past the last parameter repeat it, as variadic ones do."""
+    """Return the type variable of an operand. Operands past the last parameter are variadic, and share its variable."""
     if not variables:
         return ""
     return variables[min(index, len(variables) - 1)]
@@ -275,28 +272,22 @@ def _variable_at(variables: tuple[str, ...], index: int) -> str:
 @cache
 def _runtime_schemas() -> dict[tuple[str, str], list[Any]]:
     by_name = defaultdict(list)
-    # ONNX Runtime has no public way to list its own operators.
+    # ONNX Runtime 1.32 has no public way to list its own operators.
     for schema in onnxruntime().capi._pybind_state.get_all_operator_schema():
         by_name[schema.domain, schema.name].append(schema)
     return dict(by_name)
 
 
-def _runtime_schema(domain: str, op_type: str, opset: int) -> Any:
-    """ONNX Runtime's newest schema of the operator that this opset has, or ``None``."""
-    versions = _runtime_schemas().get((domain, op_type), ())
-    available = [schema for schema in versions if schema.since_version <= opset]
-    return max(available, key=lambda schema: schema.since_version, default=None)
-
-
 @cache
 def signature(domain: str, op_type: str, opset: int) -> Signature | None:
-    """The operator's signature, or ``None`` if neither library knows it, as with a TensorRT plugin."""
+    """Return the operator's signature, or ``None`` if neither ONNX nor ONNX Runtime knows it, as with a plugin."""
     schema: Any
     standard = onnx.defs.has(op_type, opset, domain)
     if standard:
         schema = onnx.defs.get_schema(op_type, opset, domain)
     else:
-        schema = _runtime_schema(domain, op_type, opset)
+        versions = [each for each in _runtime_schemas().get((domain, op_type), ()) if each.since_version <= opset]
+        schema = max(versions, key=lambda each: each.since_version, default=None)
     if schema is None:
         return None
     type_field = "type_str" if standard else "typeStr"  # the two libraries spell it differently

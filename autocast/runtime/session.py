@@ -1,4 +1,14 @@
-"""Runs a model through Polygraphy's runner, on a session that is built here."""
+"""Loads and runs models on ONNX Runtime, through Polygraphy's runner.
+
+Polygraphy's session loader cannot set the options that measuring needs, so the sessions are built here, in two ways:
+
+- ``Session`` is for measuring. Its options keep memory low when most tensors of a model are exposed as outputs.
+- ``run_isolated`` is for the load check. It uses the default options, as an application would. A faulty graph
+  optimiser can crash the process, so this runs in a child.
+
+ONNX Runtime's exceptions share no base class and quote C++ source locations. They are turned into this package's
+errors, with advice where the cause is known.
+"""
 
 from __future__ import annotations
 
@@ -18,8 +28,6 @@ from autocast.log import logger
 from autocast.runtime.child import Child, ChildCrashError
 from autocast.runtime.providers import FATAL_ONLY, INSTALL_CUDA, Backend, create_session, one_node_model, onnxruntime
 
-# Runs a model through Polygraphy's runner, on a session that is built here.
-
 _NO_KERNEL = re.compile(r"NOT_IMPLEMENTED|not a registered function/op|No Op registered|Provider type for")
 _NO_CUDNN = re.compile(r"cuDNN is unavailable|libcudnn\S*: cannot open|cudnn64_\d+\.dll")
 _NEWEST_OPSET = re.compile(r"official support for domain ai\.onnx is till opset (\d+)")
@@ -27,23 +35,18 @@ _NEWEST_IR = re.compile(r"max supported IR version: (\d+)")
 _CPP_LOCATION = re.compile(r"/onnxruntime_src/\S+:\d+ (?:.*?\)(?: const)? (?:\[with .*?\] )?)?")
 _STATUS_PREFIX = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : ")
 _MAX_THREADS = 32
-_SPINNING = "session.intra_op.allow_spinning"  # of idle threads, which would take the cores from our other work
+_SPINNING = "session.intra_op.allow_spinning"  # spinning idle threads would take the cores from our other work
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 @dataclass(frozen=True)
 class Tuning:
+    """The session options that differ between one measurement and another."""
+
     optimise: bool  # whether ONNX Runtime optimises the graph
     pack: bool  # whether it prepacks the weights
     concurrent_runs: int  # how many runs go on at once
     pool_memory: bool = False  # whether it keeps freed memory for later runs
-
-
-def _cores() -> int:
-    """How many cores this process may use, which under Slurm is fewer than the machine has."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 class _Runner(OnnxrtRunner):  # type: ignore[misc]
@@ -52,10 +55,14 @@ class _Runner(OnnxrtRunner):  # type: ignore[misc]
         self.run_options = onnxruntime().RunOptions()
         self.run_options.log_severity_level = FATAL_ONLY
 
-    def infer_impl(self, feed_dict: dict[str, Any]) -> dict[str, Any]:
-        # The base class takes no sequences, and imports PyTorch wherever that is installed.
+    def infer_impl(self, feed_dict: Feed) -> Outputs:
+        # Polygraphy 0.53's own method takes no sequence inputs, and imports PyTorch wherever that is installed.
         names = [output.name for output in self.sess.get_outputs()]
-        values = self.sess.run(None, feed_dict, self.run_options)
+        try:
+            values = self.sess.run(None, feed_dict, self.run_options)
+        except Exception as error:
+            _raise_if_cudnn_is_missing(error)
+            raise RunError(_runtime_message(error)) from error
         return dict(zip(names, values, strict=True))
 
 
@@ -63,7 +70,9 @@ def _default_settings(folder: Path | None, optimise: bool) -> Any:
     ort = onnxruntime()
     settings = ort.SessionOptions()
     settings.log_severity_level = FATAL_ONLY
-    settings.intra_op_num_threads = min(_cores(), _MAX_THREADS)
+    # Under Slurm, this process may use fewer cores than the machine has.
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    settings.intra_op_num_threads = min(cores or 1, _MAX_THREADS)
     if not optimise:
         settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     if folder is not None:
@@ -71,38 +80,37 @@ def _default_settings(folder: Path | None, optimise: bool) -> Any:
     return settings
 
 
-def _settings(folder: Path | None, tuning: Tuning) -> Any:
-    """The settings for measuring."""
+def _measuring_settings(folder: Path | None, tuning: Tuning) -> Any:
+    """Return the session options for a model with many probes, which are the nodes that summarise a tensor."""
     settings = _default_settings(folder, tuning.optimise)
     settings.add_session_config_entry(_SPINNING, "0")
-    # In this order a probe runs right after its tensor is made, which can then be freed.
+    # In this order each probe runs right after its tensor is computed, so that the tensor can be freed early.
     settings.execution_order = onnxruntime().ExecutionOrder.PRIORITY_BASED
-    # Planning memory for each new input shape takes time that is quadratic in the probes. DirectML forbids it.
+    # ONNX Runtime 1.32 plans memory for each new input shape in time that is quadratic in the number of probes.
     settings.enable_mem_pattern = False
     settings.enable_cpu_mem_arena = tuning.pool_memory
     other_runs = tuning.concurrent_runs - 1  # each of them brings a thread of its own
     settings.intra_op_num_threads = max(settings.intra_op_num_threads - other_runs, 1)
-    # Integer kernels would stand in for the float arithmetic of Q/DQ groups, which is what is measured.
+    # Otherwise integer kernels would replace the float arithmetic between Q/DQ nodes, which is what is measured.
     settings.add_session_config_entry("session.disable_quant_qdq", "1")
     settings.add_session_config_entry("session.disable_prepacking", "0" if tuning.pack else "1")
     return settings
 
 
 def _runtime_message(error: Exception) -> str:
-    """ONNX Runtime's message, without the C++ file and function names."""
+    """Return ONNX Runtime's message without its status code and its C++ file and function names."""
     text = _CPP_LOCATION.sub("", str(error))
-    text = _STATUS_PREFIX.sub("", text)
-    return brief(Exception(text))
+    return brief(_STATUS_PREFIX.sub("", text))
 
 
-def _blame_a_missing_cudnn(error: Exception) -> None:
-    """The CUDA provider loads cuDNN only when an operator needs it, long after the provider has been tried."""
+def _raise_if_cudnn_is_missing(error: Exception) -> None:
+    """Explain a missing cuDNN. The CUDA provider loads it only when an operator needs it, so ``select`` misses this."""
     if _NO_CUDNN.search(str(error)):
         raise ProviderError(f"The CUDA provider cannot load cuDNN 9, which you get by {INSTALL_CUDA}.") from error
 
 
-def _blame_a_new_version(error: Exception) -> None:
-    """onnx stamps a new model with versions that ONNX Runtime may not know yet."""
+def _raise_if_model_is_too_new(error: Exception) -> None:
+    """Explain an opset or an IR version that is too new. The onnx package stamps a new model with its latest ones."""
     upgrade = "Or upgrade ONNX Runtime."
     if found := _NEWEST_OPSET.search(str(error)):
         raise ModelError(
@@ -122,54 +130,45 @@ def _create(model: bytes, settings: Any, backend: Backend) -> Any:
     except (AutocastError, MemoryError):
         raise
     except Exception as error:  # ONNX Runtime's errors share no base class
-        _blame_a_missing_cudnn(error)
-        _blame_a_new_version(error)
+        _raise_if_cudnn_is_missing(error)
+        _raise_if_model_is_too_new(error)
         error_type = NoKernelError if _NO_KERNEL.search(str(error)) else ModelError
         raise error_type(f"ONNX Runtime cannot load the model: {_runtime_message(error)}.") from error
 
 
 def _load(model: bytes, folder: Path | None, backend: Backend, tuning: Tuning) -> Any:
-    """An ``InferenceSession``. A model that fails to load with optimisation is tried again without."""
+    """Return an ``InferenceSession``. A model for measuring that fails to load is tried again without optimisation."""
     if backend.as_deployed:
         settings = _default_settings(folder, optimise=True)
-        settings.enable_mem_pattern = all(provider.kind != "dml" for provider in backend.providers)  # which forbids it
+        # DirectML does not load with memory patterns.
+        settings.enable_mem_pattern = all(provider.kind != "dml" for provider in backend.providers)
         return _create(model, settings, backend)
     try:
-        return _create(model, _settings(folder, tuning), backend)
+        return _create(model, _measuring_settings(folder, tuning), backend)
     except ModelError as error:
         if not tuning.optimise:
             raise
         logger.debug("Loading again without optimisation: %s", error)
-    return _create(model, _settings(folder, replace(tuning, optimise=False)), backend)
+    return _create(model, _measuring_settings(folder, replace(tuning, optimise=False)), backend)
 
 
-def run_with_defaults(model: bytes, folder: Path | None, feed: dict[str, Any], optimise: bool = True) -> dict[str, Any]:
-    """Load a model with the default optimisations and memory plan, as an application would, and run one feed."""
+def _run_with_defaults(model: bytes, folder: Path | None, feed: Feed, optimise: bool) -> Outputs:
+    """Load a model with the default options and run one feed. This runs in the child."""
     settings = _default_settings(folder, optimise)
     settings.add_session_config_entry(_SPINNING, "0")
-    runner = _Runner(_create(model, settings, Backend()))
-    with runner:
-        return _infer(runner, feed)
-
-
-def _infer(runner: _Runner, feed: dict[str, Any]) -> dict[str, Any]:
-    try:
-        outputs: dict[str, Any] = runner.infer(feed, check_inputs=False)
-    except Exception as error:
-        _blame_a_missing_cudnn(error)
-        raise RunError(_runtime_message(error)) from error
-    return outputs
+    with _Runner(_create(model, settings, Backend())) as runner:
+        return dict(runner.infer(feed, check_inputs=False))
 
 
 class Session:
-    """A loaded model. Its external weights lie under ``folder``, and are mapped rather than copied."""
+    """A loaded model. Its external weights are files under ``folder``, which ONNX Runtime maps into memory."""
 
     def __init__(self, model: bytes, folder: Path | None, backend: Backend, tuning: Tuning) -> None:
         self._runner = _Runner(_load(model, folder, backend, tuning))
         self._runner.activate()
 
-    def run(self, feed: dict[str, Any]) -> dict[str, Any]:
-        return _infer(self._runner, feed)
+    def run(self, feed: Feed) -> Outputs:
+        return dict(self._runner.infer(feed, check_inputs=False))
 
     def interrupt(self) -> None:
         """End the runs that other threads have under way, so that Ctrl-C need not wait for them."""
@@ -179,10 +178,7 @@ class Session:
         self._runner.deactivate()
 
 
-# Loads and runs models with ONNX Runtime's default options, in a child process that a faulty optimiser may crash.
-#
-# The child takes a while to start, so all the models of this process share one.
-
+# The child takes a while to start, so all the load checks of this process share one.
 _child = Child(warm_up=onnxruntime)
 
 
@@ -194,18 +190,13 @@ def start() -> None:
 def run_isolated(model: bytes, folder: Path | None, feed: Feed, optimise: bool) -> Outputs:
     """Load a model as an application would, and run one feed. A crash raises ``ModelError``."""
     try:
-        return _child.call(run_with_defaults, model, folder and folder.absolute(), feed, optimise)
+        return _child.call(_run_with_defaults, model, folder and folder.absolute(), feed, optimise)
     except ChildCrashError as crash:
         raise ModelError(f"ONNX Runtime crashes on the model, with exit code {crash.exit_code}.") from None
 
 
-# Converts between FP32 and FP16 with ONNX Runtime, which uses the processor's instructions for it.
-#
-# NumPy gives the same bits, but on most processors takes over five times as long.
-
-
 @cache
-def _session(source: int, target: int) -> Any:
+def _cast_session(source: int, target: int) -> Any:
     settings = onnxruntime().SessionOptions()
     settings.intra_op_num_threads = 1
     model = one_node_model("Cast", source, target, to=target)
@@ -213,6 +204,10 @@ def _session(source: int, target: int) -> Any:
 
 
 def cast(values: NDArray[Any], source: int, target: int) -> NDArray[Any]:
-    """The flat array ``values``, cast from the ONNX element type ``source`` to ``target``."""
-    result: NDArray[Any] = _session(source, target).run(None, {"x": values})[0]
+    """Cast the flat array ``values`` from the ONNX element type ``source`` to ``target``.
+
+    ONNX Runtime converts between FP32 and FP16 with the processor's own instructions. NumPy gives the same bits, but
+    on most processors takes over five times as long.
+    """
+    result: NDArray[Any] = _cast_session(source, target).run(None, {"x": values})[0]
     return result

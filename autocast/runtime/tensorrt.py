@@ -1,4 +1,11 @@
-"""Runs a model on TensorRT itself, strongly typed, through Polygraphy."""
+"""Builds and runs TensorRT engines through Polygraphy, without ONNX Runtime.
+
+Networks are strongly typed, so TensorRT computes each node in the type that the model gives it. There are two uses:
+
+- ``Engine`` runs a model on a GPU, for ``--verify_on trt``.
+- ``EngineBuilder`` only tries to build one, for ``--check_build``, which TensorRT-RTX can do without a GPU. The builder
+  may crash, so it runs in a child process. Its log then shows how many kernels it made, or which node it refused.
+"""
 
 from __future__ import annotations
 
@@ -20,8 +27,6 @@ from autocast.errors import ModelError, ProviderError, RunError, brief
 from autocast.runtime.child import Child, ChildCrashError
 from autocast.runtime.providers import load_plugins, visible_gpus
 
-# Runs a model on TensorRT itself, strongly typed, through Polygraphy.
-
 
 class ShapeRange(NamedTuple):
     """One input of an optimization profile. For a shape tensor these are its values."""
@@ -42,6 +47,7 @@ class EngineSettings(NamedTuple):
 
 
 def require_tensorrt() -> None:
+    """Raise if the package that runs engines is not installed."""
     if find_spec("tensorrt") is None:
         raise ProviderError(
             "--verify_on trt needs an NVIDIA GPU and TensorRT's own package: run 'pip install tensorrt'. "
@@ -49,7 +55,7 @@ def require_tensorrt() -> None:
         )
 
 
-def select_device(number: int) -> None:
+def _select_device(number: int) -> None:
     """Make this thread's engines use that GPU."""
     from polygraphy import cuda
 
@@ -62,7 +68,7 @@ def select_device(number: int) -> None:
 
 
 def build_engine(path: Path, settings: EngineSettings, **config: Any) -> Any:
-    """A serialised engine. ``config`` goes to Polygraphy's ``CreateConfig``."""
+    """Return a serialised engine for the model at ``path``. ``config`` goes to Polygraphy's ``CreateConfig``."""
     from polygraphy.backend import trt
 
     load_plugins(settings.plugins)
@@ -76,14 +82,14 @@ def build_engine(path: Path, settings: EngineSettings, **config: Any) -> Any:
 
 
 class Engine:
-    """An engine that takes the shapes in its profile."""
+    """A built engine, which accepts the input shapes within its optimization profile."""
 
     def __init__(self, path: Path, settings: EngineSettings) -> None:
         from polygraphy.backend import trt
 
         try:
             with redirect_stdout(sys.stderr):  # Polygraphy logs to stdout
-                select_device(settings.device)
+                _select_device(settings.device)
                 self._runner = trt.TrtRunner(trt.EngineFromBytes(build_engine(path, settings)))
                 self._runner.activate()
         except ProviderError:
@@ -103,11 +109,11 @@ class Engine:
         self._runner.deactivate()
 
 
-# Tries to build a TensorRT engine, in a child process because the builder may crash and prints its log.
+# The build check
 
 _RTX = "tensorrt_rtx"
 _UNCAUGHT_EXCEPTION = 1  # Python's exit code
-# The log's format is not a promised interface, so a report does without what is not found there.
+# These patterns match the log of TensorRT-RTX 1.7. Its format may change, so a report omits what they do not find.
 _KERNEL = re.compile(r"^\s*(?:\[\w\] )?Name: (?P<name>.*?), LayerType: (?P<kind>\w+)", re.MULTILINE)
 _NOT_KERNELS = ("noop", "signal", "wait", "shape_call")
 _ERROR = re.compile(r"^\[[E!]\] (.*)", re.MULTILINE)
@@ -116,16 +122,20 @@ _REFUSED_NODE = re.compile(r"In node -?\d+ with name: (?P<node>.*?) and operator
 
 @dataclass(frozen=True)
 class Build:
+    """The outcome of a build. The counts are ``None`` if the build failed, or if the log does not show them."""
+
     refusal: str | None = None  # in the builder's own words
     refused_node: str | None = None
     kernels: int | None = None
     fused_attention: int | None = None
     builder: str = ""  # its name and version
-    original_builds: bool | None = None  # tried only after a refusal, which otherwise says nothing about the conversion
+    original_builds: bool | None = None  # tried after a refusal, to show whether the conversion is the cause
 
 
 @dataclass(frozen=True)
 class EngineBuilder:
+    """Builds engines with the Python package ``package``, which is TensorRT's or TensorRT-RTX's."""
+
     package: str
     plugins: Sequence[str] = ()
 
@@ -170,11 +180,11 @@ def _refused(log: str, exit_code: int) -> Build:
     for error in errors:
         named = _REFUSED_NODE.match(error)
         if named:
-            return Build(brief(Exception(error)), named["node"])
+            return Build(brief(error), named["node"])
     if errors:
-        return Build(brief(Exception(errors[0])))
+        return Build(brief(errors[0]))
     if exit_code == _UNCAUGHT_EXCEPTION and log:
-        return Build(brief(Exception(log.splitlines()[-1])))  # the last line of the traceback
+        return Build(brief(log.splitlines()[-1]))  # the last line of the traceback
     return Build(f"the builder crashed with exit code {exit_code}")
 
 

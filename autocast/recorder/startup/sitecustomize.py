@@ -1,4 +1,8 @@
-"""Python imports this at start-up. It installs the recorder, then hands over to the application's own."""
+"""Loads the recorder into an application. Python imports this module at start-up, when its folder is on PYTHONPATH.
+
+The recorder is loaded from its files under a private name, because autocast may not be installed in the application's
+environment. This module hides any ``sitecustomize`` of the application's own, so it imports that one afterwards.
+"""
 
 import importlib.machinery
 import importlib.util
