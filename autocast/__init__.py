@@ -13,7 +13,6 @@ from autocast.errors import (
     UsageError,
 )
 from autocast.log import configure_logging
-from autocast.stored import VERSION as __version__
 
 if _TYPE_CHECKING:
     from autocast.api import calibrate, compare, convert, emulate
@@ -22,8 +21,10 @@ if _TYPE_CHECKING:
     from autocast.modelopt.convert import convert_to_f16, convert_to_mixed_precision
     from autocast.modelopt.nodeclassifier import NodeRuleBase
     from autocast.plan import Plan
-    from autocast.report.report import Report
+    from autocast.report import Report
     from autocast.result import Result
+
+__version__ = "0.3.0"
 
 __all__ = [
     "AutocastError",
@@ -56,7 +57,7 @@ _MODULES = {
     **dict.fromkeys(("convert_to_f16", "convert_to_mixed_precision"), "modelopt.convert"),
     "NodeRuleBase": "modelopt.nodeclassifier",
     "Plan": "plan",
-    "Report": "report.report",
+    "Report": "report",
     "Result": "result",
     "Statistics": "calibration.statistics",
 }

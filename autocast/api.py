@@ -33,7 +33,7 @@ from autocast.log import keeping_warnings, warn
 from autocast.measure import Request, calibrate_here, calibrate_on_workers
 from autocast.passes.retype import load_original
 from autocast.plan import FolderPlan, Plan
-from autocast.report.report import Report, check_suffix
+from autocast.report import Report, check_suffix
 from autocast.result import FolderResult, Result, converted_graph
 
 Texts = str | Sequence[str]

@@ -22,10 +22,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+from autocast import __version__
 from autocast.config import BATCH, CALIBRATE, COMPARE, CONVERT, EMULATE, FLAGS, RECORD, Declaration, Section, flags_of
 from autocast.errors import EXIT_SIGNALLED, UsageError, explain, suggestion
 from autocast.log import configure_logging, logger
-from autocast.stored import VERSION
 from autocast.system import deferring_interrupts
 
 # The arguments of `compare` that also apply when it judges an application.
@@ -175,7 +175,7 @@ def parser_of(name: str) -> _Parser:
     required = " ".join(command.positionals).upper() or "--onnx_path MODEL --calibration_data DATA"
     usage = command.usage or f"{required} [options]"
     parser = _Parser(program, f"{program} {usage}", command.description, _EPILOG, allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=f"autocast {VERSION}")
+    parser.add_argument("--version", action="version", version=f"autocast {__version__}")
     for positional, text in command.positionals.items():
         parser.add_argument(positional, nargs="?" if name == COMPARE else None, metavar=positional.upper(), help=text)
 

@@ -21,7 +21,7 @@ from autocast.graph.load import ModelSource, name_of
 from autocast.graph.save import data_path
 from autocast.passes.normalize import load_graph
 from autocast.plan import FolderPlan, Plan
-from autocast.report.report import Report
+from autocast.report import Report
 
 
 class Result:

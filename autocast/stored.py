@@ -12,7 +12,6 @@ Users edit these files by hand, so an error names the file, the key, what was ex
 
 ``convert`` words the part after the colon, and ``naming`` puts the file before it.
 
-The package imports this module for its version number, so msgspec is imported only inside the functions that need it.
 """
 
 from __future__ import annotations
@@ -26,10 +25,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+import msgspec
+
 from autocast.errors import UsageError, brief, suggestion
 from autocast.files import AnyPath, check_writable, write_whole
-
-VERSION = "0.3.0"  # of the release
 
 T = TypeVar("T")
 
@@ -65,8 +64,6 @@ def strict(value: Any) -> Any:
 
 def to_document(kind: str, version: int, content: object) -> dict[str, Any]:
     """Return an instance of a schema as it is saved: plain, strict JSON values after a header."""
-    import msgspec
-
     values = msgspec.to_builtins(content, enc_hook=lambda numpy_scalar: numpy_scalar.item())
     return header(kind, version) | dict(strict(values))
 
@@ -183,8 +180,6 @@ def convert(value: Any, schema: type[T], place: str = "") -> T:
     msgspec's lax one, which reads "Infinity" as a float and 224.0 as an integer. A value that is refused may be left
     with entries missing.
     """
-    import msgspec
-
     try:
         return msgspec.convert(value, schema, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:
@@ -208,8 +203,6 @@ def _failing_key(table: dict[str, Any], whole: Any, schema: type, message: str) 
     msgspec stops at the first wrong entry. So that entry ends the shortest prefix of the table that gives the same
     message, and a binary search finds it. The table is left holding that prefix.
     """
-    import msgspec
-
     entries = list(table.items())
 
     def fails_up_to(last: int) -> bool:

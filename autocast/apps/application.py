@@ -47,7 +47,7 @@ from autocast.passes.retype import load_original, with_interface_of
 from autocast.recorder.activation import SWAPS_VARIABLE
 from autocast.recorder.index import PROCESS_PREFIX, Index, model_digest
 from autocast.recorder.swapping import DECIDE_TIES, NOTE_TIES, SCREEN, SWAP, Orders, TracedCall, read_trace
-from autocast.report.report import Report
+from autocast.report import Report
 from autocast.runtime.providers import Backend, described, select
 from autocast.targets.target import target_of
 from autocast.verify.checks import load_check

@@ -26,7 +26,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from autocast import parsing, stored
+from autocast import __version__, parsing, stored
 from autocast.apps.folder_files import files_in, is_model
 from autocast.config import CONVERT, DECLARATIONS, FLAGS, Options, flags_of
 from autocast.data.images import settings_files
@@ -36,7 +36,7 @@ from autocast.errors import AutocastError, UsageError, brief
 from autocast.files import default_output
 from autocast.graph.load import external_locations
 from autocast.plan import FolderPlan, Plan
-from autocast.report.report import check_suffix
+from autocast.report import check_suffix
 from autocast.targets.target import target_of
 
 _VERSION = 1
@@ -212,7 +212,7 @@ def inputs_digest(job: Job) -> str | None:
     if runs_scripts or job.texts("trt_plugins"):
         return None
     arguments = sorted((key, value) for key, value in job.arguments.items() if key != "log_level")
-    return _digest(_input_files(job), repr((stored.VERSION, arguments)))
+    return _digest(_input_files(job), repr((__version__, arguments)))
 
 
 def write_stamp(job: Job, inputs: str | None, figures: Figures) -> None:

@@ -133,7 +133,10 @@ def _json_array(entry: Any, subject: str) -> Array:
             f"{subject} is not a NumPy array (PyTorch tensors are pickles, which are never loaded). "
             "Save the inputs as NumPy arrays."
         )
-    return recordings.from_bytes(base64.b64decode(entry["array"]), subject)
+    text = entry["array"]
+    # Files that early releases of Polygraphy saved hold the bytes of the .npy file as Latin-1, and not as base64.
+    is_latin_1 = text.startswith(recordings.NPY_MAGIC.decode("latin-1"))
+    return recordings.from_bytes(text.encode("latin-1") if is_latin_1 else base64.b64decode(text), subject)
 
 
 def _are_polygraphy_feeds(feeds: list[Any], inputs: Sequence[Input]) -> bool:

@@ -85,7 +85,7 @@ def is_low(constraint: Constraint | None, node_is_low: bool) -> bool:
 def signature_of(graph: Graph, node: Node, opset: int | None = None) -> Signature | None:
     """Return the node's schema at the given opset, by default the model's. A plugin has none."""
     assert node.proto is not None
-    if node.is_stand_in:
+    if node.is_composite:
         return signature("", node.op, _OPSET_OF_COMPOSITES)
     domain = node.proto.domain
     if domain or opset is None:
@@ -101,7 +101,7 @@ def unsupported_reason(graph: Graph, node: Node, options: Options, target: Kerne
         return None
     op, precision = node.proto.op_type, options.precision
     schema = signature_of(graph, node, opset)
-    if node.is_stand_in:  # a composite operator can be 16-bit wherever Mul can
+    if node.is_composite:  # a composite operator can be 16-bit wherever Mul can
         op, schema = "Mul", signature("", "Mul", opset)
     types = [graph.types.get(value) for value in node.operands if value]
     if schema is None:
@@ -123,7 +123,7 @@ def unsupported_reason(graph: Graph, node: Node, options: Options, target: Kerne
         return "its only FP32 inputs are parameters"
     if precision.schema_type not in schema.types(main_variable):
         return f"{op} has no {precision.label} form at opset {opset}"
-    kernel = op if node.op == CARRY or node.is_stand_in else node.op
+    kernel = op if node.op == CARRY or node.is_composite else node.op
     runtime = target.missing_kernel(node, kernel, schema.standard, precision, opset)
     if runtime is not None:
         return f"{runtime} has no {precision.label} kernel for {op} at opset {opset}"

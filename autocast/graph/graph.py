@@ -36,7 +36,7 @@ from autocast.errors import AutocastError, ModelError
 from autocast.files import AnyPath
 from autocast.graph import protos, save
 from autocast.graph.node import Node, Use, is_loop, split_off_carries
-from autocast.graph.operators import CARRY, HEAVY, INPUT, OUTPUT, REARRANGING, STAND_IN, Effect
+from autocast.graph.operators import CARRY, COMPOSITE, HEAVY, INPUT, OUTPUT, REARRANGING, Effect
 from autocast.graph.protos import DeclaredShape, Names
 from autocast.graph.weights import SMALLEST_ON_DISK, Array, Weights, is_on_disk, numpy_type
 from autocast.runtime.providers import Backend
@@ -388,7 +388,7 @@ class Graph:
 
     def _add_node(self, proto: NodeProto, scope: int) -> None:
         op = proto.op_type
-        if proto.domain not in ("", "com.microsoft", STAND_IN) or op in (INPUT, OUTPUT, CARRY):
+        if proto.domain not in ("", "com.microsoft", COMPOSITE) or op in (INPUT, OUTPUT, CARRY):
             op = f"{proto.domain}.{op}"
         outputs = tuple(proto.output[:])  # a slice is faster to iterate than protobuf's container
         for name in filter(None, outputs):

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from onnx import GraphProto, NodeProto, helper
 
 from autocast.graph import protos
-from autocast.graph.operators import CARRY, INPUT, OUTPUT, QUANTIZING, STAND_IN, Effect, Operator, operator
+from autocast.graph.operators import CARRY, COMPOSITE, INPUT, OUTPUT, QUANTIZING, Effect, Operator, operator
 
 
 class Slot(NamedTuple):
@@ -53,9 +53,9 @@ class Node:
         return self.op in (INPUT, OUTPUT, CARRY)
 
     @property
-    def is_stand_in(self) -> bool:
+    def is_composite(self) -> bool:
         """Whether the node is a composite operator, which is decomposed after conversion (see ``passes/norms.py``)."""
-        return self.proto is not None and self.proto.domain == STAND_IN
+        return self.proto is not None and self.proto.domain == COMPOSITE
 
     @property
     def is_tensorrt_quantizer(self) -> bool:

@@ -18,7 +18,7 @@ from typing import Any
 INPUT, OUTPUT, CARRY = "Input", "Output", "Carry"
 # The domain of composite operators. Such a node stands for ONNX's operator of that name where the opset or the target
 # lacks it. It is planned as one node, and ``passes/norms.py`` then decomposes it.
-STAND_IN = "autocast"
+COMPOSITE = "autocast"
 
 
 class Effect(StrEnum):

@@ -5,7 +5,7 @@ from fusing them into one kernel, and the squares inside a norm overflow in FP16
 of each before planning.
 
 That node is ONNX's own operator where the model's opset and the target have it. Otherwise it is a *composite operator*:
-the same name in the private domain ``STAND_IN``. After conversion, ``spell_out`` decomposes each composite in the one
+the same name in the private domain ``COMPOSITE``. After conversion, ``spell_out`` decomposes each composite in the one
 form that ONNX Runtime 1.32 fuses again. A decomposed norm computes in FP32 between Casts of its own. The fusion absorbs
 those Casts, and without the fusion the result is still right.
 """
@@ -24,7 +24,7 @@ from autocast.arrays import FLOAT
 from autocast.graph.editor import Editor, NodeBuilder
 from autocast.graph.graph import Graph
 from autocast.graph.node import Node
-from autocast.graph.operators import STAND_IN
+from autocast.graph.operators import COMPOSITE
 from autocast.graph.patterns import Gelu, Norm, spelled_out_gelus, spelled_out_norms
 from autocast.graph.weights import numpy_type
 from autocast.passes.fold import Rewrite
@@ -40,7 +40,7 @@ def norms_and_gelus(has_kernel: Callable[[str, int], bool], graph: Graph) -> Ite
         return
 
     def domain_of(op: str) -> str:
-        return "" if onnx.defs.has(op, graph.opset) and has_kernel(op, graph.opset) else STAND_IN
+        return "" if onnx.defs.has(op, graph.opset) and has_kernel(op, graph.opset) else COMPOSITE
 
     for norm in spelled_out_norms(graph):
         if _is_self_contained(graph, norm.nodes):
@@ -73,7 +73,9 @@ def _write_norm(norm: Norm, op: str, domain: str, editor: Editor) -> None:
         neutral = (1, 0) if norm.is_centred else (1,)
         for number in neutral[len(parameters) :]:
             parameters.append(editor.add_constant(f"{last.name}_{number}", np.full(sizes, number, np.float32)))
-    editor.replace(last, op, [x, *parameters], domain if parameters else STAND_IN, axis=norm.axis, epsilon=norm.epsilon)
+    editor.replace(
+        last, op, [x, *parameters], domain if parameters else COMPOSITE, axis=norm.axis, epsilon=norm.epsilon
+    )
 
 
 def _without_leading_axes(editor: Editor, value: str, axis: int) -> str:
@@ -94,7 +96,7 @@ _FIRST_OPSET_WITH_MEAN_AXES_INPUT = 18
 
 def spell_out(graph: Graph) -> Graph:
     """Return the graph with each composite decomposed. The last node of each formula keeps the composite's name."""
-    composites = [node for node in graph.nodes if node.is_stand_in]
+    composites = [node for node in graph.nodes if node.is_composite]
     if not composites:
         return graph
     editor = Editor(graph)

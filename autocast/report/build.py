@@ -18,6 +18,7 @@ from typing import TypeVar
 import numpy as np
 import onnx
 
+from autocast import __version__
 from autocast.arrays import FLOAT, FP16, LOW_TYPES, TYPE_NAMES, Format
 from autocast.calibration.probes import unexercised
 from autocast.config import Options
@@ -39,7 +40,6 @@ from autocast.report.schema import Change, ComparisonRecord, ConversionRecord, M
 from autocast.report.speed import Estimator, low_share, missing_operators, reason_costs
 from autocast.runtime.providers import onnxruntime
 from autocast.runtime.tensorrt import Profile
-from autocast.stored import VERSION
 from autocast.targets.target import target_of
 from autocast.verify.divergence import Conclusion
 from autocast.verify.verdict import Finding, SubjectErrors, Verdict, View
@@ -174,7 +174,7 @@ def _model_record(
 
 def _versions() -> dict[str, str]:
     return {
-        "autocast": VERSION,
+        "autocast": __version__,
         "onnx": onnx.__version__,
         "onnxruntime": onnxruntime().__version__,
         "polygraphy": metadata.version("polygraphy"),

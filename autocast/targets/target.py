@@ -112,7 +112,7 @@ class Runtime:
 
     def runs_on_the_cpu(self, node: Node, element_type: int, opset: int) -> bool:
         """Return whether ONNX Runtime has no kernel for the node on this provider, and so falls back to the CPU."""
-        if self.rates.compiles or node.proto is None or node.is_stand_in:
+        if self.rates.compiles or node.proto is None or node.is_composite:
             return False
         op = f"{node.proto.domain}.{node.proto.op_type}".removeprefix(".")
         # ONNX Runtime expands a function that no provider has a kernel for, and the table omits some contrib operators.
