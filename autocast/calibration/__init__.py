@@ -1,1 +1,1 @@
-"""Running the original on the feeds, to measure the range of every tensor."""
+"""Runs the original model on the calibration data, to measure the range of every tensor and the inputs' shapes."""

@@ -1,12 +1,26 @@
-"""Runs every feed through the probed model, and keeps the extremes."""
+"""Runs the original model on the calibration feeds, and gives the range of every FP32 tensor as ``Statistics``.
+
+A *feed* is one run's inputs. The model runs with the probes of ``probes.py``, and the extremes over all feeds are kept.
+
+Calibration data never covers all inputs, so the rules also need to know how each tensor would respond to others.
+For that, four more feeds are *derived* from the feed with the largest activations, by changing its FP32 inputs:
+
+    larger    times 4                                  shows what would overflow
+    smaller   times 1/1024                             shows what would underflow
+    alike     every row is moved close to the first    shows differences that would cancel
+    flat      every value is moved close to its row's first
+
+Each tensor's ``Response`` holds its magnitudes on these, as multiples of its magnitude on the user's feed. Derived
+feeds change no range, and are never verified. Inputs that set a size or an index are not varied.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Collection, Container, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 from onnx import ModelProto, NodeProto, ValueInfoProto
@@ -28,155 +42,63 @@ from autocast.graph.weights import Array
 from autocast.log import progress
 from autocast.runtime.providers import Backend
 
-# The original model, ready to run on the user's feeds.
+SMALLER = 1 / 1024  # the factor of the smaller derived feed. Chosen: 60 dB, from speech to a recording's noise floor
+_ALIKE = 1 / 64  # chosen: the share of their differences that values keep in the two derived feeds with little contrast
+_TINY_PEAK = float(np.finfo(np.float32).tiny)
+_MAX_SHAPES_IN_A_MESSAGE = 8
 
-_MOST_SHAPES_IN_A_MESSAGE = 8
 
-
-class ProbeError(RuntimeError):
-    """A failure of what autocast added to the model, and so no fault of the user's."""
+class _ProbeError(RuntimeError):
+    """The model runs as it is, but not with the nodes that autocast added. That is no fault of the user's."""
 
 
 @dataclass(frozen=True)
 class Original:
+    """The original model, with the feeds and the providers that it runs on."""
+
     graph: Graph
     feeds: Feeds
     backend: Backend
     shape_inputs: Collection[str]  # the inputs whose values set sizes
 
-    def run(self, model: ModelProto, indices: Sequence[int], title: str) -> Iterator[tuple[int, Outputs]]:
-        """The outputs of ``model``, an instrumented copy of the graph, for each feed. A failed run is an error."""
-        with self.load(model) as loaded:
-            yield from self.run_on(loaded, indices, title)
-
     def load(self, model: ModelProto) -> AbstractContextManager[LoadedModel]:
-        # Tuning changes the last digit, so a shard is tuned as the whole run would be.
+        """Load a copy of the graph that has extra nodes and outputs."""
+        # The session's options depend on the number of feeds, and change the results' last digit.
+        # So a shard gives the number of all feeds, and its statistics equal those of a single run.
         return on_runtime(model, self.graph.weights, self.backend, len(self.feeds))
 
-    def run_on(self, loaded: LoadedModel, indices: Sequence[int], title: str) -> Iterator[tuple[int, Outputs]]:
+    def run(self, loaded: LoadedModel, indices: Sequence[int], title: str) -> Iterator[tuple[int, Outputs]]:
+        """Yield each feed's index and outputs, under a progress bar with this title. A failed run raises an error."""
         with progress(title, len(indices), "feed") as step:
             runs = loaded.run_each(self.feeds[index] for index in indices)
             for index, outputs in zip(indices, runs, strict=True):
                 if isinstance(outputs, RunError):
                     self._require_a_plain_run(index)
-                    raise ProbeError(f"the original runs on {self.feeds.label(index)}, but not with probes: {outputs}")
+                    raise _ProbeError(f"the original runs on {self.feeds.label(index)}, but not with probes: {outputs}")
                 yield index, outputs
                 step()
 
     def _require_a_plain_run(self, index: int) -> None:
-        with on_runtime(self.graph.proto, self.graph.weights, self.backend) as plain:
-            try:
-                plain.run(self.feeds[index])
-            except RunError as error:
-                raise self._failure(index, error) from error
-
-    def _failure(self, index: int, error: RunError) -> RunError:
+        """Blame the user's feed if the model fails on it without any added node too."""
         feed = self.feeds[index]
+        with on_runtime(self.graph.proto, self.graph.weights, self.backend) as plain:
+            (error,) = plain.run_each([feed])
+        if not isinstance(error, RunError):
+            return
         shapes = [f"'{name}' {show(array.shape)}" for name, array in feed.items() if isinstance(array, np.ndarray)]
-        shown = ", ".join(shapes[:_MOST_SHAPES_IN_A_MESSAGE])
+        shown = ", ".join(shapes[:_MAX_SHAPES_IN_A_MESSAGE])
         if self.feeds.random:
             fix = "Set --input_shapes and --val_range, or give --calibration_data."
         else:
             fix = "Check its sizes and values. If the data's first axis does not count samples, add one that does."
-        return RunError(f"{self.feeds.label(index)}: the original model fails on {shown}: {error}. {fix}")
-
-
-# Feeds that are derived from one of the user's, to see how the model answers inputs that calibration lacks.
-
-SMALLER = 1 / 1024  # chosen: 60 dB, from speech to the noise floor of a recording
-_ALIKE = 1 / 64  # chosen: the share of their differences that rows keep
-
-
-class DerivedFeeds(NamedTuple):
-    larger: Feed
-    smaller: Feed
-    alike: Feed  # each row is near the first, and inputs of one shape are near each other
-    flat: Feed  # each value is near the first of its row
-
-
-def signals_in(feed: Feed, inputs: Container[str]) -> dict[str, Array]:
-    """Return those of these inputs that hold a float signal. Masks of zeros and ones are not signals."""
-    return {name: array for name, array in feed.items() if name in inputs and _is_a_signal(array)}
-
-
-def derived_feeds(feed: Feed, signals: dict[str, Array]) -> DerivedFeeds:
-    """Return four copies of the feed, each with its ``signals`` varied in one way."""
-    first_rows = {array.shape: array[(0,) * (array.ndim - 1)] for array in reversed(signals.values())}
-    with np.errstate(all="ignore"):
-        return DerivedFeeds(
-            larger=feed | {name: array * np.float32(HEADROOM) for name, array in signals.items()},
-            smaller=feed | {name: array * np.float32(SMALLER) for name, array in signals.items()},
-            alike=feed | {name: _towards(first_rows[array.shape], array) for name, array in signals.items()},
-            flat=feed | {name: _towards(array[..., :1], array) for name, array in signals.items()},
-        )
-
-
-def _is_a_signal(array: object) -> bool:
-    if not isinstance(array, np.ndarray) or array.dtype != np.float32 or not array.ndim:
-        return False
-    return bool(np.isfinite(array).all() and not np.isin(array, (0, 1)).all())
-
-
-def _towards(goal: Array, array: Array) -> Array:
-    nearer: Array = goal + (array - goal) * np.float32(_ALIKE)
-    return nearer
-
-
-# Holds the results of a model's filters fixed, so that a derived feed costs no more than the user's own.
-#
-# A filter is an operator such as NonZero or NonMaxSuppression, whose output has a size that depends on the data. One
-# model gives the filters' results as outputs. A second model takes them as inputs, in place of the filters.
-
-
-def filters_after(graph: Graph, inputs: Iterable[str]) -> list[NodeProto]:
-    """Return the nodes of the main graph that are, or contain, a filter which depends on these inputs."""
-    names = set()
-    for node in downstream(graph, unlabelled(inputs), reads_values).nodes:
-        if node.operator.is_filter:
-            outermost = [node, *graph.owners_of(node.scope)][-1]
-            names.add(outermost.name)
-    return [node for node in graph.proto.graph.node if node.name in names]
-
-
-def with_results_as_outputs(graph: Graph, nodes: Sequence[NodeProto]) -> ModelProto:
-    """Return a copy of the model whose only outputs are the results of these nodes."""
-    model = protos.copy_of(graph.proto)
-    del model.graph.output[:]
-    model.graph.output.extend(_results(graph, nodes))
-    return model
-
-
-def with_results_as_inputs(graph: Graph, nodes: Sequence[NodeProto]) -> Graph:
-    """Return a copy of the graph that lacks these nodes, and takes their results as inputs."""
-    model = protos.copy_of(graph.proto)
-    results = _results(graph, nodes)
-    protos.remove_named(model.graph.node, {node.name for node in nodes})
-    protos.remove_named(model.graph.value_info, {value.name for value in results})
-    model.graph.input.extend(results)
-    return Graph(model, graph.weights)
-
-
-def _results(graph: Graph, nodes: Sequence[NodeProto]) -> list[ValueInfoProto]:
-    """Declare the nodes' outputs by type alone, because a declared shape may be wrong."""
-    results = []
-    for node in nodes:
-        for name in filter(None, node.output):
-            result = ValueInfoProto(name=name, type=graph.declared.get(name))
-            protos.innermost(result.type).tensor_type.ClearField("shape")
-            results.append(result)
-    return results
-
-
-# Runs every feed through the probed model, and keeps the extremes.
-
-_TINY_PEAK = float(np.finfo(np.float32).tiny)
+        raise RunError(f"{self.feeds.label(index)}: the original model fails on {shown}: {error}. {fix}") from error
 
 
 class Observer(Protocol):
-    """Takes more from calibration's runs, which spares it runs of its own."""
+    """Takes more outputs from calibration's runs. The verifier's ``Reference`` does, so that the original runs once."""
 
     def expose(self, editor: Editor) -> None:
-        """Add the outputs that it needs."""
+        """Add the outputs that the observer needs to the model."""
 
     def store(self, index: int, outputs: Outputs) -> None:
         """Take one feed's outputs."""
@@ -187,140 +109,85 @@ def calibrate(original: Original, indices: Sequence[int], observer: Observer | N
     graph, feeds = original.graph, original.feeds
     inputs = InputTally(original.shape_inputs)
     variable = set(graph.inputs) - inputs_that_steer(graph)
-    can_be_varied = []
+    can_be_varied = []  # for each feed
 
     def inspect(feed: Feed) -> None:
         inputs.add(feed)
-        can_be_varied.append(bool(signals_in(feed, variable)))
+        can_be_varied.append(bool(_signals_in(feed, variable)))
+
+    def measure(trusts_shapes: bool) -> Statistics:
+        editor = Editor(graph)
+        probes = add_probes(editor, trusts_shapes)
+        if observer is not None:
+            observer.expose(editor)
+        extremes = _Extremes(probes)
+        largest, index_of_largest = NO_FEED, None
+        with original.load(editor.finish()) as loaded:
+            runs = original.run(loaded, indices, "Calibrating")
+            for (index, outputs), is_variable in zip(runs, can_be_varied, strict=True):
+                fingerprint = feeds.fingerprint(index)
+                extremes.add(outputs, FeedId(fingerprint, index))
+                size = FeedSize(extremes.latest_mean_log_peak, fingerprint)
+                if is_variable and size > largest:
+                    largest, index_of_largest = size, index
+                if observer is not None:
+                    observer.store(index, outputs)
+            responses = {}
+            if index_of_largest is not None:
+                responses = _responses(original, feeds[index_of_largest], variable, loaded, probes)
+        return Statistics(
+            model="",
+            feeds=len(indices),
+            samples=sum(map(feeds.samples_in, indices)),
+            random=feeds.random,
+            ranges={name: replace(seen, response=responses.get(name)) for name, seen in extremes.ranges().items()},
+            shapes=extremes.shapes,
+            inputs=inputs.result(),
+            derived_from=largest,
+        )
 
     feeds.check(indices, inspect)
     for shapes in feeds.batch_shapes():
         inputs.add_batches(shapes)
     try:
-        try:
-            measured = _probe(original, indices, can_be_varied, observer, trusts_shapes=True)
-        except ProbeError:
-            measured = _probe(original, indices, can_be_varied, observer, trusts_shapes=False)
+        with suppress(_ProbeError):  # a wrongly declared shape breaks the probes that small tensors share
+            return measure(trusts_shapes=True)
+        return measure(trusts_shapes=False)
     except ModelError:
         # If the model fails to load without its probes too, that error names the user's own nodes.
         with on_runtime(graph.proto, graph.weights, original.backend):
             raise
-    return Statistics(
-        model="",
-        feeds=len(indices),
-        samples=sum(map(feeds.samples_in, indices)),
-        random=feeds.random,
-        ranges=measured.ranges,
-        shapes=measured.shapes,
-        inputs=inputs.result(),
-        derived_from=measured.derived_from,
-    )
-
-
-class _Measured(NamedTuple):
-    ranges: dict[str, Range]
-    shapes: dict[str, Shape]
-    derived_from: FeedSize
-
-
-def _probe(
-    original: Original,
-    indices: Sequence[int],
-    can_be_varied: Sequence[bool],
-    observer: Observer | None,
-    trusts_shapes: bool,
-) -> _Measured:
-    """Run the feeds through the probed model, and then the feeds that are derived from the largest of them."""
-    editor = Editor(original.graph)
-    probes = add_probes(editor, trusts_shapes)
-    if observer is not None:
-        observer.expose(editor)
-    extremes = _Extremes(probes)
-    largest, index_of_largest = NO_FEED, None
-    with original.load(editor.finish()) as loaded:
-        runs = original.run_on(loaded, indices, "Calibrating")
-        for (index, outputs), is_variable in zip(runs, can_be_varied, strict=True):
-            fingerprint = original.feeds.fingerprint(index)
-            extremes.add(outputs, FeedId(fingerprint, index))
-            size = FeedSize(extremes.latest_mean_log_peak, fingerprint)
-            if is_variable and size > largest:
-                largest, index_of_largest = size, index
-            if observer is not None:
-                observer.store(index, outputs)
-        responses = {}
-        if index_of_largest is not None:
-            responses = _responses(original, original.feeds[index_of_largest], loaded, probes)
-    ranges = {name: replace(seen, response=responses.get(name)) for name, seen in extremes.ranges().items()}
-    return _Measured(ranges, extremes.shapes, largest)
-
-
-def _responses(original: Original, feed: Feed, loaded: LoadedModel, probes: Probes) -> dict[str, Response]:
-    """Measure how each tensor changes on the feeds that are derived from ``feed``."""
-    graph = original.graph
-    signals = signals_in(feed, set(graph.inputs) - inputs_that_steer(graph))
-    feeds = [feed, *derived_feeds(feed, signals)]
-    filters = filters_after(graph, signals)
-    if not filters:
-        return _ratios(probes, loaded.run_each(feeds))
-    # Larger inputs can let many more elements through a threshold, and the work after it would have no bound.
-    # So the filters give the results that they had on the user's own feed.
-    with on_runtime(with_results_as_outputs(graph, filters), graph.weights, original.backend) as exposed:
-        outputs = exposed.run(feed)
-    results = {value: outputs[value] for node in filters for value in node.output if value}
-    editor = Editor(with_results_as_inputs(graph, filters))
-    probes = add_probes(editor, trusts_shapes=False)
-    with original.load(editor.finish()) as fixed:
-        return _ratios(probes, fixed.run_each(each | results for each in feeds))
-
-
-def _ratios(probes: Probes, runs: Iterable[Outputs | RunError]) -> dict[str, Response]:
-    """Return each tensor's response, from the runs of the user's feed and of the four derived feeds."""
-    usual_ranges, *derived_ranges = (_finite_ranges(probes, outputs) for outputs in runs)
-    responses = {}
-    for name, usual in usual_ranges.items():
-        if usual.mean:
-            larger, smaller, alike, flat = (ranges.get(name, usual) for ranges in derived_ranges)
-            to_alike = min(alike.mean, flat.mean) / usual.mean
-            responses[name] = Response(larger.peak / usual.peak, smaller.mean / usual.mean, to_alike)
-    return responses
-
-
-def _finite_ranges(probes: Probes, outputs: Outputs | RunError) -> dict[str, Range]:
-    """Return the ranges of one run. A model need not accept a derived feed, so a failed run has none."""
-    extremes = _Extremes(probes)
-    if not isinstance(outputs, RunError):
-        extremes.add(outputs, FeedId())
-    return {name: seen for name, seen in extremes.ranges().items() if not seen.nan and 0 <= seen.peak < math.inf}
 
 
 class _Extremes:
-    """The fields of each tensor's ``Range``, as vectors with an entry for each probed tensor."""
+    """Keeps the extremes of the probes' readings over feeds, in vectors with an entry for each probed tensor."""
 
     def __init__(self, probes: Probes) -> None:
-        self.shapes: dict[str, Shape] = {}
+        self.shapes: dict[str, Shape] = {}  # the largest seen, of tensors without a static shape
         self._probes = probes
         self._last_shapes = b""
-        count = len(probes.readings.tensors)
+        count = len(probes.tensors)
         self._min = np.full(count, np.inf)
         self._max = np.full(count, -np.inf)
         self._peak = np.full(count, -1.0)
-        self._mean = np.full(count, np.inf)
+        self._mean = np.full(count, np.inf)  # the smallest mean magnitude that a feed gave, other than 0
         self._nan = np.zeros(count, bool)
         self._peak_feed = np.zeros((count, 2), np.uint64)  # a FeedId in each row
         self._smallest_feed = np.zeros((count, 2), np.uint64)
-        self.latest_mean_log_peak = 0.0
+        self.latest_mean_log_peak = 0.0  # how large the latest feed's activations are: see FeedSize
 
     def add(self, outputs: Outputs, feed: FeedId) -> None:
-        if self._probes.readings.tensors:
-            vectors = [outputs[name].astype(np.float64) for name in self._probes.readings.vectors]
+        if self._probes.tensors:
+            vectors = [outputs[name].astype(np.float64) for name in self._probes.vectors]
             self._add_readings(feed, *vectors)
         if self._probes.shapes is not None:
             self._add_shapes(outputs[self._probes.shapes])
 
     def ranges(self) -> dict[str, Range]:
+        """Return the range of each tensor that had an element on some feed."""
         means = np.where(np.isfinite(self._mean), self._mean, 0.0)
         vectors = (self._min, self._max, means, self._nan, self._peak_feed, self._smallest_feed)
-        rows = zip(self._probes.readings.tensors, *(vector.tolist() for vector in vectors), strict=True)
+        rows = zip(self._probes.tensors, *(vector.tolist() for vector in vectors), strict=True)
         return {
             name: Range(least, most, mean, nan, FeedId(*peak_feed), FeedId(*smallest_feed))
             for name, least, most, mean, nan, peak_feed, smallest_feed in rows
@@ -338,6 +205,7 @@ class _Extremes:
         row = np.array(feed, np.uint64)
 
         peak = np.maximum(np.abs(least), np.abs(most))
+        # Ties go to the lower fingerprint, so that the order of the feeds does not matter.
         wins_tie = (peak == self._peak) & (row[0] < self._peak_feed[:, 0])
         is_larger = has_values & ((peak > self._peak) | wins_tie)
         self._peak[is_larger] = peak[is_larger]
@@ -353,14 +221,109 @@ class _Extremes:
         self._smallest_feed[is_smaller] = row
 
     def _add_shapes(self, listed: Array) -> None:
+        """Read the vector that lists the dynamic shapes. Most feeds repeat the previous one's, and are skipped."""
         if listed.tobytes() == self._last_shapes:
             return
         self._last_shapes = listed.tobytes()
         sizes = listed.tolist()
         start = 0
-        for name in self._probes.shaped:
+        for name in self._probes.dynamic:
             end = sizes.index(SHAPE_END, start)
             shape = tuple(sizes[start:end])
             if self.shapes.setdefault(name, shape) != shape:
                 self.shapes[name] = larger(self.shapes[name], shape)
             start = end + 1
+
+
+# Derived feeds
+
+
+def _responses(
+    original: Original, feed: Feed, variable: Container[str], loaded: LoadedModel, probes: Probes
+) -> dict[str, Response]:
+    """Measure how each tensor changes when the ``variable`` inputs of the feed are varied."""
+    graph = original.graph
+    signals = _signals_in(feed, variable)
+    feeds = [feed, *_derived_feeds(feed, signals)]
+    filters = _filters_after(graph, signals)
+    if not filters:
+        return _ratios(probes, loaded.run_each(feeds))
+
+    # Larger inputs can let many more elements through a threshold, and the work after it would have no bound.
+    # So one model gives the filters' results on the user's feed, and a second takes them as inputs in their place.
+    results = []
+    for name in (name for node in filters for name in node.output if name):
+        results.append(ValueInfoProto(name=name, type=graph.declared.get(name)))
+        protos.innermost(results[-1].type).tensor_type.ClearField("shape")  # a declared shape may be wrong
+    giving = protos.copy_of(graph.proto)
+    del giving.graph.output[:]
+    giving.graph.output.extend(results)
+    with on_runtime(giving, graph.weights, original.backend) as exposed:
+        fixed_results = exposed.run(feed)
+
+    taking = protos.copy_of(graph.proto)
+    protos.remove_named(taking.graph.node, {node.name for node in filters})
+    protos.remove_named(taking.graph.value_info, {value.name for value in results})
+    taking.graph.input.extend(results)
+    editor = Editor(Graph(taking, graph.weights))
+    probes = add_probes(editor, trusts_shapes=False)
+    with original.load(editor.finish()) as fixed:
+        return _ratios(probes, fixed.run_each(each | fixed_results for each in feeds))
+
+
+def _signals_in(feed: Feed, inputs: Container[str]) -> dict[str, Array]:
+    """Return those of these inputs that hold a finite FP32 signal. Scalars and masks of 0 and 1 are no signals."""
+    signals = {}
+    for name, array in feed.items():
+        is_fp32_tensor = isinstance(array, np.ndarray) and array.dtype == np.float32 and array.ndim > 0
+        if name in inputs and is_fp32_tensor and np.isfinite(array).all() and not np.isin(array, (0, 1)).all():
+            signals[name] = array
+    return signals
+
+
+def _derived_feeds(feed: Feed, signals: dict[str, Array]) -> list[Feed]:
+    """Return the feed with its signals made larger, smaller, alike and flat, in that order."""
+    # Inputs of one shape share a first row, so that they also become similar to each other.
+    first_rows = {array.shape: array[(0,) * (array.ndim - 1)] for array in reversed(signals.values())}
+    larger, smaller, alike, flat = (dict(feed) for _ in range(4))
+    with np.errstate(all="ignore"):
+        for name, array in signals.items():
+            first_row, first_column = first_rows[array.shape], array[..., :1]
+            larger[name] = array * np.float32(HEADROOM)
+            smaller[name] = array * np.float32(SMALLER)
+            alike[name] = first_row + (array - first_row) * np.float32(_ALIKE)
+            flat[name] = first_column + (array - first_column) * np.float32(_ALIKE)
+    return [larger, smaller, alike, flat]
+
+
+def _filters_after(graph: Graph, inputs: Iterable[str]) -> list[NodeProto]:
+    """Return the nodes of the main graph that are, or contain, a filter which depends on these inputs.
+
+    A filter is an operator such as NonZero or NonMaxSuppression, whose output has a size that depends on the data.
+    """
+    names = set()
+    for node in downstream(graph, unlabelled(inputs), reads_values).nodes:
+        if node.operator.is_filter:
+            outermost = [node, *graph.owners_of(node.scope)][-1]
+            names.add(outermost.name)
+    return [node for node in graph.proto.graph.node if node.name in names]
+
+
+def _ratios(probes: Probes, runs: Iterable[Outputs | RunError]) -> dict[str, Response]:
+    """Return each tensor's response, from the runs of the user's feed and of the four derived feeds."""
+    usual_ranges, *derived_ranges = (_finite_ranges(probes, outputs) for outputs in runs)
+    responses = {}
+    for name, usual in usual_ranges.items():
+        if usual.mean:
+            larger, smaller, alike, flat = (ranges.get(name, usual) for ranges in derived_ranges)
+            to_alike = min(alike.mean, flat.mean) / usual.mean
+            responses[name] = Response(larger.peak / usual.peak, smaller.mean / usual.mean, to_alike)
+    return responses
+
+
+def _finite_ranges(probes: Probes, outputs: Outputs | RunError) -> dict[str, Range]:
+    """Return the finite ranges of one run. A model need not accept a derived feed, so a failed run just has none."""
+    extremes = _Extremes(probes)
+    if not isinstance(outputs, RunError):
+        extremes.add(outputs, FeedId())
+    return {name: seen for name, seen in extremes.ranges().items() if not seen.nan and 0 <= seen.peak < math.inf}

@@ -1,4 +1,10 @@
-"""The shapes that a model's inputs had, which TensorRT needs as an optimization profile."""
+"""Records the shapes of a model's inputs, and turns them into a TensorRT optimization profile.
+
+TensorRT builds an engine for a minimal, an optimal and a maximal shape of each dynamic input. The minimum and the
+maximum cover all feeds, the user's batches before they were split into feeds, and any ``--profile_shapes``.
+The optimal shapes all come from one real feed of median size, because inputs constrain each other: a mask must be as
+long as its tokens. For a *shape tensor*, an input whose values set sizes, TensorRT wants those values instead.
+"""
 
 from __future__ import annotations
 
@@ -18,12 +24,12 @@ from autocast.graph.graph import Graph
 from autocast.graph.work import free_batch_axes
 from autocast.runtime.tensorrt import ShapeRange
 
-_MAX_RANK = 8
-_SIZE_CLASSES_PER_OCTAVE = 8
+_MAX_RANK = 8  # TensorRT's limit, so a longer vector is no shape
+_SIZE_CLASSES_PER_OCTAVE = 8  # feeds whose sizes differ by less than 9% count as alike
 
 
 class InputTally:
-    """Counts the shapes of inputs, and the values of those that are shape tensors or flags."""
+    """Counts the inputs' shapes over feeds, and the values of shape tensors and of boolean flags."""
 
     def __init__(self, shape_inputs: Collection[str]) -> None:
         self._shape_inputs = shape_inputs
@@ -63,7 +69,10 @@ class InputTally:
 def profile(
     graph: Graph, seen: InputStatistics, wanted: Sequence[str] = (), batch_size: int | None = None
 ) -> dict[str, ShapeRange]:
-    """Return a range for each input that is not static. It covers what was ``seen``, and what the flags ask for."""
+    """Return the range of each dynamic input and shape tensor. An input whose rank varies gets none.
+
+    ``wanted`` holds the entries of ``--profile_shapes``. ``batch_size`` sets each free batch axis's optimal size.
+    """
     usual = seen.usual_feed()
     extra = wanted_shapes(graph, wanted)
     found = {}
@@ -82,18 +91,16 @@ def profile(
     ranges = _with_shared_dimensions(graph, found, extra)
     for name, axis in free_batch_axes(graph).items():
         if batch_size is not None and name in ranges:
-            ranges[name] = _with_optimal_size(ranges[name], axis, batch_size)
+            least, opt, most = map(list, ranges[name])
+            least[axis] = min(least[axis], batch_size)
+            opt[axis] = batch_size
+            most[axis] = max(most[axis], batch_size)
+            ranges[name] = ShapeRange(tuple(least), tuple(opt), tuple(most))
     return ranges
 
 
-def _with_optimal_size(shapes: ShapeRange, axis: int, size: int) -> ShapeRange:
-    least, optimal, most = map(list, shapes)
-    least[axis], optimal[axis], most[axis] = min(least[axis], size), size, max(most[axis], size)
-    return ShapeRange(tuple(least), tuple(optimal), tuple(most))
-
-
 def wanted_shapes(graph: Graph, entries: Iterable[str]) -> list[tuple[str, Shape]]:
-    """Each input that ``--profile_shapes`` names, with a shape that fits it."""
+    """Return each input that the entries of ``--profile_shapes`` name, with its shape. Refuse one that does not fit."""
     found = []
     for entry in entries:
         for pattern, shape in parsing.parse_shapes([entry], "--profile_shapes").items():
@@ -105,7 +112,7 @@ def wanted_shapes(graph: Graph, entries: Iterable[str]) -> list[tuple[str, Shape
 
 def _require_fit(graph: Graph, name: str, shape: Shape) -> None:
     declared = graph.shape(name)
-    are_values = declared == (len(shape),) and not graph.is_float(name)  # those of a shape tensor
+    are_values = declared == (len(shape),) and not graph.is_float(name)  # the flag gives a shape tensor's values
     if declared is not None and not are_values and not fits(shape, declared):
         raise UsageError(
             f"--profile_shapes gives '{name}' the shape {show(shape)}, but the model takes {show(declared)}."
@@ -115,7 +122,7 @@ def _require_fit(graph: Graph, name: str, shape: Shape) -> None:
 def _with_shared_dimensions(
     graph: Graph, ranges: dict[str, ShapeRange], extra: Sequence[tuple[str, Shape]]
 ) -> dict[str, ShapeRange]:
-    """Widen every axis that has the name of a widened one, as a mask's length has that of the tokens."""
+    """Apply the ``extra`` shapes to all axes with the same symbolic name, so that longer tokens get a longer mask."""
     sizes: dict[str, list[int]] = {}
     for name, shape in extra:
         for symbol, size in _named_sizes(graph, name, shape):
@@ -133,7 +140,7 @@ def _with_shared_dimensions(
 
 
 def _add_sums(graph: Graph, ranges: Mapping[str, ShapeRange], sizes: dict[str, list[int]]) -> None:
-    """Add the sizes of axes with names such as "past_length + length", where one of the terms was widened."""
+    """Add to ``sizes`` the axes with names such as "past_length + length", if one of the terms is in ``sizes``."""
     largest: dict[str, int] = {}
     for name, own in ranges.items():
         for symbol, size in _named_sizes(graph, name, own.max):
@@ -147,13 +154,14 @@ def _add_sums(graph: Graph, ranges: Mapping[str, ShapeRange], sizes: dict[str, l
 
 
 def _named_sizes(graph: Graph, name: str, shape: Shape) -> Iterator[tuple[str, int]]:
+    """Yield the symbolic name of each of the input's axes that has one, with its size in ``shape``."""
     for symbol, size in zip(graph.shape(name) or (), shape, strict=False):
         if isinstance(symbol, str):
             yield symbol, size
 
 
 def _median(counts: Mapping[Shape, int]) -> Shape:
-    """The median by size, for statistics that hold no whole feed."""
+    """Return the median shape by number of elements, for statistics that hold no typical feed."""
     ordered = sorted(counts, key=lambda shape: (math.prod(shape), shape))
     cumulative = np.cumsum([counts[shape] for shape in ordered])
     return ordered[int(np.searchsorted(cumulative, cumulative[-1] / 2))]

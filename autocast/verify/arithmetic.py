@@ -1,7 +1,20 @@
-"""Emulates TF32, which TensorRT and the CUDA provider use for FP32 products unless they are told not to.
+"""Models what GPU kernels round inside a node, with FP32 operators that any CPU runs. ``emulation.py`` applies it.
 
-From Ampere on, an FP32 MatMul or Conv rounds both operands to 11 significant bits, and sums in FP32. So moving a
-product to FP32 removes the error of its sum and of its result, but not the error of its operands.
+**Rounded sums.** TensorRT and WebGPU round the running sum of an FP16 MatMul or Conv every few terms. Computing those
+sums one by one would be very slow, so the result gets random noise of the same size instead. Take a result y of K terms
+whose squares add up to V. Its partial sums are a random walk from 0 to y, and their roundings have a total variance of
+
+    0.045 * 2^-20 * (K / terms_per_rounding) * (y^2 / 3 + V / 6)
+
+V is the same operator on the squared operands. That would double the work, so a squared weight is approximated by the
+outer product of its row sums and column sums. V then costs one product with a vector.
+
+In attention over many keys, the smallest terms fall below half a step of the sum and are lost. That is a bias. Such
+terms cause no further rounding, so the noise counts at most one rounding for each of the other terms.
+
+**TF32.** From Ampere on, TensorRT and the CUDA provider by default round both operands of an FP32 MatMul or Conv to 11
+significant bits, and sum in FP32. So moving a product to FP32 removes the error of its sum and of its result, but not
+the error of its operands.
 """
 
 from __future__ import annotations
@@ -21,36 +34,26 @@ from autocast.graph.graph import WHOLE_TYPES, Graph
 from autocast.graph.node import Node
 from autocast.graph.operators import BIAS, COPYING, HEAVY, REARRANGING, WEIGHT, Effect
 from autocast.graph.patterns import applies_attention_weights
-from autocast.graph.weights import Array, Retype, RoundToTF32, Step
+from autocast.graph.weights import Array, RoundToTF32
 
-# What 16 bits do to a value, written as FP32 operators that any CPU runs.
-#
-# The emulated model and the search's switched model are both built from these steps, so they round alike.
+FIRST_OPSET = 11  # the oldest that has the operators which the noise is written in
 
 
 def add_rounding(add: NodeBuilder, source: str, low_type: int, target: str | None = None) -> str:
     """Add ``source``, rounded to the 16-bit type, as an FP32 tensor, and return its name.
 
-    ONNX Runtime's CPU provider drops the rounding between 16-bit nodes, but honours this adjacent pair of Casts.
+    ONNX Runtime's CPU provider drops the rounding between 16-bit nodes, but since 1.17 it keeps this adjacent pair of
+    Casts (https://github.com/microsoft/onnxconverter-common/issues/271).
     """
     return add("Cast", add("Cast", source, to=low_type), output=target, to=FLOAT)
 
 
-def rounding_steps(low_type: int) -> list[Step]:
-    """The steps that round an FP32 weight to the 16-bit type, and leave it FP32."""
-    return [Retype(low_type), Retype(FLOAT)]
-
-
-# Random numbers inside a graph, read from a fixed table so that they are the same on every run and runtime.
-
-FIRST_OPSET = 11
-
-
 def read_table(add: NodeBuilder, table: Array, shape: str, start: str, factor: str | None = None) -> str:
-    """Add a tensor of this shape: the table from ``start`` on, repeated as needed, and times any ``factor``.
+    """Add a tensor of this shape that holds the table from ``start`` on, repeated as needed and times any ``factor``.
 
-    Reshape reads a size of 0 as "as it is", so an empty axis gets one element here, which broadcasts.
-    The table's length should be a prime, so that it does not line up with the tensor's rows.
+    A fixed table gives random numbers that are the same on every run and runtime. Its length should be a prime, so that
+    it does not line up with the tensor's rows. Reshape reads a size of 0 as "keep the input's", so an empty axis gets
+    one element here, which broadcasts.
     """
     shape = add("Where", add("Cast", shape, to=TensorProto.BOOL), shape, add.integers(1))
     length = add.integers([len(table)])
@@ -60,26 +63,14 @@ def read_table(add: NodeBuilder, table: Array, shape: str, start: str, factor: s
     return add("Reshape", add("Slice", add("Tile", values, repeats), start, end), shape)
 
 
-# Models the rounding inside FP16 kernels, with FP32 operators.
-#
-# TensorRT and WebGPU round the running sum of a MatMul or a Conv to FP16 every few terms. Computing those sums one by
-# one would be very slow, so the result gets noise of the same size instead. Take a result y of K terms whose squares
-# add up to V. Its partial sums wander from 0 to y, and their roundings have a total variance of
-#
-#     0.045 * 2^-20 * (K / terms_per_rounding) * (y^2 / 3 + V / 6)
-#
-# V is the same operator on the squared operands. For a weight that would double the work, so the squared weight is
-# replaced by the outer product of its row sums and column sums. V then costs one product with a vector.
-#
-# In attention over many keys, the smallest terms fall below half a step of the sum and are lost. That is a bias. Such
-# terms cause no further rounding, so the noise counts at most one rounding for each of the other terms.
+# Rounded sums
 
-_TABLE_SIZE = 8191  # random signs
+_TABLE_SIZE = 8191  # the number of random signs, a prime
 _NUMERIC = WHOLE_TYPES.union(FLOAT_TYPES)
 _SPACING = 2.0 ** (1 - FP16.significant_bits)  # between FP16's numbers just above 1
-_VARIANCE_OF_A_ROUNDING = 0.045 * _SPACING**2  # relative to the square of the value
-_SWALLOWED_BELOW = 0.25 * _SPACING  # half the spacing of a sum that is just below 1
-_SWALLOWED_SHARE = 0.5  # of such terms. The others come while the sum is still small
+_VARIANCE_OF_A_ROUNDING = 0.045 * _SPACING**2  # relative to the squared value, averaged over an octave
+_LOST_BELOW = 0.25 * _SPACING  # a term below half the spacing of a sum just under 1 is rounded away
+_LOST_SHARE = 0.5  # of such terms. The others are added while the sum is still small
 
 
 class _Squares(NamedTuple):
@@ -90,7 +81,7 @@ class _Squares(NamedTuple):
 
 
 def has_a_float_sum(graph: Graph, node: Node) -> bool:
-    """Whether the node is a product that sums floats. A GPU sums two dequantized operands as exact integers."""
+    """Return whether the node is a MatMul or Conv that sums floats. A GPU sums two dequantized operands as integers."""
     if node.effect is not Effect.LINEAR:
         return False
 
@@ -102,7 +93,7 @@ def has_a_float_sum(graph: Graph, node: Node) -> bool:
 
 
 class Accumulation:
-    """Adds the rounding inside kernels to an FP32 model. The noise depends only on the seed and the feed."""
+    """Adds the error of rounded sums to an FP32 model. The noise depends only on the seed, the node and the feed."""
 
     def __init__(self, editor: Editor, seed: int) -> None:
         self._graph = editor.graph
@@ -114,20 +105,26 @@ class Accumulation:
         """Return the error that rounding its running sum adds to the ``result`` of a MatMul, a Gemm or a Conv."""
         add = self._builder.within(node.scope)
         total = self._without_bias(add, node, inputs, result)
-        wander = add("Sqrt", add("Add", add("Mul", total, total), self._half_of_squared_terms(add, node, inputs)))
+        # sqrt(y^2 + V / 2) is the root mean square of the partial sums, but for the factor 1/3 that follows.
+        squares = add("Add", add("Mul", total, total), self._half_of_squared_terms(add, node, inputs))
+        partial_sums = add("Sqrt", squares)
         if not applies_attention_weights(self._graph, node):
-            deviation = _deviation(add, node, inputs, _VARIANCE_OF_A_ROUNDING / terms_per_rounding / 3)
-            return add("Mul", wander, self._random_signs(add, node, result, deviation))
+            factor = _noise_factor(add, node, inputs, _VARIANCE_OF_A_ROUNDING / terms_per_rounding / 3)
+            return add("Mul", partial_sums, self._random_signs(add, node, result, factor))
 
+        # The product of attention weights and values loses its smallest terms, and only the others cause noise.
         weights, values = inputs
-        least_weight = _SWALLOWED_BELOW / terms_per_rounding
+        least_weight = _LOST_BELOW / terms_per_rounding
         large_weights = add("ThresholdedRelu", weights, alpha=least_weight)
-        lost = add("Mul", add("Sub", result, add("MatMul", large_weights, values)), add.constant(_SWALLOWED_SHARE))
+        lost = add("Mul", add("Sub", result, add("MatMul", large_weights, values)), add.constant(_LOST_SHARE))
+        # Capping the large weights at the threshold makes each count as 1.
         capped = add("Clip", large_weights, add.constant(0), add.constant(least_weight))
         large_terms = add("Div", add.sum_last_axis(capped), add.constant(least_weight))
-        roundings = add("Min", large_terms, add("Div", _terms(add, node, inputs), add.constant(terms_per_rounding)))
+        roundings = add(
+            "Min", large_terms, add("Div", _term_count(add, node, inputs), add.constant(terms_per_rounding))
+        )
         signs = self._random_signs(add, node, result, add.constant(math.sqrt(_VARIANCE_OF_A_ROUNDING / 3)))
-        return add("Sub", add("Mul", add("Mul", wander, signs), add("Sqrt", roundings)), lost)
+        return add("Sub", add("Mul", add("Mul", partial_sums, signs), add("Sqrt", roundings)), lost)
 
     def narrow_mean(self, node: Node, operand: str, result: str, precision: Format) -> str:
         """Return the result of a mean whose sum and count are held in 16 bits."""
@@ -145,7 +142,7 @@ class Accumulation:
         return read_table(add, self._signs, add("Shape", like), add("Add", self._feed_offset, own_offset), size)
 
     def _without_bias(self, add: NodeBuilder, node: Node, inputs: list[str], result: str) -> str:
-        """Return the sum itself. A kernel adds the bias afterwards."""
+        """Return y of the module's formula: the result less its bias, which a kernel adds after the sum."""
         kernel = self._graph.shape(node.inputs[WEIGHT])
         if not node.input(BIAS) or kernel is None:
             return result
@@ -155,7 +152,7 @@ class Accumulation:
         return add("Sub", result, add("Reshape", inputs[BIAS], add.integers(along_channels)))
 
     def _half_of_squared_terms(self, add: NodeBuilder, node: Node, inputs: list[str]) -> str:
-        """Return V / 2 of the formula above, for each element of the node's result."""
+        """Return V / 2 of the module's formula, for each element of the node's result."""
         share = node.attribute("alpha", 1.0) ** 2 / 2
         squared_input = self._square(inputs[0])
         squares = self._squares_of_weight(node)
@@ -176,7 +173,7 @@ class Accumulation:
         return add("Mul", in_windows, add.constant(by_output.reshape(-1, *ones)))
 
     def _squares_of_weight(self, node: Node) -> _Squares | None:
-        """Return the approximation, if the node multiplies by a stored matrix or by an ungrouped kernel."""
+        """Approximate the squared weight, if the node multiplies by a stored matrix or by an ungrouped kernel."""
         graph = self._graph
         name = graph.skip_copies(node.inputs[WEIGHT])
         has_outputs_first = node.op == "Conv" or bool(node.attribute("transB"))
@@ -194,7 +191,7 @@ class Accumulation:
         return _Squares(by_input, by_output / (by_output.sum() or 1.0))
 
     def _square(self, value: str) -> str:
-        """Nodes that read one operand, as the three projections of an attention block do, share its square."""
+        """Return the value's square. Nodes with one operand, such as the Q, K and V projections, share it."""
         if value not in self._squared:
             add = self._builder.within(self._builder.editor.scope_of[value])
             self._squared[value] = add("Mul", value, value)
@@ -202,7 +199,7 @@ class Accumulation:
 
     @cached_property
     def _feed_offset(self) -> str:
-        """A place in the table for each feed. The same noise on all feeds may happen to cancel in a small output."""
+        """A place in the table, hashed from the first input. One noise for all feeds might cancel in a small output."""
         add = self._builder
         numeric = [name for name in self._graph.required_inputs if self._graph.types[name] in _NUMERIC]
         if not numeric:
@@ -213,18 +210,18 @@ class Accumulation:
         return add("Mod", add("Cast", digest, to=TensorProto.INT64), add.integers([_TABLE_SIZE]))
 
 
-def _deviation(add: NodeBuilder, node: Node, inputs: list[str], variance_per_term: float) -> str:
-    """Return the size of the noise, relative to how far the partial sums wander."""
+def _noise_factor(add: NodeBuilder, node: Node, inputs: list[str], variance_per_term: float) -> str:
+    """Return sqrt(K * variance_per_term): the noise's standard deviation, relative to the partial sums."""
     weight = add.editor.graph.static_shape(node.inputs[WEIGHT]) or ()
     if node.op == "MatMul" and len(weight) > 1:  # the commonest cases need no nodes
         return add.constant(math.sqrt(variance_per_term * weight[-2]))
     if node.op == "Conv" and weight:
         return add.constant(math.sqrt(variance_per_term * math.prod(weight[1:])))
-    return add("Sqrt", add("Mul", _terms(add, node, inputs), add.constant(variance_per_term)))
+    return add("Sqrt", add("Mul", _term_count(add, node, inputs), add.constant(variance_per_term)))
 
 
-def _terms(add: NodeBuilder, node: Node, inputs: list[str]) -> str:
-    """Return how many terms each result sums, as a scalar."""
+def _term_count(add: NodeBuilder, node: Node, inputs: list[str]) -> str:
+    """Return K, the number of terms in each of the node's sums, as a scalar."""
     if node.op in ("MatMul", "Gemm"):
         return _dimension(add, inputs[0], 0 if node.attribute("transA") else -1)
     weights = _size(add, inputs[WEIGHT])
@@ -243,7 +240,7 @@ def _size(add: NodeBuilder, value: str) -> str:
     return add("Cast", add("Size", value), to=FLOAT)
 
 
-# Emulates TF32, which TensorRT and the CUDA provider use for FP32 products unless they are told not to.
+# TF32
 
 _SPLITTER = 2**13 + 1  # FP32 has 13 more significant bits than TF32
 _LARGEST = float(np.finfo(np.float32).max)
@@ -269,11 +266,12 @@ def tf32_operands(graph: Graph, node: Node) -> list[int]:
 
 
 def uses_tf32(graph: Graph) -> bool:
+    """Return whether TF32 would change any operand in the graph."""
     return any(tf32_operands(graph, node) for node in graph.nodes)
 
 
 class TF32:
-    """Adds TF32's rounding to a model."""
+    """Rounds the operands of FP32 products to TF32. Each value is rounded once, however many nodes read it."""
 
     def __init__(self, editor: Editor) -> None:
         self._editor = editor
@@ -287,6 +285,7 @@ class TF32:
         return self._rounded[value]
 
     def _round_weight(self, value: str) -> str | None:
+        """Return a rounded copy of a constant, or ``None`` if the value is not one."""
         graph = self._editor.graph
         if value in graph.constants:
             copy = self._editor.add_tensor(self._builder.name(), graph.constants[value])

@@ -1,13 +1,22 @@
-"""Replays the original's decisions in a converted model.
+"""Makes a converted model follow the original's decisions, so that a near tie does not fail a sound conversion.
 
-A near tie may rightly fall the other way: a box on the threshold, two equal logits. So the converted
-model goes on with the original's choice, and is judged on the floats that go into the choice, on the
-outputs that follow from it, and on how often it would have chosen otherwise.
+A *decision* is a node that turns floats into a discrete result: ArgMax, TopK, a comparison, a rounding, NonZero or
+NonMaxSuppression. When two logits are almost equal or a box lies on the threshold, any rounding may change that
+result, and everything after it is then far off, or has another shape. So the converted model is rewired:
+
+    logits -> ArgMax -> an extra output          the model's own choice, only to count how often it differs
+    an extra input -> the ArgMax's consumers     the original's choice on the same feed
+
+The model is then judged on the floats that go into the decision, on the outputs that follow from the original's
+choice, and on the number of choices that would have differed. The extra outputs are called *taps*.
+
+Inside an If, a Loop or a Scan a decision is made any number of times, so its values travel on a *tape*. That is one
+vector, with an entry for each time: the rank, the sizes, and then the elements. [2, 1, 2, 7, 9] holds [[7, 9]].
 """
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,160 +24,60 @@ import numpy as np
 from onnx import TensorProto
 
 from autocast.arrays import DOUBLE, FLOAT, FLOAT_TYPES, LOW_TYPES
+from autocast.calibration.probes import carry_out, out_of_branch
 from autocast.graph.dataflow import computed_values, size_setters
 from autocast.graph.editor import Editor, NodeBuilder
 from autocast.graph.graph import Graph
 from autocast.graph.node import Node
 from autocast.graph.weights import Array, numpy_type
 
-# Tapes carry a value out of or into a subgraph, however often that runs.
-#
-# A tape is a vector with an entry for each time that the value is computed: its rank, its sizes, then its elements.
-
-_FIRST_OPSET = 11
+_FIRST_OPSET_FOR_TAPES = 11
 _FIRST_OPSET_WITH_ALLOWZERO = 14
 _INT64 = TensorProto.INT64
-
-
-def can_tape(graph: Graph, node: Node) -> bool:
-    """Whether the node's operands can go on a tape. A Scan needs entries of one length in each iteration."""
-    owners = graph.owners_of(node.scope)
-    if graph.opset < _FIRST_OPSET or not all(owner.op == "If" or graph.is_loop(owner) for owner in owners):
-        return False
-    has_fixed_length = not node.operator.is_filter
-    return all(owner.op != "Scan" or (depth == 0 and has_fixed_length) for depth, owner in enumerate(owners))
-
-
-def entries(tape: Array) -> Iterator[Array]:
-    start = 0
-    while start < len(tape):
-        first_element = start + 1 + int(tape[start])
-        shape = tape[start + 1 : first_element].astype(np.int64)
-        start = first_element + int(shape.prod())
-        yield tape[first_element:start].reshape(shape)
-
-
-class Tapes:
-    """Adds tapes of one element type to a model."""
-
-    def __init__(self, editor: Editor, element_type: int) -> None:
-        self._editor = editor
-        self._type = element_type
-        self._builder = NodeBuilder(editor, "tape")
-
-    def record(self, value: str, scope: int) -> str:
-        """Add an output of the model with the tape of a value that ``scope`` sees, and return its name."""
-        add = self._builder.within(scope)
-        shape = add("Shape", value)
-        header = add("Concat", add("Shape", shape), shape, axis=0)
-        elements = add.flatten(add("Cast", value, to=self._type))
-        tape = add("Concat", add("Cast", header, to=self._type), elements, axis=0)
-        for owner in self._editor.graph.owners_of(scope):
-            tape = self._out_of(owner, tape)
-        self._editor.add_output(tape, self._type, [None])
-        return tape
-
-    def play(self, own: str, target: str, target_type: int) -> str:
-        """Add an input for a tape whose next entry becomes ``target`` each time that ``own`` is computed."""
-        editor = self._editor
-        scope = editor.scope_of[own]
-        add = self._builder.within(scope)
-        tape = editor.add_input(f"{target}_tape", self._type)
-        owners = editor.graph.owners_of(scope)
-
-        cursor = add.integers([0])
-        cursors = {}  # for each owner: the cursor before it, and its subgraph that leads to the value
-        inner_scopes = [scope, *(owner.scope for owner in owners)]
-        for owner, inner in reversed(list(zip(owners, inner_scopes, strict=False))):
-            inside = cursor if owner.op == "If" else editor.add_state_input(owner, cursor, _INT64, [1])
-            cursors[owner] = (cursor, inner)
-            cursor = inside
-
-        rank = add("Shape", add("Shape", own))
-        sizes_start = add("Add", cursor, add.integers([1]))
-        elements_start = add("Add", sizes_start, rank)
-        shape = add("Cast", add("Slice", tape, sizes_start, elements_start), to=_INT64)
-        end = add("Add", elements_start, add.product(shape))
-        elements = add("Slice", tape, elements_start, end)
-        add("Cast", self._reshape(add, elements, shape), output=target, to=target_type)
-
-        for owner in owners:
-            before, inner = cursors[owner]
-            end = self._cursor_after(owner, inner, before, end)
-        return tape
-
-    def _cursor_after(self, owner: Node, inner: int, before: str, advanced: str) -> str:
-        if owner.op != "If":
-            return self._editor.add_state_output(owner, advanced, _INT64, [1])
-        for branch in owner.bodies:
-            cursor = advanced if branch == inner else self._builder.within(branch)("Identity", before)
-            self._editor.add_output(cursor, _INT64, [1])
-        return self._editor.add_result(owner, "cursor")
-
-    def _out_of(self, owner: Node, tape: str) -> str:
-        editor = self._editor
-        if owner.op == "Scan":
-            return self._builder.within(owner.scope).flatten(editor.add_scan_output(owner, tape, self._type, [None]))
-        empty = self._builder.constant([], numpy_type(self._type))
-        if owner.op == "Loop":
-            so_far = editor.add_state_input(owner, empty, self._type, [None])
-            longer = self._builder.within(editor.scope_of[tape])("Concat", so_far, tape, axis=0)
-            return editor.add_state_output(owner, longer, self._type, [None])
-        for branch in owner.bodies:
-            own = tape if branch == editor.scope_of[tape] else self._builder.within(branch)("Identity", empty)
-            editor.add_output(own, self._type, [None])
-        return editor.add_result(owner, "tape")
-
-    def _reshape(self, add: NodeBuilder, elements: str, shape: str) -> str:
-        """Before opset 14 Reshape reads a size of 0 as "as it is", so there an empty axis is written as -1."""
-        if self._editor.graph.opset >= _FIRST_OPSET_WITH_ALLOWZERO:
-            return add("Reshape", elements, shape, allowzero=1)
-        is_empty = add("Equal", shape, add.integers(0))
-        sizes = add("Where", is_empty, add.integers(-1), shape)
-        return add("Reshape", elements, sizes)
-
-
-# Replays the original's decisions in a converted model.
-
-_CHOICE_TAPE = DOUBLE  # it holds indices, flags and rounded floats exactly
+_CHOICE_TAPE = DOUBLE  # the type of a tape of choices. It holds indices, flags and rounded floats exactly
 
 
 @dataclass(frozen=True)
 class Decision:
-    node: Node  # of the original
-    rank: int | None  # of its choice
-    element_type: int  # of its choice. Another converter's may differ
-    evidence: tuple[int, ...]  # the positions of the inputs that the model computed
+    """A node of the original that turns floats into a discrete result, its *choice*, which is its last output."""
+
+    node: Node
+    rank: int | None  # of the choice
+    element_type: int  # of the choice. Another converter's model may use another
+    operands: tuple[int, ...]  # the positions of the float inputs that the model computes, unlike a fixed threshold
 
     @property
     def is_taped(self) -> bool:
-        """In a subgraph a decision may be made any number of times, so its values travel on tapes."""
         return self.node.scope != 0
 
     def choices(self, output: Array) -> list[Array]:
-        return list(entries(output)) if self.is_taped else [output]
+        """Return the choice of each time that the node ran, from the output ``Taps.choice``."""
+        return read_tape(output) if self.is_taped else [output]
 
-    def evidence_values(self, output: Array) -> Array:
+    def operand_values(self, output: Array) -> Array:
+        """Return an operand's values from its tap. Those of all iterations are joined into one vector."""
         if not self.is_taped:
             return output
-        return np.concatenate([np.zeros(0, output.dtype), *(entry.reshape(-1) for entry in entries(output))])
+        return np.concatenate([np.zeros(0, output.dtype), *(entry.reshape(-1) for entry in read_tape(output))])
 
 
 class Taps(NamedTuple):
-    """The outputs of a model that show one decision."""
+    """The names of the extra outputs that show one decision."""
 
     choice: str
-    evidence: tuple[str, ...]
+    operands: tuple[str, ...]
 
 
 class Replay(NamedTuple):
+    """The extra input and outputs with which a converted model follows one decision."""
+
     decision: Decision
     given: str  # the input that takes the original's choice
-    taps: Taps  # of the model's own choice
+    taps: Taps  # show the choice that the converted model would have made
 
 
 def find_decisions(graph: Graph) -> list[Decision]:
-    """The decisions that depend on heavy operators."""
+    """Return the decisions to replay: those that depend on a MatMul or a Conv, where a near tie is possible."""
     candidates = [node for node in graph.nodes if _is_replayable(graph, node)]
     if not candidates:
         return []
@@ -177,34 +86,36 @@ def find_decisions(graph: Graph) -> list[Decision]:
     found = []
     for node in candidates:
         floats = [position for position, value in enumerate(node.inputs) if graph.types.get(value) in FLOAT_TYPES]
-        evidence = tuple(position for position in floats if node.inputs[position] in computed)
-        if evidence and _may_be_a_near_tie(graph, node, sizes):
-            found.append(Decision(node, _rank(graph, node), graph.types[node.outputs[-1]], evidence))
+        operands = tuple(position for position in floats if node.inputs[position] in computed)
+        if operands and _may_be_a_near_tie(graph, node, sizes):
+            found.append(Decision(node, _rank(graph, node), graph.types[node.outputs[-1]], operands))
     return found
 
 
 def tap(editor: Editor, decision: Decision, node: Node, choice: str) -> Taps:
-    """Add outputs for a decision's choice and evidence. ``node`` makes the decision in the edited graph."""
-    evidence = node.inputs_at(decision.evidence)
+    """Add outputs for a decision's choice and operands. ``node`` makes the decision in the edited graph."""
+    operands = node.inputs_at(decision.operands)
     if decision.is_taped:
-        evidence_tapes = tuple(Tapes(editor, FLOAT).record(value, node.scope) for value in evidence)
-        return Taps(Tapes(editor, _CHOICE_TAPE).record(choice, node.scope), evidence_tapes)
+        tapes = tuple(record_tape(editor, value, node.scope, FLOAT) for value in operands)
+        return Taps(record_tape(editor, choice, node.scope, _CHOICE_TAPE), tapes)
 
     choice_copy = editor.add("Identity", [choice], editor.name("choice"))
     editor.add_output(choice_copy, editor.graph.types[node.outputs[-1]])
-    copies = tuple(editor.add("Cast", [value], editor.name("evidence"), to=FLOAT) for value in evidence)
+    copies = tuple(editor.add("Cast", [value], editor.name("operand"), to=FLOAT) for value in operands)
     for copy in copies:
         editor.add_output(copy, FLOAT)
     return Taps(choice_copy, copies)
 
 
 class Replaying(NamedTuple):
+    """A rewired model, and the decisions that it follows."""
+
     graph: Graph
     replays: Sequence[Replay]
 
 
 def add_replays(graph: Graph, decisions: Sequence[Decision]) -> Replaying:
-    """The model with each choice as an input, and with its own choice and the evidence as outputs."""
+    """Return the model with the original's choices as inputs, and with taps on its own."""
     counterparts = {decision: counterpart(graph, decision) for decision in decisions}
     if not any(counterparts.values()):
         return Replaying(graph, [])
@@ -216,18 +127,17 @@ def add_replays(graph: Graph, decisions: Sequence[Decision]) -> Replaying:
         choice = node.outputs[-1]
         own = editor.detach(choice, "own")
         if decision.is_taped:
-            given = Tapes(editor, _CHOICE_TAPE).play(own, choice, graph.types[choice])
+            given = _play_tape(editor, own, choice)
         else:
-            given = editor.add_input(
-                f"{choice}_given", FLOAT if decision.element_type in LOW_TYPES else decision.element_type
-            )
+            input_type = FLOAT if decision.element_type in LOW_TYPES else decision.element_type
+            given = editor.add_input(f"{choice}_given", input_type)
             editor.add("Cast", [given], choice, to=graph.types[choice])
         replays.append(Replay(decision, given, tap(editor, decision, node, own)))
     return Replaying(editor.to_graph(), replays)
 
 
 def counterpart(graph: Graph, decision: Decision) -> Node | None:
-    """The node that makes the decision in another form of the model. Converters rename nodes or tensors."""
+    """Find the node that makes the decision in another form of the model. A converter may rename it or its output."""
     original = decision.node
     for node in (graph.by_name.get(original.name), graph.producers.get(original.outputs[-1])):
         if node is None or node.op != original.op or not _is_replayable(graph, node):
@@ -250,16 +160,102 @@ def _rank(graph: Graph, node: Node) -> int | None:
 
 
 def _may_be_a_near_tie(graph: Graph, node: Node, sizes: Container[str]) -> bool:
-    """A rounded length is never a near tie, and the choice between two nearly equal floats shows in the result."""
+    """Return false for two kinds of decision that are not replayed.
+
+    A rounding that sets a length must come out right. And at the switch of a piecewise function, either case gives
+    nearly the same value, so the result can simply be compared.
+    """
     if node.outputs[-1] in sizes and not node.operator.is_filter:
         return False
     uses = graph.uses(node.outputs[-1])
-    return not uses or not all(_picks_a_piece(graph, node, consumer, position) for consumer, position in uses)
+    return not uses or not all(_is_piecewise_function(graph, node, consumer, position) for consumer, position in uses)
 
 
-def _picks_a_piece(graph: Graph, comparison: Node, consumer: Node, position: int) -> bool:
-    """Whether a Where picks between the compared tensor and a function of it, as a spelled-out activation does."""
+def _is_piecewise_function(graph: Graph, comparison: Node, consumer: Node, position: int) -> bool:
+    """Return whether a Where picks between the compared tensor and a function of it, as in Where(x > 0, x, f(x))."""
     if consumer.op != "Where" or position != 0:
         return False
-    pieces = consumer.data_inputs
-    return not set(pieces).isdisjoint(comparison.inputs) and not any(map(graph.is_foldable, pieces))
+    cases = consumer.data_inputs
+    return not set(cases).isdisjoint(comparison.inputs) and not any(map(graph.is_foldable, cases))
+
+
+# Tapes
+
+
+def can_tape(graph: Graph, node: Node) -> bool:
+    """Return whether the node's operands can go on a tape.
+
+    A Scan's states and outputs must keep their shape, so there the node must be in the body itself, and no filter.
+    """
+    owners = graph.owners_of(node.scope)
+    if graph.opset < _FIRST_OPSET_FOR_TAPES or not all(owner.op == "If" or graph.is_loop(owner) for owner in owners):
+        return False
+    has_fixed_length = not node.operator.is_filter
+    return all(owner.op != "Scan" or (depth == 0 and has_fixed_length) for depth, owner in enumerate(owners))
+
+
+def read_tape(tape: Array) -> list[Array]:
+    """Return the tensors on a tape."""
+    entries = []
+    start = 0
+    while start < len(tape):
+        first_element = start + 1 + int(tape[start])
+        shape = tape[start + 1 : first_element].astype(np.int64)
+        start = first_element + int(shape.prod())
+        entries.append(tape[first_element:start].reshape(shape))
+    return entries
+
+
+def record_tape(editor: Editor, value: str, scope: int, element_type: int) -> str:
+    """Add an output of the model, and return its name: a tape that gets the value each time that ``scope`` runs."""
+    add = NodeBuilder(editor, "tape").within(scope)
+    shape = add("Shape", value)
+    header = add("Concat", add("Shape", shape), shape, axis=0)
+    elements = add.flatten(add("Cast", value, to=element_type))
+    tape = add("Concat", add("Cast", header, to=element_type), elements, axis=0)
+    for owner in editor.graph.owners_of(scope):
+        if owner.op == "Scan":  # a Scan's state cannot grow, so the entries are stacked
+            tape = add.within(owner.scope).flatten(editor.add_scan_output(owner, tape, element_type, [None]))
+        else:
+            tape = carry_out(add, owner, tape, "Concat", np.zeros(0, numpy_type(element_type)), length=None)
+    editor.add_output(tape, element_type, [None])
+    return tape
+
+
+def _play_tape(editor: Editor, own: str, target: str) -> str:
+    """Add an input for a tape, and return its name. Each time that ``own`` is computed, ``target`` is the next entry.
+
+    A subgraph can read the input directly. Only the read position, the cursor, must be carried through the loops.
+    """
+    scope = editor.scope_of[own]
+    add = NodeBuilder(editor, "tape").within(scope)
+    tape = editor.add_input(f"{target}_tape", _CHOICE_TAPE)
+    owners = editor.graph.owners_of(scope)
+
+    # On the way in, the cursor becomes a state of each loop.
+    cursor = add.integers([0])
+    cursor_before = {}
+    for owner in reversed(owners):
+        cursor_before[owner] = cursor
+        if owner.op != "If":
+            cursor = editor.add_state_input(owner, cursor, _INT64, [1])
+
+    sizes_start = add("Add", cursor, add.integers([1]))
+    elements_start = add("Add", sizes_start, add("Shape", add("Shape", own)))
+    shape = add("Cast", add("Slice", tape, sizes_start, elements_start), to=_INT64)
+    cursor = add("Add", elements_start, add.product(shape))
+    elements = add("Slice", tape, elements_start, cursor)
+    if editor.graph.opset >= _FIRST_OPSET_WITH_ALLOWZERO:
+        entry = add("Reshape", elements, shape, allowzero=1)
+    else:  # an older Reshape reads a size of 0 as "keep the input's", so an empty axis is written as -1
+        is_empty = add("Equal", shape, add.integers(0))
+        entry = add("Reshape", elements, add("Where", is_empty, add.integers(-1), shape))
+    add("Cast", entry, output=target, to=editor.graph.types[target])
+
+    # On the way out, each loop takes the advanced cursor as its next state. An If's other branch leaves it as it was.
+    for owner in owners:
+        if owner.op == "If":
+            cursor = out_of_branch(add, owner, cursor, cursor_before[owner], _INT64, length=1)
+        else:
+            cursor = editor.add_state_output(owner, cursor, _INT64, [1])
+    return tape

@@ -1,16 +1,25 @@
-"""Finds the first tensor at which a converted model leaves the original."""
+"""Gathers what the report adds to a verdict: where a failing model first goes wrong, its time, and warnings.
+
+A wrong output does not say which node is at fault. So ``first_divergence`` runs both models on the worst feed with
+their inner tensors as outputs, a batch of tensors at a time to bound the memory, and compares them in graph order.
+The converted model may come from any converter: tensors are paired by their node's name or their own, and tensors
+that a converter rescaled or clamped on purpose are not blamed for that.
+"""
 
 from __future__ import annotations
 
 import math
 import statistics
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 
 import numpy as np
 
-from autocast.arrays import FLOAT, FLOAT_TYPES, Outputs
+from autocast.arrays import FLOAT, FLOAT_TYPES, Feed
 from autocast.calibration.calibrate import calibrate
 from autocast.config import Options
 from autocast.errors import ModelError, RunError
@@ -18,23 +27,23 @@ from autocast.graph.dataflow import computed_values
 from autocast.graph.editor import Editor
 from autocast.graph.graph import Graph
 from autocast.graph.masks import MASK_LEVEL, may_hold_masks
-from autocast.graph.sessions import on_runtime
+from autocast.graph.sessions import LoadedModel, on_runtime
 from autocast.graph.state import StatePair, state_pairs
 from autocast.graph.weights import Array
 from autocast.graph.work import Work
 from autocast.log import warn
-from autocast.verify.decisions import Tapes, can_tape, entries
+from autocast.verify.decisions import can_tape, read_tape, record_tape
 from autocast.verify.statistic import relative_error
 from autocast.verify.verdict import Verdict
 from autocast.verify.verifier import Verifier
 
-# Finds the first tensor at which a converted model leaves the original.
-
-_ELEMENTS_AT_ONCE = 1 << 25
+_ELEMENTS_AT_ONCE = 1 << 25  # of the tensors that one run exposes: 128 MiB in FP32
 
 
 @dataclass(frozen=True)
 class Divergence:
+    """A tensor that is wrong in the converted model, by its names in the original."""
+
     tensor: str
     node: str
     op_type: str
@@ -45,51 +54,54 @@ class Divergence:
 
 
 def first_divergence(verifier: Verifier, converted: Graph, verdict: Verdict) -> Divergence | None:
-    """The first tensor that overflows on the worst feed, or is as far off as the outputs are."""
+    """Return the first tensor that overflows on the worst feed, or is about as far off as the outputs are."""
     index = verdict.worst_first[0]
-    # Inner tensors are often a little off without harm.
+    # Inner tensors are often a little off without harm, so the error must be at least a quarter of the outputs'.
     threshold = max(verdict.tolerance, min(max(verdict.feed_errors), 1.0) / 4)
     reference = verifier.reference
     original = reference.original.graph
     candidate, replays = verifier.replaying(converted)
     counterparts = _counterparts(reference.graph, candidate)
-    try:
+
+    def load_original(graph: Graph) -> AbstractContextManager[LoadedModel]:
+        return on_runtime(graph.proto, graph.weights, reference.backend)
+
+    load_candidate = partial(verifier.load, replays=replays)
+    with suppress(RunError, ModelError):  # the verdict stands even if its cause cannot be located
         work = Work(original, calibrate(reference.original, [index]).shapes)
         for batch in _batches(list(counterparts), work):
-            exposed_original = _Exposed(original, batch)
-            with on_runtime(exposed_original.graph.proto, original.weights, reference.backend) as loaded:
-                expected = exposed_original.read(loaded.run(reference.feeds[index]))
-            exposed_candidate = _Exposed(candidate, [counterparts[value] for value in batch])
-            with verifier.load(exposed_candidate.graph, replays) as loaded:
-                actual = exposed_candidate.read(loaded.run(verifier.reference.feed(index, replays)))
-            found = [_diverging(reference.graph, v, expected[v], actual[counterparts[v]], threshold) for v in batch]
-            if any(found):
-                return _earliest(reference.graph, [divergence for divergence in found if divergence])
-    except (RunError, ModelError):
-        pass  # the verdict stands without a place
+            names = [counterparts[value] for value in batch]
+            expected = _run_exposing(original, batch, load_original, reference.feeds[index])
+            actual = _run_exposing(candidate, names, load_candidate, reference.feed(index, replays))
+            found: list[Divergence] = []
+            for value, name in zip(batch, names, strict=True):
+                found += islice(_divergences(reference.graph, value, expected[value], actual[name], threshold), 1)
+            if found:
+                # In a loop, an error reaches the body's first nodes in the next iteration, so the earliest one counts.
+                scope_of = reference.graph.scope_of
+                in_first_scope = [each for each in found if scope_of[each.tensor] == scope_of[found[0].tensor]]
+                return min(in_first_scope, key=lambda each: each.iteration)
     return None
 
 
-class _Exposed:
-    """A graph with more outputs, which show these values each time that they are computed."""
-
-    def __init__(self, graph: Graph, values: Sequence[str]) -> None:
-        editor = Editor(graph)
-        self._plain = [value for value in dict.fromkeys(values) if graph.scope_of[value] == 0]
-        for value in self._plain:
-            if value not in graph.outputs:
-                editor.add_output(value, graph.types[value])
-        inner = [value for value in values if graph.scope_of[value] != 0]
-        self._tapes = {value: Tapes(editor, FLOAT).record(value, graph.scope_of[value]) for value in inner}
-        self.graph = editor.to_graph()
-
-    def read(self, outputs: Outputs) -> Mapping[str, list[Array]]:
-        found = {value: [outputs[value]] for value in self._plain}
-        return found | {value: list(entries(outputs[tape])) for value, tape in self._tapes.items()}
+def _run_exposing(
+    graph: Graph, values: Sequence[str], load: Callable[[Graph], AbstractContextManager[LoadedModel]], feed: Feed
+) -> dict[str, list[Array]]:
+    """Run the graph on one feed, and return each of these values, once for each time that it was computed."""
+    editor = Editor(graph)
+    tapes = {}
+    for value in dict.fromkeys(values):
+        if graph.scope_of[value] != 0:
+            tapes[value] = record_tape(editor, value, graph.scope_of[value], FLOAT)
+        elif value not in graph.outputs:
+            editor.add_output(value, graph.types[value])
+    with load(editor.to_graph()) as loaded:
+        outputs = loaded.run(feed)
+    return {value: read_tape(outputs[tapes[value]]) if value in tapes else [outputs[value]] for value in values}
 
 
 def _counterparts(original: Graph, candidate: Graph) -> dict[str, str]:
-    """Each computed float tensor, and its name in the candidate, found by its node or by its own name."""
+    """Map each computed float tensor to its name in the candidate, found by its node's name or by its own."""
     pairs = {}
     for node in original.nodes:
         if node.is_boundary or node.bodies:
@@ -111,6 +123,7 @@ def _can_expose(graph: Graph, value: str) -> bool:
 
 
 def _batches(values: Sequence[str], work: Work) -> Iterator[list[str]]:
+    """Split the values into runs whose tensors fit in memory together."""
     batch: list[str] = []
     elements = 0.0
     for value in values:
@@ -121,20 +134,15 @@ def _batches(values: Sequence[str], work: Work) -> Iterator[list[str]]:
             batch, elements = [], 0.0
 
 
-def _earliest(graph: Graph, found: Sequence[Divergence]) -> Divergence:
-    """In a loop, an error comes back to the first nodes in the next iteration, so there the iteration decides."""
-    scope = graph.scope_of[found[0].tensor]
-    return min((each for each in found if graph.scope_of[each.tensor] == scope), key=lambda each: each.iteration)
-
-
-def _diverging(
+def _divergences(
     graph: Graph, value: str, expected: Sequence[Array], actual: Sequence[Array], threshold: float
-) -> Divergence | None:
+) -> Iterator[Divergence]:
+    """Yield a divergence for each time that the tensor was computed with a relative error above the threshold."""
     for iteration, (wanted, found) in enumerate(zip(expected, actual, strict=False)):
         if wanted.size != found.size:
             error, peak, overflows = math.inf, 0.0, False
         else:
-            # Converters clamp masks on purpose, and raising the opset flattens a Softmax.
+            # Converters clamp masks on purpose, so those are left out. Raising the opset may flatten a Softmax.
             is_compared = np.isfinite(wanted)
             if wanted.min(initial=0) <= MASK_LEVEL and may_hold_masks(graph, value, computed_values(graph)):
                 is_compared &= wanted > MASK_LEVEL
@@ -144,12 +152,11 @@ def _diverging(
             overflows = not np.isfinite(found).all()
         if error > threshold:
             node = graph.producers[value]
-            return Divergence(value, node.name, node.op, overflows, error, peak, iteration)
-    return None
+            yield Divergence(value, node.name, node.op, overflows, error, peak, iteration)
 
 
 def _without_rescaling(values: Array, original_peak: float) -> Array:
-    """The values, with any factor that is a power of two taken out."""
+    """Divide the values by the power of two that brings their peak closest to the original's."""
     ratio = float(np.abs(values).max(initial=0)) / original_peak if original_peak else 0
     if not 0 < ratio < math.inf:
         return values
@@ -157,13 +164,15 @@ def _without_rescaling(values: Array, original_peak: float) -> Array:
     return unscaled
 
 
-# What is measured once, on the final model, beside its verdict.
+# The last measurements on the final model
 
 _TIMED_RUNS = 5
 
 
 @dataclass(frozen=True)
 class Conclusion:
+    """The final verdict, with all else that the report's section on verification needs."""
+
     verdict: Verdict
     verifier: Verifier
     states: Sequence[StatePair]
@@ -172,6 +181,7 @@ class Conclusion:
 
 
 def conclude(verifier: Verifier, converted: Graph, verdict: Verdict, options: Options) -> Conclusion:
+    """Warn about a verdict that says little, and time both models if they run on a device."""
     for warning in verifier.baseline.warnings():
         warn(warning)
     metric = verifier.criteria.metric
@@ -179,21 +189,16 @@ def conclude(verifier: Verifier, converted: Graph, verdict: Verdict, options: Op
         warn(
             f"The metric {metric.name} is negative, which passes. It must be larger for worse outputs: check its sign."
         )
-    times = None if verdict.run_failure else _measure_times(verifier, converted)
+    times = None
+    if verifier.is_on_a_device and not verdict.run_failure:  # the time of an emulated run says nothing
+        with suppress(ModelError, RunError):  # the original may not run on the device
+            before = _median_time(verifier, verifier.reference.graph)
+            times = {"before": before, "after": _median_time(verifier, converted)}
     return Conclusion(verdict, verifier, state_pairs(verifier.reference.graph, options.state), times)
 
 
-def _measure_times(verifier: Verifier, converted: Graph) -> dict[str, float] | None:
-    """``None`` under emulation, whose time says nothing, or if the original does not run on the device."""
-    if not verifier.is_on_a_device:
-        return None
-    try:
-        return {"before": _median_time(verifier, verifier.reference.graph), "after": _median_time(verifier, converted)}
-    except (ModelError, RunError):
-        return None
-
-
 def _median_time(verifier: Verifier, graph: Graph) -> float:
+    """Return the median seconds of a few runs on the first feed."""
     feed = verifier.reference.feed(verifier.indices[0], [])
     seconds = []
     with verifier.load(graph, []) as loaded:

@@ -1,4 +1,15 @@
-"""The verdict on one converted model: what was measured, and how that compares with what is allowed."""
+"""The result of verifying one converted model, and the user's criteria that it is judged by.
+
+A ``Verdict`` is a list of findings. Each ``Finding`` is one error with its limit, such as the relative L2 error of the
+output "logits" against the tolerance. Its *severity* is the error divided by the limit, and the model passes if no
+severity exceeds 1. The built-in limits are all multiples of the tolerance, so one verdict also tells which tolerance
+the model would need (``needed_tolerance``), and what the verdict at any other would be (``at``).
+
+A search that picks the cheapest passing plan would fail on about half of all other data. So it aims lower, by the
+``margin`` that the scatter between the feeds calls for.
+
+``Criteria`` holds the tolerances, the elementwise limits and any metric. ``judge.py`` applies them.
+"""
 
 from __future__ import annotations
 
@@ -22,11 +33,9 @@ from autocast.graph.graph import Graph
 from autocast.graph.weights import Array
 from autocast.parsing import DEFAULT_KEY, SCRIPT_ERRORS, Limits, Script, importing_beside, load_function, script_of
 
-# The verdict on one converted model: what was measured, and how that compares with what is allowed.
-
 
 class View(StrEnum):
-    """Labels for what a finding is about, which ``docs/verdict.md`` explains. Their texts are public."""
+    """The kinds of finding, which ``docs/verdict.md`` explains. Their texts appear in reports, and must not change."""
 
     OVERALL = "overall"
     WORST_FEED = "worst feed"
@@ -45,7 +54,7 @@ class View(StrEnum):
 
 @dataclass(frozen=True)
 class Finding:
-    """One view of one output or decision."""
+    """One kind of error of one output or decision, with its limit."""
 
     view: View
     subject: str  # the name of the output or the decision
@@ -61,17 +70,17 @@ class Finding:
 
 @dataclass
 class SubjectErrors:
-    """The errors of an output, or of the floats that go into a decision."""
+    """The figures that the report gives for an output, or for the floats that go into a decision."""
 
     tolerance: float
-    errors: list[float] = field(default_factory=list)  # for each feed
-    l2_errors: list[float] = field(default_factory=list)  # the same, without the pieces that hold probabilities
-    moved: float = 0.0  # the share of the probability that moves over all feeds, in the worst such piece
+    errors: list[float] = field(default_factory=list)  # for each feed: the L2 error, or the probability that moves
+    l2_errors: list[float] = field(default_factory=list)  # the L2 errors alone, which leave out probabilities
+    moved: float = 0.0  # the share of the probability that moves over all feeds, in the worst piece
     faults: dict[int, str] = field(default_factory=dict)  # by feed: what went wrong beyond any tolerance
-    cosines: list[float] = field(default_factory=list)
-    same_top: int = 0  # the rows whose largest entry stays in place
+    cosines: list[float] = field(default_factory=list)  # for each feed, the cosine similarity to the original
+    same_top: int = 0  # how many of the `rows` of class scores keep their top-1 class
     rows: int = 0
-    flipped: float = 0  # of its choices, or of an output's integers
+    flipped: float = 0  # how many of a decision's `total` results, or of an output's integers, differ
     total: int = 0
 
     @property
@@ -81,15 +90,17 @@ class SubjectErrors:
 
 @dataclass(frozen=True)
 class Verdict:
-    feeds: Sequence[int]
+    """All that was measured on one converted model."""
+
+    feeds: Sequence[int]  # the indices of the verified feeds
     tolerance: float  # the one for outputs that have none of their own
     outputs: Mapping[str, SubjectErrors]
     decisions: Mapping[str, SubjectErrors]
     feed_errors: Sequence[float]  # for each feed, its worst error, or the user's metric
-    worst_first: Sequence[int]  # the feeds, by the worst view of each on its own
-    error: float
+    worst_first: Sequence[int]  # the feeds, from the one that fails most to the one that fails least
+    error: float  # the headline figure: the relative L2 error, the probability that moves, or the metric
     findings: Sequence[Finding]
-    weakest_parts: Sequence[Finding] = ()  # of each output, against a tighter limit that fails nothing
+    weakest_parts: Sequence[Finding] = ()  # each output's worst part, against the limit for a warning
     run_failure: str | None = None  # the runtime's own words, if the model does not load or run
     why_not_loaded: str | None = None  # why the real model could not be tried
 
@@ -104,7 +115,10 @@ class Verdict:
 
     @property
     def squared_error(self) -> float:
-        """The sum of the squared severities that are means of squares. Separate roundings add up in it."""
+        """The sum of the findings' squared severities, in which the effects of separate roundings roughly add up.
+
+        Findings that are maxima or counts do not add up, and are left out.
+        """
         means = [finding for finding in self.findings if finding.view not in (View.WORST_FEED, View.FLIPS, View.SIDE)]
         return sum(finding.severity * finding.severity for finding in means)
 
@@ -114,6 +128,7 @@ class Verdict:
 
     @property
     def doubts(self) -> list[Finding]:
+        """The accuracy warnings: parts that are off by more than the tolerance, and ties among the highest scores."""
         return [finding for finding in self.weakest_parts if finding.severity > 1]
 
     def at(self, tolerance: float) -> Verdict:
@@ -129,6 +144,7 @@ class Verdict:
 
 
 def failed_run(feeds: Sequence[int], tolerance: float, message: str, failing_feed: int | None = None) -> Verdict:
+    """Return the verdict on a model that does not load, or that fails to run on ``failing_feed``."""
     errors = [math.inf] * len(feeds)
     worst_first = sorted(feeds, key=lambda feed: feed != failing_feed)
     finding = Finding(View.FAULT, "", math.inf, tolerance, message)
@@ -139,7 +155,7 @@ def root_mean_square(errors: Sequence[float]) -> float:
     return math.hypot(*errors) / math.sqrt(len(errors)) if errors else 0.0
 
 
-# Says in words what a finding is, for the log and for the report.
+# Findings in words
 
 _PHRASES = {
     View.OVERALL: "the error is {error} in '{subject}'",
@@ -156,7 +172,7 @@ _PHRASES = {
 
 
 def describe(finding: Mapping[str, Any]) -> str:
-    """The words for a finding as a report stores it."""
+    """Return a phrase for a finding, given as the dictionary that a report stores."""
     view, subject, detail = View(finding["view"]), finding["subject"], finding["detail"]
     if view in (View.FAULT, View.SIDE):
         return f"in '{subject}' {detail}"
@@ -172,30 +188,33 @@ def describe_finding(finding: Finding) -> str:
     return describe(asdict(finding))
 
 
-# How far below the tolerance a verdict must be, to leave room for data that calibration never saw.
+# The margin for unseen data
 
 _STANDARD_ERRORS = 2
-FAR_OFF = 2  # chosen: above this severity, the error has causes that a passing plan will not have
+_FAR_OFF = 2  # chosen: above this severity, the error has causes that a passing plan will not have
 
 
 def margin(verdict: Verdict) -> float:
-    """The share of the tolerance at which as many other feeds would still pass, by a confidence bound.
+    """Return the severity up to which the model would also pass on as many other feeds, by two standard errors.
 
-    It is near 1 for many feeds with much the same error, and about a half where one feed has all of it.
+    It is near 1 for many feeds with much the same error, and about a half where one feed has all of the error.
     """
     squares = [error * error for error in verdict.feed_errors]
     if len(squares) < 2 or not 0 < sum(squares) < math.inf:
-        relative_error = 1.0  # the most that the mean of numbers of one sign can have
+        standard_error = 1.0  # relative to the mean. Non-negative numbers can have no larger one
     else:
-        relative_error = statistics.stdev(squares) / math.sqrt(len(squares)) / statistics.fmean(squares)
-    of_the_difference = math.sqrt(2) * relative_error
+        standard_error = statistics.stdev(squares) / math.sqrt(len(squares)) / statistics.fmean(squares)
+    of_the_difference = math.sqrt(2) * standard_error  # between this sample's mean and another's
     return 1 / math.sqrt(1 + _STANDARD_ERRORS * of_the_difference)
 
 
 def least_margin(verdicts: Sequence[Verdict]) -> float:
-    """The margin for the last of a search's plans. One that is lucky on the worst feeds also hides their scatter."""
+    """Return the margin for the last of a search's verdicts: the strictest among those that nearly pass.
+
+    A plan may be lucky on the worst feeds. Its own errors then scatter less, and its own margin would be too lenient.
+    """
     *earlier, last = verdicts
-    alike = [verdict for verdict in earlier if verdict.worst.severity <= FAR_OFF]
+    alike = [verdict for verdict in earlier if verdict.worst.severity <= _FAR_OFF]
     return min(map(margin, [*alike, last]))
 
 
@@ -203,67 +222,61 @@ def has_margin(verdict: Verdict) -> bool:
     return verdict.passed and verdict.worst.severity <= margin(verdict)
 
 
-# The user's own measure of error.
+# The user's criteria
 
 
 @dataclass(frozen=True)
-class Metric:
+class _Metric:
+    """The user's ``--metric``, with checks that turn its mistakes into clear errors."""
+
     name: str
     function: MetricFunction
-    script: Script | None = None
+    script: Script | None = None  # where the function comes from, if it was given as "script.py:function"
+
+    @staticmethod
+    def load(given: MetricFunction | str) -> _Metric:
+        if not isinstance(given, str):
+            return _Metric(getattr(given, "__name__", type(given).__name__), given)
+        script = script_of(given, default_function="metric")
+        assert script is not None  # the option was validated
+        with importing_beside(script):
+            return _Metric(given, load_function(script, UsageError, "--metric"), script)
 
     def __call__(
         self, expected: Mapping[str, Any], actual: Mapping[str, Any], feed: Mapping[str, Any], label: str
     ) -> float:
-        """The error on one feed, which ``label`` names. The function gets copies, which it is free to change."""
+        """Return the error on one feed, which ``label`` names. The function gets copies, which it is free to change."""
         arguments = [copy.deepcopy(dict(arrays)) for arrays in (expected, actual, feed)]
         try:
-            # stdout is for the summary.
+            # What the function prints goes to stderr, because stdout carries the summary.
             with redirect_stdout(sys.stderr) if self.script is None else importing_beside(self.script):
-                result = self.function(*arguments)
+                result: Any = self.function(*arguments)
         except SCRIPT_ERRORS as error:
             raise UsageError(
                 f"The metric {self.name} raised {type(error).__name__} on {label}: {brief(error)}. "
                 "It is called as metric(expected, actual, feed), each a dict of arrays by name."
             ) from error
-        number = _as_number(result)
-        if math.isnan(number):
+        is_one_element = hasattr(result, "item") and math.prod(getattr(result, "shape", ())) == 1
+        number = result.item() if is_one_element else result
+        if not isinstance(number, numbers.Real) or math.isnan(number):
             raise UsageError(
                 f"The metric {self.name} returned {result!r:.60} on {label}. "
                 "It must return one number: the error, which is 0 for equal outputs."
             )
-        return number
+        return float(number)
 
 
-def load_metric(given: MetricFunction | str) -> Metric:
-    if not isinstance(given, str):
-        return Metric(getattr(given, "__name__", type(given).__name__), given)
-    script = script_of(given, default_function="metric")
-    assert script is not None  # the option's check has seen to it
-    with importing_beside(script):
-        return Metric(given, load_function(script, UsageError, "--metric"), script)
-
-
-def _as_number(result: object) -> float:
-    """NaN for anything but one real number, which may come as an array or a tensor."""
-    if hasattr(result, "item") and math.prod(getattr(result, "shape", ())) == 1:
-        result = result.item()
-    return float(result) if isinstance(result, numbers.Real | np.bool_) else math.nan
-
-
-# The criteria: what counts as error, and how much of it is allowed.
-
-_POLYGRAPHY_DEFAULT = 1e-5
+_POLYGRAPHY_DEFAULT = 1e-5  # of --atol or --rtol, when only the other is given
 
 
 @dataclass(frozen=True)
 class Criteria:
-    """Each mapping goes by output name, and its key "" stands for the other outputs."""
+    """What counts as error, and how much is allowed. The mappings go by output, and "" stands for all others."""
 
     tolerances: Mapping[str, float]
     atol: Mapping[str, float] = field(default_factory=dict)
     rtol: Mapping[str, float] = field(default_factory=dict)
-    metric: Metric | None = None  # it takes the place of the built-in statistic
+    metric: _Metric | None = None  # it takes the place of the built-in statistic
 
     @staticmethod
     def of(options: Options, graph: Graph) -> Criteria:
@@ -272,7 +285,7 @@ class Criteria:
             default | _by_output(options.tolerance, "--tolerance", graph),
             _by_output(options.atol, "--atol", graph),
             _by_output(options.rtol, "--rtol", graph),
-            None if options.metric is None else load_metric(options.metric),
+            None if options.metric is None else _Metric.load(options.metric),
         )
 
     @property
@@ -286,7 +299,7 @@ class Criteria:
         return any(key in limits for key in (output, DEFAULT_KEY) for limits in (self.atol, self.rtol))
 
     def worst_element(self, output: str, feed: int, expected: Array, actual: Array) -> Finding:
-        """The element that is off by most times its limit. As in Polygraphy, it fails only beyond both limits."""
+        """Find the element that exceeds its limit most. As in Polygraphy, it fails only beyond both atol and rtol."""
         atol = self.atol.get(output, self.atol.get(DEFAULT_KEY, _POLYGRAPHY_DEFAULT))
         rtol = self.rtol.get(output, self.rtol.get(DEFAULT_KEY, _POLYGRAPHY_DEFAULT))
         expected = expected.astype(np.float64)
@@ -301,6 +314,7 @@ class Criteria:
 
 
 def _by_output(limits: Limits | None, flag: str, graph: Graph) -> dict[str, float]:
+    """Return a flag's limits as a mapping, and refuse the name of an output that the model lacks."""
     if limits is None:
         return {}
     if not isinstance(limits, Mapping):

@@ -1,9 +1,19 @@
-"""Runs a candidate on the reference's feeds, by emulation or on a real device, and judges it."""
+"""Runs a converted model on the verified feeds, by emulation or on a real device, and gives its verdict.
+
+A ``Verifier`` joins the original's outputs (``Reference``), the way to run (``Runner``) and the limits (``Criteria``):
+
+    verifier = Verifier.of(reference, indices, choose_runner(options), criteria)
+    verifier, verdict = settle(verifier, converted).final
+    another_verdict = verifier.verify(another_converted)
+
+``verify`` rewires the model to follow the original's decisions, loads it, and hands each feed's outputs to a ``Judge``.
+``settle`` gives the first verdict, and replaces the verifier if that shows it to be unsuitable for this model.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -11,7 +21,7 @@ from typing import NamedTuple
 from autocast.arrays import Feed, Outputs
 from autocast.calibration.profile import InputTally, profile
 from autocast.config import Options
-from autocast.data.feeds import Runs, next_state
+from autocast.data.feeds import next_state
 from autocast.errors import ModelError, RunError
 from autocast.graph.dataflow import shape_inputs
 from autocast.graph.graph import Graph
@@ -26,119 +36,52 @@ from autocast.verify.arithmetic import uses_tf32
 from autocast.verify.decisions import Replay, Replaying
 from autocast.verify.emulation import emulated_proto, with_fixed_draws
 from autocast.verify.judge import Baseline, Judge
-from autocast.verify.reference import Reference, without_repeats
+from autocast.verify.reference import Reference
 from autocast.verify.verdict import Criteria, Verdict, describe_finding, failed_run, margin
 
-# Runners: the ways to run a 16-bit model so that it really rounds.
-
 
 @dataclass(frozen=True)
-class Workload:
-    """What a model is going to be run on."""
+class Runner:
+    """Where a converted model runs so that it really rounds: emulated, or as it is on a ``device``.
 
-    feeds: Iterable[Feed]  # read lazily, and only by a runner that must know the shapes in advance
-    count: int
-    reference_backend: Backend  # where the original ran
-
-
-@dataclass(frozen=True)
-class Emulator:
-    """Runs the emulated model where the original ran."""
+    A device's kernels are real, so there ``arithmetic`` only sets TF32, and tells the search what it may promote.
+    """
 
     arithmetic: Arithmetic
-    seed: int
-    name: str = "emulation"
+    device: Provider | None = None
+    plugins: tuple[str, ...] = ()  # TensorRT's
+
+    @property
+    def name(self) -> str:
+        return "emulation" if self.device is None else str(self.device)
 
     @property
     def tf32(self) -> bool:
         return self.arithmetic.tf32
 
-    def without_tf32(self) -> Emulator:
+    def without_tf32(self) -> Runner:
         return replace(self, arithmetic=replace(self.arithmetic, tf32=False))
-
-    def load(self, graph: Graph, workload: Workload) -> AbstractContextManager[LoadedModel]:
-        emulated = emulated_proto(graph, self.arithmetic, self.seed)
-        return on_runtime(emulated, graph.weights, workload.reference_backend, workload.count)
-
-
-@dataclass(frozen=True)
-class Device:
-    """Runs the real model on a GPU with an application's default options: on a provider, or as a TensorRT engine."""
-
-    provider: Provider
-    plugins: tuple[str, ...]
-    tf32: bool
-
-    @property
-    def name(self) -> str:
-        return str(self.provider)
-
-    @property
-    def arithmetic(self) -> Arithmetic:
-        """What its kernels may round. They are real, so this only tells the search which remedies to try."""
-        return Arithmetic(terms_per_rounding=None if self.provider.kind == "cuda" else 1, tf32=self.tf32)
-
-    def without_tf32(self) -> Device:
-        return replace(self, tf32=False)
-
-    def load(self, graph: Graph, workload: Workload) -> AbstractContextManager[LoadedModel]:
-        model = with_fp32_interface(graph).proto
-        if self.provider.kind != "trt":
-            return on_runtime(model, graph.weights, Backend((self.provider,), as_deployed=True, tf32=self.tf32))
-        tally = InputTally(shape_inputs(graph))
-        for feed in workload.feeds:
-            tally.add(feed)
-        settings = EngineSettings(profile(graph, tally.result()), self.plugins, self.provider.device, self.tf32)
-        return on_tensorrt(model, graph.weights, settings)
-
-
-Runner = Emulator | Device  # the model that either loads takes and gives FP32 in place of 16 bits
 
 
 def choose_runner(options: Options) -> Runner:
     """Return the runner that ``--verify_on`` asks for. A device that does not load is an error."""
     device = options.device
     if device is None:
-        return Emulator(target_of(options).arithmetic, options.seed)
+        return Runner(target_of(options).arithmetic)
     if device.kind == "trt":
         require_tensorrt()
     else:
         select([device])
-    return Device(device, plugin_paths(options.trt_plugins), tf32=device.kind in ("cuda", "trt"))
-
-
-# Runs a candidate from step to step on its own state, and on the original's other inputs, so that drift shows.
-
-FeedOutcome = tuple[int, Outputs | RunError]  # of the feed with that index
-
-
-def on_its_own_state(
-    loaded: LoadedModel, runs: Runs, indices: Sequence[int], verified: Sequence[int], feed_at: Callable[[int], Feed]
-) -> Iterator[FeedOutcome]:
-    """The results of these feeds. The verified steps before them run too, the first on the original's state."""
-    wanted = set(indices)
-    for steps in runs.leading_to(indices, verified):
-        state: Feed = {}
-        for index in steps:
-            feed = feed_at(index) | state
-            try:
-                outputs = loaded.run(feed)
-            except RunError as error:
-                yield index, error
-                return
-            if index in wanted:
-                yield index, outputs
-            state = next_state(runs.pairs, feed, outputs)
-
-
-# Runs a candidate on the reference's feeds, by emulation or on a real device, and judges it.
+    terms_per_rounding = None if device.kind == "cuda" else 1  # only the CUDA provider is known to sum in FP32
+    arithmetic = Arithmetic(terms_per_rounding=terms_per_rounding, tf32=device.kind in ("cuda", "trt"))
+    return Runner(arithmetic, device, plugin_paths(options.trt_plugins))
 
 
 @dataclass(frozen=True)
 class Verifier:
     """Judges models against a reference, on the feeds with these ``indices``.
 
-    A verifier never changes, so all its verdicts are comparable. ``settle.py`` chooses the one that a search uses.
+    A verifier never changes, so all its verdicts are comparable.
     """
 
     reference: Reference
@@ -147,21 +90,28 @@ class Verifier:
     indices: Sequence[int]
     baseline: Baseline
     repeats: int  # how many feeds were left out as equal to another
-    reserve: Sequence[int]  # a larger set of feeds, for a verdict that these leave in doubt
+    reserve: Sequence[int]  # a larger set of feeds, used unless the model passes on these by far
 
     @staticmethod
     def of(
         reference: Reference, indices: Sequence[int], runner: Runner, criteria: Criteria, reserve: Sequence[int] = ()
     ) -> Verifier:
-        distinct = without_repeats(reference.feeds, indices)
+        """Return a verifier for these feeds. Of equal feeds only the first counts, unless they are steps of a run."""
+        distinct = indices
+        if reference.feeds.runs is None:
+            by_content: dict[int, int] = {}
+            for index in indices:
+                by_content.setdefault(reference.feeds.fingerprint(index), index)
+            distinct = list(by_content.values())
         baseline = Baseline(reference, distinct)
         return Verifier(reference, runner, criteria, distinct, baseline, len(indices) - len(distinct), reserve)
 
     @property
     def is_on_a_device(self) -> bool:
-        return isinstance(self.runner, Device)
+        return self.runner.device is not None
 
     def verify(self, converted: Graph) -> Verdict:
+        """Return the model's verdict. A model that does not load or run gets a failing verdict, and raises no error."""
         graph, replays = self.replaying(converted)
         try:
             with self.load(graph, replays) as loaded, progress("Verifying", len(self.indices), "feed") as step:
@@ -170,14 +120,25 @@ class Verifier:
             return failed_run(self.indices, self.criteria.tolerance, str(error).rstrip("."))
 
     def replaying(self, graph: Graph) -> Replaying:
-        """The graph on the reference's random draws and decisions. A user's metric sees the model's own decisions."""
+        """Return the graph with the original's random draws and decisions. With a metric it makes its own choices."""
         if self.criteria.metric is None:
             return self.reference.replaying(graph)
         return Replaying(with_fixed_draws(graph, self.reference.seed), [])
 
     def load(self, graph: Graph, replays: Sequence[Replay]) -> AbstractContextManager[LoadedModel]:
-        feeds = (self.reference.feed(index, replays) for index in self.indices)
-        return self.runner.load(graph, Workload(feeds, len(self.indices), self.reference.backend))
+        """Load a converted model on the runner. The loaded model takes and gives FP32 in place of 16 bits."""
+        reference, runner = self.reference, self.runner
+        if runner.device is None:
+            emulated = emulated_proto(graph, runner.arithmetic, reference.seed)
+            return on_runtime(emulated, graph.weights, reference.backend, len(self.indices))
+        model = with_fp32_interface(graph).proto
+        if runner.device.kind != "trt":
+            return on_runtime(model, graph.weights, Backend((runner.device,), as_deployed=True, tf32=runner.tf32))
+        tally = InputTally(shape_inputs(graph))  # TensorRT must know the shapes before it builds an engine
+        for index in self.indices:
+            tally.add(reference.feed(index, replays))
+        settings = EngineSettings(profile(graph, tally.result()), runner.plugins, runner.device.device, runner.tf32)
+        return on_tensorrt(model, graph.weights, settings)
 
     def measure(
         self,
@@ -187,18 +148,16 @@ class Verifier:
         extra_inputs: Mapping[str, object] | None = None,
         step: Callable[[], object] | None = None,
     ) -> Verdict:
-        """The verdict on these feeds. ``step`` is called after each, and asks for the report's figures too."""
-        judge = Judge(self.reference, self.baseline, self.criteria, replays, is_final=step is not None)
+        """Run a loaded model on these feeds, and return its verdict.
+
+        ``extra_inputs`` are added to each feed. ``step`` is called after each, and also asks for the report's details.
+        """
+        judge = Judge(self.reference, self.baseline, self.criteria, replays, in_detail=step is not None)
 
         def feed(index: int) -> Feed:
             return {**self.reference.feed(index, replays), **(extra_inputs or {})}
 
-        runs = self.reference.feeds.runs
-        if runs is None:
-            results: Iterable[FeedOutcome] = zip(indices, loaded.run_each(map(feed, indices)), strict=True)
-        else:
-            results = on_its_own_state(loaded, runs, indices, self.indices, feed)
-        for index, outputs in results:
+        for index, outputs in self._run(loaded, indices, feed):
             if isinstance(outputs, RunError):
                 message = f"it fails on {self.reference.feeds.label(index)}: {outputs}"
                 return failed_run(indices, self.criteria.tolerance, message, index)
@@ -215,28 +174,52 @@ class Verifier:
         """Return a verifier for some of the feeds. Their errors keep the scale of all the feeds."""
         return replace(self, indices=sorted(indices))
 
+    def _run(
+        self, loaded: LoadedModel, indices: Sequence[int], feed_at: Callable[[int], Feed]
+    ) -> Iterator[tuple[int, Outputs | RunError]]:
+        """Yield each feed's index, with its outputs or the error of its run.
 
-# Settles how a model is verified, from the verdict on its first conversion.
-#
-# Three things can change, each at most once and all before any search:
-#
-# 1. A costly model is first verified on a few feeds. Unless it is far within the tolerance, it gets all of them.
-# 2. Some models amplify even FP32's last digit. Both models then run without ONNX Runtime's optimisations.
-# 3. If the FP32 original itself misses the tolerance under TF32, the result is verified with TF32 off.
+        A model with state runs from step to step on its own state, so that drift shows. For that the verified steps
+        before these feeds run too, and only the first of them gets the original's state.
+        """
+        runs = self.reference.feeds.runs
+        if runs is None:
+            yield from zip(indices, loaded.run_each(map(feed_at, indices)), strict=True)
+            return
+        wanted = set(indices)
+        for steps in runs.leading_to(indices, self.indices):
+            state: Feed = {}
+            for index in steps:
+                feed = feed_at(index) | state
+                try:
+                    outputs = loaded.run(feed)
+                except RunError as error:
+                    yield index, error
+                    return
+                if index in wanted:
+                    yield index, outputs
+                state = next_state(runs.pairs, feed, outputs)
 
-_HARMLESS_DRIFT = 1 / 4  # of the tolerance
-_FAR_BELOW = 0.5  # of the limit, for the confidence bound of the error
+
+# Choosing the verifier for a search
+
+_HARMLESS_DRIFT = 1 / 4  # of the tolerance: the error that ONNX Runtime's optimisations may cause in FP32
+_FAR_BELOW = 0.5  # of the limit: with its error's confidence bound below this, a first look is enough
 
 
 class Judged(NamedTuple):
+    """A verdict, and the verifier that gave it."""
+
     verifier: Verifier
     verdict: Verdict
 
 
 class Settled(NamedTuple):
+    """The result of ``settle``."""
+
     final: Judged
     by_default: Judged  # with optimisations and TF32, as at any tolerance that the model passes
-    holds_below: float  # any larger tolerance than this could settle on another verifier
+    holds_below: float  # at a larger tolerance than this, `settle` could choose another verifier
 
     @property
     def turns_tf32_off(self) -> bool:
@@ -244,7 +227,15 @@ class Settled(NamedTuple):
 
 
 def settle(verifier: Verifier, converted: Graph, will_search: bool = False) -> Settled:
-    """Verify a model, and return the verifier that later models should get. A search may add FP32 products."""
+    """Verify the first converted model, and return its verdict with the verifier that later models should get.
+
+    Three things can change, each at most once:
+
+    1. A costly model is first verified on a few feeds. Unless it is far within the tolerance, it gets all of them.
+    2. Some models amplify even FP32's last digit. Both models then run without ONNX Runtime's optimisations.
+    3. If the FP32 original itself misses the tolerance under TF32, the result is verified with TF32 off. This is
+       checked if the model has FP32 products, or if it ``will_search``, which may add some.
+    """
     verdict = verifier.verify(converted)
     if verifier.reserve and not verdict.run_failure and verdict.worst.severity > _FAR_BELOW * margin(verdict):
         verifier = Verifier.of(verifier.reference, verifier.reserve, verifier.runner, verifier.criteria)
@@ -260,14 +251,16 @@ def settle(verifier: Verifier, converted: Graph, will_search: bool = False) -> S
             f"The model amplifies the smallest rounding, as quantized ones do: in FP32, ONNX Runtime's optimisations "
             f"alone move its outputs by {drift:.2g}. A tolerance below that keeps much of it in FP32."
         )
-        reference = verifier.reference.without_optimisations()
+        optimised = verifier.reference
+        backend = replace(optimised.backend, unoptimised=True)  # then equal graphs give equal bits
+        reference = Reference(optimised.graph, optimised.feeds, backend, optimised.seed)
         verifier = replace(verifier, reference=reference, baseline=Baseline(reference, verifier.indices))
         verdict = verifier.verify(converted)
         holds_below = min(drift / _HARMLESS_DRIFT, by_default.verdict.needed_tolerance)
 
     has_fp32_products = uses_tf32(converted)
     if verifier.runner.tf32 and not verdict.passed and (will_search or has_fp32_products):
-        of_the_original = _verdict_of_tf32(verifier)
+        of_the_original = _failure_from_tf32(verifier)
         if of_the_original is not None:
             verifier = replace(verifier, runner=verifier.runner.without_tf32())
             verdict = verifier.verify(converted) if has_fp32_products else verdict
@@ -275,7 +268,7 @@ def settle(verifier: Verifier, converted: Graph, will_search: bool = False) -> S
     return Settled(Judged(verifier, verdict), by_default, holds_below)
 
 
-def _verdict_of_tf32(verifier: Verifier) -> Verdict | None:
+def _failure_from_tf32(verifier: Verifier) -> Verdict | None:
     """Return the FP32 original's verdict with TF32 on, and warn, if TF32 alone makes it fail."""
     original = verifier.reference.graph
     if not uses_tf32(original):
