@@ -5,6 +5,8 @@ Only the last sample overflows FP16, so a reader that drops or misreads it gives
 
 from __future__ import annotations
 
+import io
+import json
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -92,6 +94,15 @@ def onnx_data_set(folder: Path, index: int, image: np.ndarray) -> None:
     onnx.save_tensor(numpy_helper.from_array(image * 0), folder / "output_0.pb")
 
 
+def early_polygraphy_json(folder: Path) -> Path:
+    feeds = []
+    for image in images():
+        np.save(file := io.BytesIO(), image[None])
+        feeds.append({"image": {"array": file.getvalue().decode("latin-1"), "polygraphy_class": "ndarray"}})
+    (folder / "inputs.json").write_text(json.dumps(feeds))
+    return folder / "inputs.json"
+
+
 def polygraphy_json(folder: Path) -> Path:
     from polygraphy.json import save_json
 
@@ -159,6 +170,7 @@ FORMS: dict[str, Form] = {
     ),
     "folder_with_macos_litter": Form(ONE, folder_of(with_macos_litter)),
     "onnx_test_data_sets": Form(ONE, folder_of(onnx_data_set)),
+    "early_polygraphy_json": Form(ONE, early_polygraphy_json),
     "polygraphy_json": Form(ONE, polygraphy_json),
     "channels_last": Form(ONE, npz(image=images().transpose(0, 2, 1)), ("image", "[1, 3, 16]", "[10, 16, 3]")),
     "misspelt_input": Form(IDS, npz(image=images(), IDs_=np.zeros((10, 3), np.int64)), ("ids", "IDs_")),
