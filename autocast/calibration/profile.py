@@ -1,7 +1,8 @@
 """Records the shapes of a model's inputs, and turns them into a TensorRT optimization profile.
 
 TensorRT builds an engine for a minimal, an optimal and a maximal shape of each dynamic input. The minimum and the
-maximum cover all feeds, the user's batches before they were split into feeds, and any ``--profile_shapes``.
+maximum cover every *feed*, which is the inputs of one run. They also cover the user's own batches, from which the feeds
+were split, and any ``--profile_shapes``.
 The optimal shapes all come from one real feed of median size, because inputs constrain each other: a mask must be as
 long as its tokens. For a *shape tensor*, an input whose values set sizes, TensorRT wants those values instead.
 """
@@ -41,7 +42,7 @@ class InputTally:
 
     def add(self, feed: Feed) -> None:
         arrays = {name: array for name, array in feed.items() if isinstance(array, np.ndarray)}
-        dimensions = {}
+        dimensions = {}  # what a profile holds for each input: its shape, or for a shape tensor its values
         for name, array in arrays.items():
             self._shapes.setdefault(name, Counter())[array.shape] += 1
             dimensions[name] = array.shape
@@ -51,6 +52,7 @@ class InputTally:
                 dimensions[name] = tuple(array.reshape(-1).tolist())
                 self._values.setdefault(name, Counter())[dimensions[name]] += 1
 
+        # Feeds are counted in classes of similar size, and each class keeps one feed as its example.
         elements = sum(array.size for array in arrays.values())
         size_class = round(math.log2(elements + 1) * _SIZE_CLASSES_PER_OCTAVE)
         example = TypicalFeed(1, dimensions)
@@ -71,9 +73,9 @@ def profile(
 ) -> dict[str, ShapeRange]:
     """Return the range of each dynamic input and shape tensor. An input whose rank varies gets none.
 
-    ``wanted`` holds the entries of ``--profile_shapes``. ``batch_size`` sets each free batch axis's optimal size.
+    ``wanted`` holds the entries of ``--profile_shapes``. ``batch_size`` is the optimum of a dynamic batch axis.
     """
-    usual = seen.usual_feed()
+    median_feed = seen.usual_feed()
     extra = wanted_shapes(graph, wanted)
     found = {}
     for name in graph.inputs:
@@ -86,7 +88,7 @@ def profile(
         if (is_static and not is_shape_tensor) or len(set(map(len, shapes))) != 1:
             continue
         axes = list(zip(*shapes, strict=True))
-        optimal = usual[name] if usual.get(name) in counts else _median(counts or Counter(shapes))
+        optimal = median_feed[name] if median_feed.get(name) in counts else _median(counts or Counter(shapes))
         found[name] = ShapeRange(tuple(map(min, axes)), optimal, tuple(map(max, axes)))
     ranges = _with_shared_dimensions(graph, found, extra)
     for name, axis in free_batch_axes(graph).items():
@@ -112,7 +114,8 @@ def wanted_shapes(graph: Graph, entries: Iterable[str]) -> list[tuple[str, Shape
 
 def _require_fit(graph: Graph, name: str, shape: Shape) -> None:
     declared = graph.shape(name)
-    are_values = declared == (len(shape),) and not graph.is_float(name)  # the flag gives a shape tensor's values
+    # For a shape tensor, --profile_shapes gives the values and not the shape.
+    are_values = declared == (len(shape),) and not graph.is_float(name)
     if declared is not None and not are_values and not fits(shape, declared):
         raise UsageError(
             f"--profile_shapes gives '{name}' the shape {show(shape)}, but the model takes {show(declared)}."

@@ -1,13 +1,19 @@
 """Compares a converted model's outputs with the original's, feed by feed, and gives the ``Verdict``.
 
-A *subject* is one thing that is compared: an output of the model, or the float inputs of a decision such as an ArgMax
-(``decisions.py``). Each subject is split into pieces (``pieces.py``), whose errors ``statistic.py`` measures.
-This file gives each error its limit, which makes it a ``Finding``:
+A *feed* is the inputs of one run. What is compared comes in four levels, from the largest to the smallest:
+
+- A *subject* is an output of the model, or the float inputs of a decision such as an ArgMax (``decisions.py``).
+- A *member* is one tensor of a subject. Only a sequence, or a decision with several inputs, has more than one.
+- A *piece* is one of the tensors that the graph packed into a member, such as the boxes in ``Concat(boxes, scores)``.
+- A *part* of a piece is one channel, or its variation along one axis, or its change from feed to feed.
+
+``pieces.py`` finds the pieces, and ``statistic.py`` measures their errors. Only *valid* elements count, which are those
+that are finite and no mask value in the original. This file gives each error its limit, which makes it a ``Finding``:
 
 - The relative L2 error, in root mean square over the feeds, must be within the tolerance. So must the share of a
   Softmax's or a Sigmoid's probability that moves.
 - The worst feed, each part of a piece, the mask values and the flipped decisions must be within ten times that.
-- A changed shape, a new inf or NaN, and a confident score that crosses one half fail at any tolerance.
+- A changed shape, a new inf or NaN, and a probability that crosses 0.5 from far away fail at any tolerance.
 
 A user's metric replaces all three. ``--atol`` and ``--rtol`` add an elementwise check to either.
 
@@ -41,9 +47,10 @@ from autocast.verify.reference import PieceKey, Reference, Subject
 from autocast.verify.statistic import FaultError, Flips, PartError, PieceErrors, PieceScale, relative, valid_elements
 from autocast.verify.verdict import Criteria, Finding, SubjectErrors, Verdict, View, root_mean_square
 
-# The limit of a part, in tolerances. Measured: parts of sound models stay below 5, and those of broken ones exceed 50.
+# The limit of a part, as a multiple of the tolerance. In our measurements the parts of sound models stayed below 5
+# times the tolerance, and those of broken models exceeded 50 times.
 _PART_MULTIPLE = 10
-# So many feeds are enough to tell different samples from one sample with noise.
+# This number of feeds is enough to tell whether the samples differ, or are one sample with noise.
 _FEEDS_FOR_DIVERSITY = 8
 
 
@@ -115,7 +122,8 @@ class Baseline:
     def _discrete_results(self, subject: Subject) -> Iterator[Array]:
         """Yield the original's results of a decision, or the integers and booleans of an output.
 
-        TopK and filters such as NonZero yield nothing: they list only their picks, which are the minority already.
+        Changed results are counted against the rarer outcome, such as the few detections among many empty cells.
+        TopK and filters such as NonZero yield nothing, because their outputs already hold only that rarer outcome.
         """
         for feed in self._indices:
             if isinstance(subject, Decision):
@@ -151,7 +159,10 @@ def _input_diversity(feeds: Feeds, indices: Sequence[int]) -> float:
 
 
 class Judge:
-    """Judges one converted model, which was given these ``replays`` of the original's decisions.
+    """Judges one converted model.
+
+    Each of the ``replays`` is a decision at which the model was rewired to go on with the original's choice.
+    Its ``taps`` name the extra outputs that give the model's own choice, and the floats that went into it.
 
     With ``in_detail`` it also measures the cosine similarity, the top-1 agreement and the parts of each single feed.
     Only the report and the order of ``Verdict.worst_first`` need those, so a search's trials leave them out.
@@ -181,17 +192,17 @@ class Judge:
         """Compare the converted model's outputs on the feed with this index."""
         reference = self._reference
         severities: list[float] = []
-        for name, subject in self._outputs.items():
+        for name, comparison in self._outputs.items():
             expected, actual = reference.tensors(feed, name), members(outputs[name])
-            subject.add(feed, expected, actual)
-            if self._criteria.checks_elements_of(name) and feed not in subject.result.faults:
+            comparison.add(feed, expected, actual)
+            if self._criteria.checks_elements_of(name) and feed not in comparison.result.faults:
                 severities += self._check_elements(name, feed, expected, actual)
-        for (decision, _, taps), subject in self._decisions.items():
+        for (decision, _, taps), comparison in self._decisions.items():
             operands = [decision.operand_values(outputs[name]) for name in taps.operands]
-            subject.add(feed, reference.tensors(feed, decision), operands)
+            comparison.add(feed, reference.tensors(feed, decision), operands)
             expected = decision.choices(reference.choice(feed, decision))
             for wanted, found in zip(expected, decision.choices(outputs[taps.choice]), strict=False):
-                subject.add_flips(statistic.count_flips(decision.node, wanted, found))
+                comparison.add_flips(statistic.count_flips(decision.node, wanted, found))
         if self._criteria.metric is None:
             self._severities[feed] = max(severities + [subject.latest_severity for subject in self._subjects])
         else:
@@ -264,7 +275,7 @@ class Judge:
         worst = self._subjects[row]
         view, _, where = worst.worst_pieces[errors[row].argmax()]
         overall = root_mean_square(severities.max(axis=0).tolist()) * float(tolerances[row])
-        # Probabilities have an overall finding of their own, so a model with only those needs no second one of 0.
+        # Probabilities get their own overall finding. If all outputs are such, this one would only say 0.
         if overall or not any(subject.result.moved for subject in self._subjects):
             yield Finding(view, worst.name, overall, worst.result.tolerance, where if view is View.SCALE else "")
 
@@ -328,7 +339,7 @@ class _Comparison:
         if isinstance(self._subject, str):
             detail = f"differs in {counts} values"
         elif only_stores_an_output(self._reference.graph, self._subject.node):
-            return  # such a rounding, as to 16-bit audio, changes its last digit all the time and decides nothing
+            return  # a last rounding to integers, as for 16-bit audio, is often off by one without harm
         else:
             detail = f"makes {counts} choices differently"
         if flips.total:
@@ -366,6 +377,7 @@ class _Comparison:
         for key, wanted in self._reference.unpack(feed, self._subject, expected).items():
             valid, values = valid_elements(wanted), found[key].values
             if valid is not None:
+                # After a Gather or a Where, only the `selected` elements belong to this piece.
                 is_mask = ~valid if wanted.selected is None else wanted.selected & ~valid
                 self._mask_error = max(self._mask_error, statistic.mask_error(wanted.values[is_mask], values[is_mask]))
             if valid is None or valid.any():
@@ -414,7 +426,7 @@ class _Comparison:
         axis = piece.class_axis
         if axis is None or expected.ndim < -axis or expected.shape[axis] == 1:
             return
-        # Features that a Reshape splits or merges on their way out, as into the heads of a KV cache, are no classes.
+        # The axis holds classes only if it reaches the output whole. A KV cache, for one, splits it into heads.
         if expected.shape[axis] in output_shape or piece.sums_to_one:
             same = expected.argmax(axis) == actual.argmax(axis)
             self.result.same_top += int(same.sum())

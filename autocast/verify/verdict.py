@@ -5,8 +5,8 @@ output "logits" against the tolerance. Its *severity* is the error divided by th
 severity exceeds 1. The built-in limits are all multiples of the tolerance, so one verdict also tells which tolerance
 the model would need (``needed_tolerance``), and what the verdict at any other would be (``at``).
 
-A search that picks the cheapest passing plan would fail on about half of all other data. So it aims lower, by the
-``margin`` that the scatter between the feeds calls for.
+The cheapest plan that passes has an error just under the limit, so on fresh data it would fail about every second time.
+The search therefore aims lower. ``margin`` says how much lower, from the scatter of the error between the feeds.
 
 ``Criteria`` holds the tolerances, the elementwise limits and any metric. ``judge.py`` applies them.
 """
@@ -37,19 +37,19 @@ from autocast.parsing import DEFAULT_KEY, SCRIPT_ERRORS, Limits, Script, importi
 class View(StrEnum):
     """The kinds of finding, which ``docs/verdict.md`` explains. Their texts appear in reports, and must not change."""
 
-    OVERALL = "overall"
-    WORST_FEED = "worst feed"
-    FILLS = "fill values"
-    SCALE = "scale"
-    SLICE = "slice"
-    VARIATION = "variation"
-    CHANGE = "change"
-    FLIPS = "flips"
-    SIDE = "side"
-    TIES = "ties"
-    ELEMENTS = "elements"
-    METRIC = "metric"
-    FAULT = "fault"
+    OVERALL = "overall"  # the relative L2 error over all feeds
+    WORST_FEED = "worst feed"  # the same on the one worst feed
+    FILLS = "fill values"  # the huge negative values that mask out scores have changed
+    SCALE = "scale"  # one of the tensors that were concatenated into the output is off
+    SLICE = "slice"  # one channel or column is off
+    VARIATION = "variation"  # the error is large against the variation along one axis
+    CHANGE = "change"  # the error is large against the change from feed to feed
+    FLIPS = "flips"  # discrete results differ, such as those of an ArgMax
+    SIDE = "side"  # a probability far from 0.5 has crossed 0.5
+    TIES = "ties"  # rounding has made high scores equal
+    ELEMENTS = "elements"  # the check of --atol and --rtol
+    METRIC = "metric"  # the user's own metric
+    FAULT = "fault"  # a new inf or NaN, or another shape
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class SubjectErrors:
     tolerance: float
     errors: list[float] = field(default_factory=list)  # for each feed: the L2 error, or the probability that moves
     l2_errors: list[float] = field(default_factory=list)  # the L2 errors alone, which leave out probabilities
-    moved: float = 0.0  # the share of the probability that moves over all feeds, in the worst piece
+    moved: float = 0.0  # for probabilities: the sum of their absolute changes over their sum, on all feeds
     faults: dict[int, str] = field(default_factory=dict)  # by feed: what went wrong beyond any tolerance
     cosines: list[float] = field(default_factory=list)  # for each feed, the cosine similarity to the original
     same_top: int = 0  # how many of the `rows` of class scores keep their top-1 class
@@ -102,7 +102,7 @@ class Verdict:
     findings: Sequence[Finding]
     weakest_parts: Sequence[Finding] = ()  # each output's worst part, against the limit for a warning
     run_failure: str | None = None  # the runtime's own words, if the model does not load or run
-    why_not_loaded: str | None = None  # why the real model could not be tried
+    why_not_loaded: str | None = None  # why the converted model itself, and not its emulation, could not be loaded
 
     @property
     def worst(self) -> Finding:
@@ -119,8 +119,8 @@ class Verdict:
 
         Findings that are maxima or counts do not add up, and are left out.
         """
-        means = [finding for finding in self.findings if finding.view not in (View.WORST_FEED, View.FLIPS, View.SIDE)]
-        return sum(finding.severity * finding.severity for finding in means)
+        averages = [each for each in self.findings if each.view not in (View.WORST_FEED, View.FLIPS, View.SIDE)]
+        return sum(finding.severity * finding.severity for finding in averages)
 
     @property
     def passed(self) -> bool:
@@ -195,8 +195,9 @@ _FAR_OFF = 2  # chosen: above this severity, the error has causes that a passing
 
 
 def margin(verdict: Verdict) -> float:
-    """Return the severity up to which the model would also pass on as many other feeds, by two standard errors.
+    """Return the share of the tolerance that a model may use, if it is to pass on a fresh sample of feeds too.
 
+    The bound is two standard errors, for a sample of the same size.
     It is near 1 for many feeds with much the same error, and about a half where one feed has all of the error.
     """
     squares = [error * error for error in verdict.feed_errors]
