@@ -7,6 +7,9 @@ into four vectors with an entry for each tensor, and only those leave the device
 ReduceL1 gives the mean magnitude, which shows an underflow. It also shows NaN, which ONNX Runtime's ReduceMin and
 ReduceMax may lose (reported for 1.10 in https://github.com/microsoft/onnxruntime/issues/10514).
 
+A fused attention node holds its scores in its operands' type, so they are computed again beside it and probed too.
+Their number is the square of the sequence's length, so a Loop takes a block of queries at a time.
+
 Probes inside an If, a Loop or a Scan reach the outputs through ``carry_out``. A tensor without readings shows that its
 subgraph never ran, which ``unexercised`` reports along with other gaps in the data.
 """
@@ -15,21 +18,22 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import TensorProto, helper
 
 from autocast.arrays import FLOAT
-from autocast.calibration.statistics import Statistics
+from autocast.calibration.statistics import Statistics, scores_name
 from autocast.errors import listing
 from autocast.graph.dataflow import origins, unlabelled, upstream
-from autocast.graph.editor import Editor, NodeBuilder
+from autocast.graph.editor import BranchBuilder, Editor, NodeBuilder
 from autocast.graph.graph import Graph
 from autocast.graph.node import Node
 from autocast.graph.operators import HEAVY, PASSING, REARRANGING
 from autocast.graph.weights import Array
+from autocast.graph.work import ATTENTION
 
 SHAPE_END = -1  # ends each shape in the vector that lists them all
 
@@ -120,7 +124,10 @@ class _Prober:
         self._may_stack = trusts_shapes and len(self._graph.nodes) >= _MIN_NODES_TO_STACK and self._graph.opset >= 11
         self._tensors_in: dict[int, list[str]] = defaultdict(list)
         self._control_flow_in: dict[int, list[Node]] = defaultdict(list)
+        self._attention_in: dict[int, list[Node]] = defaultdict(list)
         for node in self._graph.nodes:
+            if has_scores(self._graph, node) and self._graph.floats(node.outputs[:1]):
+                self._attention_in[node.scope].append(node)
             if node.op == "If" or self._graph.is_loop(node):
                 self._control_flow_in[node.scope].append(node)
             if _needs_probe(node):
@@ -129,13 +136,16 @@ class _Prober:
 
     def probe_scope(self, scope: int) -> _Readings:
         """Probe a scope's tensors and those of the subgraphs under it, and join all their readings."""
-        parts = list(self._probe_tensors(scope))
+        add = self._builder.within(scope)
+        parts = []
+        for node in self._attention_in[scope]:
+            parts.append(_Readings([scores_name(node)], read_scores(add, score_factors(add, node, node.inputs))))
+        parts += self._probe_tensors(scope)
         for owner in self._control_flow_in[scope]:
             parts += self._probe_subgraphs(owner)
         if len(parts) <= 1:
             return parts[0] if parts else _Readings([], [])
         tensors = [tensor for part in parts for tensor in part.tensors]
-        add = self._builder.within(scope)
         by_quantity = zip(*(part.vectors for part in parts), strict=True)
         return _Readings(tensors, [add("Concat", *vectors, axis=0) for vectors in by_quantity])
 
@@ -191,6 +201,161 @@ class _Prober:
                 neutrals = np.full(len(tensors), neutral, np.float32)
                 carried.append(carry_out(self._builder, owner, vector, merge, neutrals, len(tensors)))
             yield _Readings(tensors, carried)
+
+
+# The scores inside a fused attention node
+
+_FIRST_OPSET_FOR_SCORES = 11
+_QUERIES_IN_A_BLOCK = 128  # chosen: about a head's width, so that a block of scores is about as large as the keys
+_SEQUENCE = 2  # the axis, in a tensor of [batch, heads, sequence, features]
+_PACKED_BIAS, _MULTI_HEAD_BIAS = 2, 3  # inputs of ONNX Runtime's Attention, and of MultiHeadAttention
+_LAST_KEY, _TOTAL_LENGTH, _COSINES, _SINES, _POSITIONS = range(5, 10)  # inputs of GroupQueryAttention
+_SHARED_BUFFER_OF_ATTENTION, _SHARED_BUFFER_OF_MULTI_HEAD, _KEY_SCALE, _QUERY_NORM = 6, 8, 12, 14  # inputs
+
+
+class ScoreFactors(NamedTuple):
+    """The two tensors whose product is an attention node's scores. Query heads that share their keys are joined."""
+
+    queries: str  # [batch, key heads, rows, features], and scaled already
+    keys: str  # [batch, key heads, features, keys]
+    shape: str  # of the scores in the operator's own layout: [batch, query heads, queries, keys]
+
+
+def has_scores(graph: Graph, node: Node) -> bool:
+    """Return whether this is a fused attention node whose scores ``score_factors`` can give.
+
+    A soft cap or a norm of the queries keeps the scores small. The other forms left out pack or quantize their keys.
+    """
+    if node.op not in ATTENTION or graph.opset < _FIRST_OPSET_FOR_SCORES or node.attribute("softcap"):
+        return False
+    if node.op == "GroupQueryAttention":
+        is_plain = not node.inputs_at((_KEY_SCALE, _QUERY_NORM)) and not node.attribute("sliding_window_cache")
+        return is_plain and any(node.outputs[1:2])
+    if node.op == "MultiHeadAttention":
+        return all(map(node.input, range(3))) and not node.input(_SHARED_BUFFER_OF_MULTI_HEAD)
+    return not (has_projections(node) and node.input(_SHARED_BUFFER_OF_ATTENTION))
+
+
+def has_projections(node: Node) -> bool:
+    """Return whether this is ONNX Runtime's Attention, which multiplies by the weights of Q, K and V itself."""
+    return node.op == "Attention" and node.proto is not None and node.proto.domain == "com.microsoft"
+
+
+def score_factors(add: NodeBuilder, node: Node, inputs: Sequence[str]) -> ScoreFactors:
+    """Add the nodes that give the queries and all the keys as the node sees them, when it reads these ``inputs``."""
+    if node.op == "GroupQueryAttention":
+        queries, keys = _grouped_operands(add, node, inputs)
+    else:
+        queries, keys = _plain_operands(add, node, inputs)
+    features = _sizes(add, queries, 3, 4)
+    if node.attribute("scale"):
+        queries = add("Mul", queries, add.constant(node.attribute("scale")))
+    else:
+        queries = add("Div", queries, add("Sqrt", add("Cast", features, to=FLOAT)))
+    shape = add("Concat", _sizes(add, queries, 0, 3), _sizes(add, keys, 2, 3), axis=0)
+    rows = add("Div", add.product(_sizes(add, queries, 1, 3)), _sizes(add, keys, 1, 2))
+    joined = add("Reshape", queries, add("Concat", _sizes(add, keys, 0, 2), rows, features, axis=0))
+    return ScoreFactors(joined, add("Transpose", keys, perm=[0, 1, 3, 2]), shape)
+
+
+def read_scores(add: NodeBuilder, factors: ScoreFactors) -> list[str]:
+    """Return the four quantities of the scores, each as a vector of one element, without holding all the scores."""
+    body = BranchBuilder(add.editor, "scores")
+    step, condition, block = body.name(), body.name(), add.integers([_QUERIES_IN_A_BLOCK])
+    goes_on = body("Identity", condition)
+    start = body("Mul", step, block)
+    queries = body("Slice", factors.queries, start, body("Add", start, block), add.integers([_SEQUENCE]))
+    scores = body.flatten(body("MatMul", queries, factors.keys))
+    body("Concat", *(body(reduction, scores) for reduction in _REDUCTIONS), axis=0)
+    proto = body.finish()
+    proto.input.append(helper.make_tensor_value_info(step, TensorProto.INT64, []))
+    proto.input.append(helper.make_tensor_value_info(condition, TensorProto.BOOL, []))
+    proto.output.insert(0, helper.make_tensor_value_info(goes_on, TensorProto.BOOL, []))
+
+    rows = add("Gather", add("Shape", factors.queries), add.integers(_SEQUENCE))
+    steps = add("Div", add("Add", rows, add.integers(_QUERIES_IN_A_BLOCK - 1)), add.integers(_QUERIES_IN_A_BLOCK))
+    by_block = add("Loop", steps, add.constant(True, bool), body=proto, after=factors)
+    readings = []
+    for column, reduction in enumerate(_REDUCTIONS):
+        readings.append(add(reduction, add("Gather", by_block, add.integers(column), axis=1)))
+    return [*readings, add("Cast", add.product(factors.shape), to=FLOAT)]
+
+
+def _plain_operands(add: NodeBuilder, node: Node, inputs: Sequence[str]) -> tuple[str, str]:
+    """Return the queries and the keys, head by head, of either Attention or of MultiHeadAttention."""
+    queries, keys = inputs[:2]
+    past_at = min(node.operator.states)
+    past = node.input(past_at) and inputs[past_at]
+    heads = node.attribute("num_heads") or node.attribute("q_num_heads")
+    if has_projections(node):
+        packed = add("MatMul", *inputs[:2])
+        if node.input(_PACKED_BIAS):
+            packed = add("Add", packed, inputs[_PACKED_BIAS])
+        widths = node.attribute("qkv_hidden_sizes")
+        width = add.integers(widths[:1]) if widths else add("Div", _sizes(add, packed, 2, 3), add.integers([3]))
+        queries, keys = _first_two_parts(add, packed, width)
+        past = past and add("Gather", past, add.integers(0))
+    biases = None
+    if node.op == "MultiHeadAttention" and node.input(_MULTI_HEAD_BIAS):
+        biases = _first_two_parts(add, inputs[_MULTI_HEAD_BIAS], _sizes(add, queries, 2, 3))
+    if heads:
+        queries, keys = _by_head(add, queries, heads), _by_head(add, keys, node.attribute("kv_num_heads", heads))
+    if biases:
+        query_bias, key_bias = (add("Reshape", bias, add.integers([heads, 1, -1])) for bias in biases)
+        queries, keys = add("Add", queries, query_bias), add("Add", keys, key_bias)
+    return queries, add("Concat", past, keys, axis=_SEQUENCE) if past else keys
+
+
+def _grouped_operands(add: NodeBuilder, node: Node, inputs: Sequence[str]) -> tuple[str, str]:
+    """Return the queries and the keys of GroupQueryAttention. The cache that it writes holds the rotated keys."""
+    editor, heads = add.editor, node.attribute("num_heads")
+    cache = editor.detach(node.outputs[1], "keys")  # a name of its own, which later edits of the output leave alone
+    editor.set_type(cache, FLOAT)
+    add("Identity", cache, output=node.outputs[1])
+    total = add.flatten(add("Cast", inputs[_TOTAL_LENGTH], to=TensorProto.INT64))
+    keys = add("Slice", cache, add.integers([0]), total, add.integers([_SEQUENCE]))
+    width = add("Mul", _sizes(add, keys, 3, 4), add.integers([heads]))
+    queries = add("Slice", inputs[0], add.integers([0]), width, add.integers([-1]))  # K and V may be packed after Q
+    queries = _by_head(add, queries, heads)
+    return _rotated(add, node, inputs, queries) if node.attribute("do_rotary") else queries, keys
+
+
+def _rotated(add: NodeBuilder, node: Node, inputs: Sequence[str], queries: str) -> str:
+    """Return the queries after GroupQueryAttention's rotary embedding, which may turn only their first features."""
+    length = add("Gather", add("Shape", queries), add.integers(_SEQUENCE))
+    offsets = add("Range", add.integers(0), length, add.integers(1))
+    if node.input(_POSITIONS):
+        positions = add("Gather", inputs[_POSITIONS], offsets, axis=1)
+    else:
+        last = add("Reshape", add("Cast", inputs[_LAST_KEY], to=FLOAT), add.integers([-1, 1]))
+        first = add("Relu", add("Sub", add("Add", last, add.constant(1)), add("Cast", length, to=FLOAT)))
+        positions = add("Add", add("Cast", first, to=TensorProto.INT64), offsets)
+    width, axis = add("Mul", _sizes(add, inputs[_COSINES], 1, 2), add.integers([2])), add.integers([-1])
+    operands = [add("Slice", queries, add.integers([0]), width, axis), positions, inputs[_COSINES], inputs[_SINES]]
+    turned = add("RotaryEmbedding", *operands, interleaved=node.attribute("rotary_interleaved", 0))
+    add.editor.scopes[add.scope].node[-1].domain = "com.microsoft"
+    return add("Concat", turned, add("Slice", queries, width, _sizes(add, queries, 3, 4), axis), axis=-1)
+
+
+def _by_head(add: NodeBuilder, value: str, heads: int) -> str:
+    """Return the value as [batch, heads, sequence, features]. Its rank may be 3 or 4, and known only in a run."""
+    batch, length, count = _sizes(add, value, 0, 1), _sizes(add, value, -2, -1), add.integers([heads])
+    outer = add.product(_sizes(add, value, 1, -2))
+    inner = add("Div", count, outer)
+    features = add("Div", _sizes(add, value, -1, 4), inner)
+    split = add("Reshape", value, add("Concat", batch, outer, length, inner, features, axis=0))
+    moved = add("Transpose", split, perm=[0, 1, 3, 2, 4])
+    return add("Reshape", moved, add("Concat", batch, count, length, features, axis=0))
+
+
+def _first_two_parts(add: NodeBuilder, packed: str, width: str) -> tuple[str, str]:
+    """Return the parts for Q and for K of a tensor that has those of Q, K and V along its last axis."""
+    start, end, axis = add.integers([0]), add("Add", width, width), add.integers([-1])
+    return add("Slice", packed, start, width, axis), add("Slice", packed, width, end, axis)
+
+
+def _sizes(add: NodeBuilder, value: str, start: int, end: int) -> str:
+    return add("Slice", add("Shape", value), add.integers([start]), add.integers([end]))
 
 
 # What the calibration data never exercised

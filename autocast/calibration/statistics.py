@@ -32,6 +32,7 @@ from autocast.errors import UsageError
 from autocast.files import AnyPath
 from autocast.graph import protos
 from autocast.graph.graph import Graph
+from autocast.graph.node import Node
 from autocast.graph.ranges import FeedId, Range, Response
 from autocast.graph.weights import as_bytes, is_on_disk
 from autocast.log import warn
@@ -82,6 +83,11 @@ def _as_text(total: int) -> str:
 
 
 # The statistics
+
+
+def scores_name(attention: Node) -> str:
+    """Return the key in ``Statistics.ranges`` of the scores inside a fused attention node."""
+    return f"scores in {attention.name}"
 
 
 class TypicalFeed(NamedTuple):

@@ -8,14 +8,17 @@ Clamping is safe only if nothing else depends on the exact number. ``find_masks`
 and each float input forward, and tracks the sign of the huge value. It is a mask if every path ends in a Softmax or an
 attention operator with a negative sign, or in a test whose result the clamp cannot change.
 
+There is one exception. ONNX's Attention and GroupQueryAttention give zeros for a row that is all -inf or the lowest
+float, but not for a row of any other number. So they must read -inf there, and ``infinite_masks`` says where.
+
 ``may_hold_masks`` answers a looser question for verification, which must not count masked elements as signal.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Mapping
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import reduce
 
@@ -23,7 +26,7 @@ import numpy as np
 from onnx import TensorProto
 
 from autocast.arrays import Format
-from autocast.graph.dataflow import Along, Direction, solve, unlabelled, upstream
+from autocast.graph.dataflow import Along, Direction, downstream, solve, unlabelled, upstream
 from autocast.graph.graph import Graph
 from autocast.graph.node import Node, Use
 from autocast.graph.operators import ADDING, DIVISOR, HEAVY, INPUT, NUMERATOR, PASSING, SCALING, Effect
@@ -32,6 +35,7 @@ from autocast.graph.ranges import Ranges
 _MAX_SHRINKING = 128  # a clamped mask can be divided by this and still give a Softmax weight of exactly zero
 _FIRST_OPSET_TO_CLAMP = 8  # an input is clamped by a Max node, which broadcasts only from this opset on
 _SUBTRAHEND = 1
+_LARGEST = float(np.finfo(np.float32).max)
 MASK_LEVEL = -9000.0  # exporters' masks are -10,000 or lower, and a score may have been added
 _KEEPING_A_MASK = PASSING | ADDING | SCALING | {Effect.SIGN, Effect.BOUND, Effect.SCATTER}
 
@@ -61,6 +65,29 @@ def find_masks(graph: Graph, ranges: Ranges, precision: Format, computed: Contai
     tracer = _Tracer(graph, ranges, precision, clamp_keeps_infinity=True)
     candidates += [tracer.from_constant(name) for name in graph.literals() if name in ranges]
     return [mask for mask in candidates if mask is not None]
+
+
+def infinite_masks(graph: Graph, clamped: Iterable[str]) -> list[Use]:
+    """Return the attention nodes' masks that must be -inf again, where these ``clamped`` sources hide a score."""
+    uses = []
+    for source in clamped:
+        reach = downstream(graph, unlabelled([source]), lambda node: node.effect in _KEEPING_A_MASK, Along.DATA).values
+        ends = [use for value in reach for use in graph.uses(value) if use.position in use.consumer.operator.masks]
+        zeroing = [use for use in ends if _zeroes_masked_rows(use.consumer)]
+        if source in graph.inputs:
+            # An input that only such nodes read is clamped only if it was seen to hold another number.
+            uses += zeroing if zeroing != ends else []
+        elif zeroing:
+            stored = graph.constants.get(source)
+            chunks = [graph.small_constant(source)] if stored is None else graph.weights.chunks(stored)
+            if any(numbers is not None and (np.abs(numbers) == _LARGEST).any() for numbers in chunks):
+                uses += zeroing
+    return sorted(set(uses), key=lambda use: use.consumer.index)
+
+
+def _zeroes_masked_rows(node: Node) -> bool:
+    is_standard = node.proto is not None and node.proto.domain != "com.microsoft"
+    return node.op == "GroupQueryAttention" or (node.op == "Attention" and is_standard)
 
 
 def may_hold_masks(graph: Graph, value: str, computed: Container[str]) -> bool:
@@ -128,6 +155,9 @@ class _Tracer:
         addends = [value for node in mask.nodes if node.effect is Effect.ADD for value in node.inputs]
         meets_scores = any(value in computed and value not in mask.signs for value in addends)
         enters_attention = any(node.effect in HEAVY for node in mask.nodes)
+        has_finite_fill = seen is not None and -_LARGEST < seen.min < -self._huge
+        if not has_finite_fill and all(_zeroes_masked_rows(node) for node in mask.nodes if node.operator.masks):
+            mask = replace(mask, needs_clamp=False)
         return mask if meets_scores or enters_attention else None
 
     def _trace(self, source: str, sign: Sign, needs_clamp: bool) -> Mask | None:

@@ -18,7 +18,13 @@ from autocast.errors import UsageError, suggestion
 from autocast.graph.constraints import NodeConstraints, type_constraints
 from autocast.graph.graph import Graph
 from autocast.graph.operators import HEAVY, TOTALLING
-from autocast.passes.casts import clamp_masks, fold_integer_biases, insert_casts, with_fp32_arithmetic
+from autocast.passes.casts import (
+    clamp_masks,
+    fold_integer_biases,
+    insert_casts,
+    restore_infinities,
+    with_fp32_arithmetic,
+)
 from autocast.passes.norms import spell_out
 from autocast.passes.opset import with_an_ir_for_bf16
 from autocast.passes.rescale import Rescaled, rescale
@@ -56,7 +62,8 @@ def apply(source: Graph, plan: Plan) -> Applied:
     _require_names(plan, "fp32", plan.fp32, graph.by_name, "node")
     accumulating = [node.name for node in graph.nodes if node.effect in HEAVY or node.effect in TOTALLING]
     _require_names(plan, "fp32_arithmetic", plan.fp32_arithmetic, accumulating, "product or sum")
-    clamped = clamp_masks(graph, plan.masks, options.precision.mask_limit)
+    limit = options.precision.mask_limit
+    clamped = clamp_masks(restore_infinities(graph, plan.masks, limit), plan.masks, limit)
 
     target = target_of(options)
     constraints = type_constraints(clamped, options, target)

@@ -18,8 +18,9 @@ from autocast.arrays import FLOAT, Format
 from autocast.config import Options
 from autocast.graph import protos
 from autocast.graph.constraints import Constraint, NodeConstraints, is_low
-from autocast.graph.editor import Editor
+from autocast.graph.editor import Editor, NodeBuilder
 from autocast.graph.graph import Graph
+from autocast.graph.masks import infinite_masks
 from autocast.graph.node import Node, Use
 from autocast.graph.operators import OUTPUT, QUANTIZING, SCALE, Effect
 from autocast.graph.patterns import integer_bias
@@ -201,4 +202,26 @@ def clamp_masks(graph: Graph, masks: Collection[str], limit: float) -> Graph:
             editor.add("Max", [gap.source, lowest], gap.target, FLOAT)
         else:
             graph.weights.change(editor.tensor(value), Clamp(limit))
+    return editor.to_graph()
+
+
+def restore_infinities(graph: Graph, masks: Collection[str], limit: float) -> Graph:
+    """Return the graph with -inf in place of these masks, for the nodes that give zeros on a row of -inf.
+
+    The constant itself cannot be -inf, because exporters multiply it by zero. This must run before the clamping.
+    """
+    uses = infinite_masks(graph, masks)
+    if not uses:
+        return graph
+    editor = Editor(graph)
+    add = NodeBuilder(editor, "mask")
+    restored: dict[str, str] = {}
+    for node, position in uses:
+        value = node.inputs[position]
+        if value not in restored:
+            # The threshold leaves room for a bias that was added to the mask.
+            is_hidden = editor.add("Less", [value, add.constant(-limit / 2)], add.name(), TensorProto.BOOL)
+            restored[value] = editor.add("Where", [is_hidden, add.constant(-np.inf), value], add.name())
+            editor.set_type(restored[value], FLOAT, like=value)
+        editor.rewire(node, position, restored[value])
     return editor.to_graph()

@@ -14,7 +14,7 @@ rule needs lies beside that rule.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -46,6 +46,7 @@ class Facts:
     measured_ranges: Ranges  # those of the weights, and those that calibration measured
     shapes: Mapping[str, Shape]  # the largest that calibration saw
     is_measured: bool  # whether calibration ran. If it did, a tensor without a range was always empty or never reached
+    inner_ranges: Ranges = field(default_factory=dict)  # of what lies inside a node, such as attention's scores
 
     @staticmethod
     def gather(graph: Graph, options: Options, statistics: Statistics | None) -> Facts:
@@ -56,7 +57,8 @@ class Facts:
         for name, measured in statistics.ranges.items():
             if name in graph.scope_of:
                 known[name] = known[name].union(measured) if name in known else measured
-        return Facts(graph, options, known, statistics.shapes, is_measured=True)
+        inner = {name: seen for name, seen in statistics.ranges.items() if name not in graph.scope_of}
+        return Facts(graph, options, known, statistics.shapes, is_measured=True, inner_ranges=inner)
 
     def after_rescaling(self, rescaled: Rescaled) -> Facts:
         """Return the facts of the rescaled graph. The old ranges are scaled, and not measured again."""
@@ -70,7 +72,7 @@ class Facts:
             if shape is not None:
                 shapes[name] = shape
         known |= weight_ranges(rescaled.graph, known)
-        return Facts(rescaled.graph, self.options, known, shapes, self.is_measured)
+        return Facts(rescaled.graph, self.options, known, shapes, self.is_measured, self.inner_ranges)
 
     @property
     def target(self) -> Target:

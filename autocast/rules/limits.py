@@ -10,10 +10,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from autocast.calibration.statistics import scores_name
 from autocast.graph.dataflow import unlabelled, upstream
 from autocast.graph.graph import Graph
 from autocast.graph.node import Node
-from autocast.graph.operators import BIAS, HEAVY, QUANTIZING, SCALE, Effect
+from autocast.graph.operators import BIAS, HEAVY, QUANTIZING, SCALE, WEIGHT, Effect
 from autocast.graph.ranges import HEADROOM
 from autocast.graph.state import accumulators
 from autocast.graph.work import reduced_axes
@@ -33,6 +34,20 @@ def too_large(facts: Facts) -> Iterator[Pin]:
             yield Pin(node, Heading.TOO_LARGE, f"'{value}' reaches {peak:.3g}, above {_limit(facts, value):.5g}")
         elif value in facts.ranges and facts.ranges[value].nan:
             yield Pin(node, Heading.RANGE_UNKNOWN, f"'{value}' holds NaN in the original")
+
+
+def large_scores(facts: Facts) -> Iterator[Pin]:
+    """Pin a fused attention node whose scores would keep a MatMul in FP32, if they were a tensor of the graph."""
+    for node in facts.constraints:
+        seen = facts.inner_ranges.get(scores_name(node))
+        if seen is None:
+            continue
+        if seen.peak > facts.activation_limit:
+            yield Pin(node, Heading.TOO_LARGE, f"its scores reach {seen.peak:.3g}, above {facts.activation_limit:.5g}")
+        elif seen.response and facts.options.data_max is None and not facts.graph.is_foldable(node.inputs[WEIGHT]):
+            growth = min(seen.response.to_larger, HEADROOM**_MAX_FACTORS)
+            if seen.peak * growth > facts.options.precision.largest:
+                yield Pin(node, Heading.TOO_LARGE, f"its scores may overflow on inputs {HEADROOM} times as large")
 
 
 def possible_overflows(facts: Facts) -> Iterator[Pin]:

@@ -44,6 +44,7 @@ _RULES = (
     roles.whole_numbers,
     digits.positions,
     limits.too_large,
+    limits.large_scores,
     digits.near_singularities,
     digits.standardizations,
     digits.batch_norms,

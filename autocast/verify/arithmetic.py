@@ -12,6 +12,10 @@ outer product of its row sums and column sums. V then costs one product with a v
 In attention over many keys, the smallest terms fall below half a step of the sum and are lost. That is a bias. Such
 terms cause no further rounding, so the noise counts at most one rounding for each of the other terms.
 
+**Attention's scores.** The standard holds them in the operands' type, as unfused kernels do. The fused node runs once
+more, with the scores' rounding errors added to its mask, so none of its options has to be written out here. That needs
+all the scores at once, so for a very long sequence only their overflow is emulated.
+
 **TF32.** From Ampere on, TensorRT and the CUDA provider by default round both operands of an FP32 MatMul or Conv to 11
 significant bits, and sum in FP32. So moving a product to FP32 removes the error of its sum and of its result, but not
 the error of its operands.
@@ -28,8 +32,9 @@ import numpy as np
 from onnx import TensorProto
 
 from autocast.arrays import FLOAT, FLOAT_TYPES, FP16, LOW_TYPES, Format
+from autocast.calibration.probes import has_projections, read_scores, score_factors
 from autocast.graph.dataflow import origins
-from autocast.graph.editor import Editor, NodeBuilder
+from autocast.graph.editor import BranchBuilder, Editor, NodeBuilder
 from autocast.graph.graph import WHOLE_TYPES, Graph
 from autocast.graph.node import Node
 from autocast.graph.operators import BIAS, COPYING, HEAVY, REARRANGING, WEIGHT, Effect
@@ -238,6 +243,45 @@ def _dimension(add: NodeBuilder, value: str, axis: int) -> str:
 
 def _size(add: NodeBuilder, value: str) -> str:
     return add("Cast", add("Size", value), to=FLOAT)
+
+
+# Attention's scores
+
+_MAX_SCORES_TO_ROUND = 2**24  # 64 MB in FP32, and the rounding holds about four such tensors
+
+
+def with_rounded_scores(add: NodeBuilder, node: Node, inputs: list[str], exact: str, precision: Format) -> str:
+    """Return the result of a fused attention node that holds its scores in 16 bits. It is NaN if one overflows."""
+    assert node.proto is not None
+    factors = score_factors(add, node, inputs)
+    _, highest, _, count = read_scores(add, factors)
+    overflow = add("Mul", add_rounding(add, add("Relu", highest), precision.onnx_type), add.constant(0))
+    if has_projections(node) and node.inputs_at(tuple(node.operator.states)):
+        return add("Add", exact, overflow)  # ONNX Runtime 1.32 refuses an additive mask beside this node's cache
+
+    short, long = BranchBuilder(add.editor, "rounded_scores"), BranchBuilder(add.editor, "exact_scores")
+    scores = short("Reshape", short("MatMul", factors.queries, factors.keys), factors.shape)
+    errors = short("Sub", add_rounding(short, scores, precision.onnx_type), scores)
+    (position,) = node.operator.masks
+    operands = inputs + [""] * (position + 1 - len(inputs))
+    if mask := operands[position]:
+        length = short("Gather", short("Shape", mask), add.integers([-1]))  # a mask may be shorter than the keys
+        errors = short("Slice", errors, add.integers([0]), length, add.integers([-1]))
+        if add.editor.graph.types.get(node.inputs[position]) == TensorProto.BOOL:
+            errors = short("Where", mask, errors, add.constant(-np.inf))
+        else:
+            errors = short("Add", errors, mask)
+        if node.op == "Attention" and not has_projections(node):  # it reads its type's lowest number as -inf
+            is_visible = short("Greater", errors, add.constant(1 - precision.largest))
+            errors = short("Where", is_visible, errors, add.constant(-np.inf))
+    operands[position] = errors
+    short(node.op, *operands, domain=node.proto.domain, **node.attributes)
+    rounded = short.finish()
+    rounded.node[-1].output.extend(output and short.name() for output in node.outputs[1:])
+    long("Identity", exact)
+    is_short = add("Less", count, add.constant(_MAX_SCORES_TO_ROUND))
+    result = add("If", is_short, after=[exact, *inputs], then_branch=rounded, else_branch=long.finish())
+    return add("Add", result, overflow)
 
 
 # TF32

@@ -5,7 +5,7 @@ models that overflow on a GPU (https://github.com/microsoft/onnxruntime/pull/801
 and puts three things back:
 
 - Every tensor that the converted model holds in 16 bits goes through a pair of Casts, down and up.
-- 16-bit kernels round their sums, as the target's ``Arithmetic`` says (see ``arithmetic.py``).
+- 16-bit kernels round their sums, as the target's ``Arithmetic`` says, and attention's scores (see ``arithmetic.py``).
 - FP32 products round their operands to TF32.
 
 The search needs the error of many different sets of roundings, and loading a session for each would be slow. So
@@ -26,6 +26,7 @@ import numpy as np
 from onnx import ModelProto, TensorProto
 
 from autocast.arrays import FLOAT, FORMATS, FP16, LOW_TYPES, Feed, Format
+from autocast.calibration.probes import has_scores
 from autocast.errors import ModelError
 from autocast.graph import protos
 from autocast.graph.editor import BranchBuilder, Editor, NodeBuilder
@@ -34,6 +35,7 @@ from autocast.graph.node import Node
 from autocast.graph.operators import EXACT, OUTPUT
 from autocast.graph.weights import Array, Clamp, Retype, RoundToTF32, Step, is_on_disk
 from autocast.passes import opset
+from autocast.passes.casts import restore_infinities
 from autocast.passes.retype import widen
 from autocast.targets.target import Arithmetic
 from autocast.verify.arithmetic import (
@@ -45,6 +47,7 @@ from autocast.verify.arithmetic import (
     read_table,
     tf32_operands,
     uses_tf32,
+    with_rounded_scores,
 )
 
 _EXACT_KERNELS = Arithmetic()
@@ -78,17 +81,17 @@ def switched(
     seed: int,
     precision: Format,
     roundings: Collection[Rounding],
-    masks: Container[str],
+    masks: Collection[str],
 ) -> Switched:
     """Emulate the FP32 graph, with a switch on each of these roundings. ``masks`` are clamped when they are rounded."""
-    builder = _Builder(graph, arithmetic, seed)
+    builder = _Builder(restore_infinities(graph, masks, precision.mask_limit), arithmetic, seed)
     switches = _Switches(builder.editor, roundings, masks, precision, arithmetic.tf32)
     return Switched(Graph(builder.finish(switches), graph.weights), switches.inputs_for)
 
 
 def rounds_inside(graph: Graph, node: Node, arithmetic: Arithmetic, precision: Format) -> bool:
     """Return whether the node's kernel in this format would round more than its result. BF16 products sum in FP32."""
-    if node.op in arithmetic.narrow_means:
+    if node.op in arithmetic.narrow_means or has_scores(graph, node):
         return True
     return precision == FP16 and arithmetic.terms_per_rounding is not None and has_a_float_sum(graph, node)
 
@@ -123,7 +126,7 @@ class _Builder:
                 continue
             precision = _FORMAT_OF[graph.types[value]]
             gap = editor.intercept(value, "emulated")
-            result = self._inside_kernel(node, gap.source, precision)
+            result = self._inside_kernel(node, gap.source, precision) if value == node.outputs[0] else gap.source
             add_rounding(self._add.within(editor.scope_of[result]), result, precision.onnx_type, gap.target)
             editor.set_type(gap.source, FLOAT)
             editor.set_type(gap.target, FLOAT)
@@ -144,6 +147,8 @@ class _Builder:
         if not rounds_inside(self._graph, node, self._arithmetic, precision):
             return exact
         inputs = list(self.editor.nodes[node.name].input)
+        if has_scores(self._graph, node):
+            return with_rounded_scores(self._add.within(node.scope), node, inputs, exact, precision)
         terms_per_rounding = self._arithmetic.terms_per_rounding
         if node.op in self._arithmetic.narrow_means:
             can_be_written = self._graph.opset >= _FIRST_OPSET_WITH_BROADCASTING
