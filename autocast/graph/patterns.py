@@ -5,7 +5,8 @@ know where the groups are. There are four kinds:
 
 - activations: ``x * gate(x)``, such as GELU and SiLU;
 - attention blocks: ``Softmax(q @ k ...) @ v``;
-- norms: ``(x - mean(x)) / sqrt(mean(square(...)) + epsilon) * gain + bias``, perhaps without centring, gain or bias;
+- norms: ``(x - mean(x)) / sqrt(mean(square(...)) + epsilon) * gain + bias``, perhaps without centring, gain or bias,
+  or as Flax writes it, ``(x - mean(x)) * (gain / sqrt(max(0, mean(x * x) - mean(x) ** 2) + epsilon)) + bias``;
 - quantized operators, with the QuantizeLinear and DequantizeLinear nodes around them.
 
 "Spelled out" means written as primitive operators, and exporters do that in many ways. So the code follows dataflow
@@ -27,7 +28,6 @@ from autocast.arrays import Format
 from autocast.graph.dataflow import (
     Along,
     Direction,
-    destinations,
     downstream,
     once_per_graph,
     origins,
@@ -212,10 +212,11 @@ class Norm:
     """A spelled-out LayerNorm or RMSNorm. ``gain`` and ``bias`` say where a Mul and an Add read those parameters."""
 
     inputs: list[str]  # the tensors that its first nodes read. Each is x or a Cast of x
-    axis: int  # the first normalized axis, as a negative number. All later axes are normalized too
+    axes: list[int]  # the normalized axes, as negative numbers in rising order
     epsilon: float
     is_centred: bool  # true for a LayerNorm, false for an RMSNorm
-    core: list[Node]  # the nodes without the gain and the bias. The last one divides
+    is_plain: bool  # whether the variance is a ReduceMean with `keepdims`, and any gain comes after the division
+    core: list[Node]  # the nodes up to the one that divides, in order
     gain: Use | None
     bias: Use | None
 
@@ -226,14 +227,27 @@ class Norm:
 
     @property
     def nodes(self) -> list[Node]:
-        return self.core + [use.consumer for use in (self.gain, self.bias) if use is not None]
+        return self.core + [use.consumer for use in (self.gain, self.bias) if use and use.consumer not in self.core]
+
+    @property
+    def is_over_last_axes(self) -> bool:
+        """Whether it normalizes just the last axes, as ONNX's operators do."""
+        return self.axes[0] == -len(self.axes)
 
     @property
     def is_fused_by_onnx_runtime(self) -> bool:
         """Whether ONNX Runtime's optimiser recognises this spelling: it needs a Pow, a Sqrt, a Div and a gain."""
         ops = {node.op for node in self.core}
         divides = self.core[-1].op == "Div" or (not self.is_centred and "Div" in ops)
-        return {"Pow", "Sqrt"} <= ops and divides and self.gain is not None
+        return self.is_plain and {"Pow", "Sqrt"} <= ops and divides and self.gain is not None
+
+
+class _Mean(NamedTuple):
+    """A mean, written as a ReduceMean or as a sum that is divided by a constant."""
+
+    reduction: Node
+    axes: list[int]  # as in ``Norm``
+    count: float | None  # what the sum is divided by, or None for a ReduceMean
 
 
 @once_per_graph
@@ -242,7 +256,7 @@ def spelled_out_norms(graph: Graph) -> Iterator[Norm]:
     for node in graph.nodes:
         if node.effect is Effect.POWER and graph.power(node) in (0.5, -0.5):
             norm = _norm_around(graph, node)
-            if norm is not None:
+            if norm is not None and (norm.is_over_last_axes or not norm.is_plain):
                 yield norm
 
 
@@ -257,84 +271,148 @@ def _norm_around(graph: Graph, root: Node) -> Norm | None:
     if guard is None:
         return None
     operand, epsilon = sorted(guard.inputs, key=graph.is_foldable)
-    variance = _producer(graph, operand, "ReduceMean")
     number = graph.single_number(epsilon)
-    if variance is None or number is None:
+    difference = _statistic(graph, operand)
+    if difference is not None and difference.op != "Sub":
+        difference = None
+    variance = _mean(graph, difference.inputs[0] if difference else operand)
+    division = _use_dividing_by(graph, root)
+    if variance is None or number is None or division is None:
         return None
-    axis = _first_trailing_axis(graph, variance)
-    square = graph.producers.get(before_casts(graph, variance.inputs[0]))
-    dividing = _uses_dividing_by(graph, root)
-    if axis is None or square is None or graph.power(square) != 2 or not dividing:
+    axes = variance.axes
+    squared = variance.reduction.inputs[0]
+    if variance.reduction.op != "ReduceSumSquare":
+        squared = _base_of_square(graph, graph.producers.get(before_casts(graph, squared)))
+
+    # Flax multiplies the inverse root by the gain first, and x by that product.
+    early_gain = _parameter(graph, division, squared, axes) if division.consumer.op == "Mul" else None
+    if early_gain and graph.is_foldable(division.consumer.inputs[early_gain.position]):
+        division = _only_use(graph, division.consumer, "Mul", through_views=True)
+    else:
+        early_gain = None
+    if not squared or division is None:
         return None
+    numerator = division.consumer.inputs[1 - division.position]
 
-    squared = square.inputs[0]
-    division, root_position = dividing[-1]
-    numerator = division.inputs[1 - root_position]
-    centring = _centring(graph, squared, numerator, axis)
-    if not centring and before_casts(graph, squared) != before_casts(graph, numerator):
+    # Each way to centre gives the means of x that it takes, and the tensors that must all be x.
+    centred = [numerator] if difference else [squared, numerator]
+    subtractions = [node for value in centred if (node := _producer(graph, value, "Sub"))]
+    means = [_mean(graph, node.inputs[1]) for node in subtractions]
+    inputs = [node.inputs[0] for node in subtractions]
+    if difference:
+        means.append(_mean(graph, _base_of_square(graph, _statistic(graph, difference.inputs[1]))))
+        inputs.append(squared)
+    centres = [mean for mean in means if mean and mean.axes == axes and mean.reduction.op != "ReduceSumSquare"]
+    inputs = [mean.reduction.inputs[0] for mean in centres] + inputs
+    is_centred = len(centres) == 2 and len({before_casts(graph, value) for value in inputs}) == 1
+    if not is_centred:
+        inputs, centres = [squared, numerator], []
+        if difference or before_casts(graph, squared) != before_casts(graph, numerator):
+            return None
+    x = before_casts(graph, inputs[0])
+
+    def is_inside(node: Node) -> bool:
+        return x not in node.outputs and not graph.is_foldable(node.outputs[0])
+
+    inside = upstream(graph, outputs_of([division.consumer]), is_inside, Along.DATA).nodes
+    core = sorted((node for node in inside if not _keeps_floats(graph, node)), key=lambda node: node.index)
+    gain = early_gain or _parameter(graph, _only_use(graph, core[-1], "Mul"), x, axes)
+    scaled = gain.consumer if gain and not early_gain else core[-1]
+    bias = _parameter(graph, _only_use(graph, scaled, "Add"), x, axes) if gain and is_centred else None
+    shape = graph.shape(gain.consumer.inputs[gain.position] if gain else x)
+    if not all(_divides_by_its_terms(mean, shape) for mean in (variance, *centres)):
         return None
-    inputs = [node.inputs[0] for node in centring] or [squared, numerator]
-    core = [*centring, square, variance, guard, root, *(use.consumer for use in dividing)]
-    gain = _parameter(graph, core[-1], "Mul", inputs[0], axis)
-    bias = _parameter(graph, gain.consumer, "Add", inputs[0], axis) if gain and centring else None
-    return Norm(inputs, axis, number, bool(centring), core, gain, bias)
+    if not _broadcasts_along(graph, core, x, axes):
+        return None
+    is_plain = not early_gain and _producer(graph, operand, "ReduceMean") is not None
+    return Norm(inputs, axes, number, is_centred, is_plain, core, gain, bias)
 
 
-def _uses_dividing_by(graph: Graph, root: Node) -> list[Use]:
-    """Return the steps that divide by the root's result: a Div, or a Mul after an inversion. Empty if none do."""
-    use = _only_use(graph, root)
-    if use is None:
-        return []
-    node = use.consumer
+def _use_dividing_by(graph: Graph, root: Node) -> Use | None:
+    """Return where a Div reads the root's result as its divisor, or where a Mul reads the inverse of that result."""
     if graph.power(root) == -0.5:
-        return [use] if node.op == "Mul" else []
+        return _only_use(graph, root, "Mul", through_views=True)
+    use = _only_use(graph, root, through_views=True)
+    if use is None:
+        return None
+    node = use.consumer
     if graph.power(node) == -1 or (node.op == "Div" and graph.single_number(node.inputs[NUMERATOR]) == 1):
-        product = _only_use(graph, node)
-        return [use, product] if product is not None and product.consumer.op == "Mul" else []
-    return [use] if node.op == "Div" and use.position != NUMERATOR else []
+        return _only_use(graph, node, "Mul", through_views=True)
+    return use if node.op == "Div" and use.position != NUMERATOR else None
 
 
-def _centring(graph: Graph, squared: str, numerator: str, axis: int) -> list[Node]:
-    """Return the ReduceMean and the Subs if both tensors are ``x - mean(x)``. Exporters may subtract twice."""
-    subtractions = dict.fromkeys(_producer(graph, value, "Sub") for value in (squared, numerator))
-    found = [node for node in subtractions if node is not None]
-    means = {_producer(graph, node.inputs[1], "ReduceMean") for node in found}
-    mean = means.pop() if len(means) == 1 and None not in subtractions else None
-    if mean is None or _first_trailing_axis(graph, mean) != axis:
-        return []
-    sources = {before_casts(graph, node.inputs[0]) for node in (mean, *found)}
-    return [mean, *found] if len(sources) == 1 else []
+def _statistic(graph: Graph, value: str) -> Node | None:
+    """Return the node that computes a mean or a variance, looking through views and a variance's ``max(0, ...)``."""
+    node = graph.producers.get(origins(graph, value, partial(_is_view, graph))[0]) if value else None
+    if node is not None and node.op in ("Max", "Relu"):
+        operands = [name for name in node.inputs if graph.scalar(name) != 0]
+        difference = _statistic(graph, operands[0]) if len(operands) == 1 else None
+        return difference if difference is not None and difference.op == "Sub" else None
+    return node
 
 
-def _first_trailing_axis(graph: Graph, mean: Node) -> int | None:
-    """Return the mean's first axis as a negative number, if it reduces the last axes and has ``keepdims``."""
-    rank = len(graph.shape(mean.inputs[0]) or ())
-    axes = sorted(axis if axis < 0 else axis - rank for axis in reduced_axes(graph, mean) or ())
-    return axes[0] if axes and mean.attribute("keepdims", 1) and axes == list(range(-len(axes), 0)) else None
+def _base_of_square(graph: Graph, node: Node | None) -> str:
+    """Return the tensor that the node squares, or an empty name if it is no square."""
+    return node.inputs[0] if node is not None and graph.power(node) == 2 else ""
 
 
-def _parameter(graph: Graph, node: Node, op: str, x: str, axis: int) -> Use | None:
-    """Return where the node's only consumer reads a gain or a bias, if that consumer's operator is ``op``.
+def _mean(graph: Graph, value: str) -> _Mean | None:
+    """Return the mean that the tensor holds, if it is one over known axes."""
+    node, count = _statistic(graph, value), None
+    if node is not None and node.effect in SCALING:
+        total, factor = sorted(node.inputs, key=graph.is_foldable) if node.op == "Mul" else node.inputs
+        count = graph.single_number(factor)
+        if count and node.op == "Mul":
+            count = 1 / count
+        node = _statistic(graph, total) if count else None
+    if node is None or node.op not in (("ReduceSum", "ReduceSumSquare") if count else ("ReduceMean",)):
+        return None
+    rank = len(graph.shape(node.inputs[0]) or ())
+    axes = sorted(axis if axis < 0 else axis - rank for axis in reduced_axes(graph, node) or ())
+    return _Mean(node, axes, count) if axes and axes[-1] < 0 else None
+
+
+def _divides_by_its_terms(mean: _Mean, shape: Sequence[int | str | None] | None) -> bool:
+    """Whether a sum's divisor is its number of terms, to FP32's precision. ``shape`` is that of x or of the gain."""
+    sizes = [shape[axis] for axis in mean.axes] if shape else [None]
+    terms = math.prod(size if isinstance(size, int) else 0 for size in sizes)
+    return mean.count is None or math.isclose(mean.count, terms, rel_tol=1e-6)
+
+
+def _broadcasts_along(graph: Graph, core: Sequence[Node], x: str, axes: Sequence[int]) -> bool:
+    """Whether the statistics get back the axes that they lost, as far as the shapes are known."""
+    rank = len(graph.shape(x) or ())
+    shapes = [graph.shape(node.outputs[0]) or () for node in core if node.effect is Effect.VIEW]
+    restored = [shape for shape in shapes if len(shape) == rank > 0]
+    sizes = {shape[axis] for shape in restored for axis in axes if isinstance(shape[axis], int)}
+    keeps_axes = not shapes and all(node.attribute("keepdims", 1) for node in core)
+    return keeps_axes or (bool(restored) and sizes <= {1})
+
+
+def _parameter(graph: Graph, use: Use | None, x: str, axes: Sequence[int]) -> Use | None:
+    """Return where the consumer of ``use`` reads its other operand, if that can be a gain or a bias.
 
     The parameter must have the shape of the normalized axes, and must not raise the rank of ``x`` by broadcasting.
     """
-    use = _only_use(graph, node)
-    if use is None or use.consumer.op != op:
+    if use is None:
         return None
     shape = graph.static_shape(use.consumer.inputs[1 - use.position]) or ()
-    has_axes = len(shape) >= -axis and min(shape[axis:]) > 1 and math.prod(shape[:axis]) == 1
-    keeps_rank = len(shape) <= len(graph.shape(x) or shape[axis:])
+    has_axes = [axis for axis, size in enumerate(shape, -len(shape)) if size > 1] == axes
+    keeps_rank = len(shape) <= (len(graph.shape(x) or ()) or -axes[0])
     return Use(use.consumer, 1 - use.position) if has_axes and keeps_rank else None
 
 
-def _only_use(graph: Graph, node: Node) -> Use | None:
-    """Return the one place where the node's result is read, looking through Casts, or ``None`` if there are more."""
-    value = node.outputs[0]
-    consumers = destinations(graph, value, partial(_keeps_floats, graph))
-    if len(consumers) != 1:
-        return None
-    positions = [place for place, name in enumerate(consumers[0].inputs) if before_casts(graph, name) == value]
-    return Use(consumers[0], positions[0]) if len(positions) == 1 else None
+def _only_use(graph: Graph, node: Node, op: str = "", through_views: bool = False) -> Use | None:
+    """Return the one place where the node's result is read, looking through Casts. ``op`` must read it, if given."""
+    passes = partial(_is_view if through_views else _keeps_floats, graph)
+    copies = downstream(graph, outputs_of([node]), passes, Along.DATA)
+    uses = [use for value in copies.values for use in graph.uses(value) if use.consumer not in copies.nodes]
+    return uses[0] if len(uses) == 1 and op in ("", uses[0].consumer.op) else None
+
+
+def _is_view(graph: Graph, node: Node) -> bool:
+    """Whether the node only reshapes, broadcasts or casts floats."""
+    return node.effect is Effect.VIEW or node.op == "Expand" or _keeps_floats(graph, node)
 
 
 def _keeps_floats(graph: Graph, node: Node) -> bool:

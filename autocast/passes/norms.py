@@ -7,7 +7,8 @@ of each before planning.
 That node is ONNX's own operator where the model's opset and the target have it. Otherwise it is a *composite operator*:
 the same name in the private domain ``COMPOSITE``. After conversion, ``spell_out`` decomposes each composite in the one
 form that ONNX Runtime 1.32 fuses again. A decomposed norm computes in FP32 between Casts of its own. The fusion absorbs
-those Casts, and without the fusion the result is still right.
+those Casts, and without the fusion the result is still right. ONNX's operators normalize only the last axes, so a norm
+over other axes is always a composite, which lists them in its attribute ``axes``.
 """
 
 from __future__ import annotations
@@ -65,17 +66,19 @@ def _is_self_contained(graph: Graph, nodes: Sequence[Node]) -> bool:
 def _write_norm(norm: Norm, op: str, domain: str, editor: Editor) -> None:
     graph, last = editor.graph, norm.nodes[-1]
     x = graph.skip_copies(norm.inputs[0])
-    parameters = [_without_leading_axes(editor, value, norm.axis) for value in norm.parameters]
+    axis = norm.axes[0]
+    if not norm.is_over_last_axes:
+        editor.replace(last, op, [x, *norm.parameters], COMPOSITE, axis=axis, axes=norm.axes, epsilon=norm.epsilon)
+        return
+    parameters = [_without_leading_axes(editor, value, axis) for value in norm.parameters]
     # ONNX Runtime fuses a norm only if it has all its parameters.
     shape = graph.shape(norm.parameters[0] if parameters else x) or ()
-    sizes = [size for size in shape[norm.axis :] if isinstance(size, int)]
-    if len(sizes) == -norm.axis:
+    sizes = [size for size in shape[axis:] if isinstance(size, int)]
+    if len(sizes) == -axis:
         neutral = (1, 0) if norm.is_centred else (1,)
         for number in neutral[len(parameters) :]:
             parameters.append(editor.add_constant(f"{last.name}_{number}", np.full(sizes, number, np.float32)))
-    editor.replace(
-        last, op, [x, *parameters], domain if parameters else COMPOSITE, axis=norm.axis, epsilon=norm.epsilon
-    )
+    editor.replace(last, op, [x, *parameters], domain if parameters else COMPOSITE, axis=axis, epsilon=norm.epsilon)
 
 
 def _without_leading_axes(editor: Editor, value: str, axis: int) -> str:
@@ -147,7 +150,7 @@ class _Formula:
         return ["Mul", add("Mul", x, number(0.5)), gate]
 
     def _mean(self, value: str) -> str:
-        axes = list(range(self._node.attribute("axis"), 0))
+        axes = list(self._node.attribute("axes") or range(self._node.attribute("axis"), 0))
         if self._editor.graph.opset < _FIRST_OPSET_WITH_MEAN_AXES_INPUT:
             return self._add(FLOAT, "ReduceMean", value, axes=axes)
         return self._add(FLOAT, "ReduceMean", value, self._builder.integers(axes))

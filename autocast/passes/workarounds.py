@@ -210,7 +210,7 @@ def _mixes_types(graph: Graph, norm: Norm) -> bool:
             types.add(graph.types.get(cast.inputs[0]))
         if not is_cast or len(set(norm.inputs)) > 1 or not set(graph.consumers(value)).issubset(norm.core):
             types.add(graph.types.get(value))  # the fusion takes in only a Cast that is the norm's own
-    return norm.gain is not None and len(types) > 1 and (norm.is_centred or BFLOAT16 in types)
+    return norm.is_plain and norm.gain is not None and len(types) > 1 and (norm.is_centred or BFLOAT16 in types)
 
 
 def _value_to_block(graph: Graph, norm: Norm) -> str:

@@ -10,7 +10,7 @@ break that assumption:
 
 Calibration data rarely holds the input that shows either: the row of zeros, the calm series, the near duplicate. So
 each rule finds the sensitive operator from the graph's structure, and pins it with the cheap arithmetic that feeds it.
-Two rules also use the ``Response`` of a tensor, which calibration measures on quieter and on more uniform inputs.
+One rule also uses the ``Response`` of a tensor, which calibration measures on more uniform inputs.
 """
 
 from __future__ import annotations
@@ -21,12 +21,24 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto
 
-from autocast.calibration.calibrate import SMALLER
-from autocast.graph.dataflow import Along, downstream, float_inputs_of, outputs_of, reads_values, unlabelled, upstream
+from autocast.arrays import BF16
+from autocast.graph.dataflow import (
+    Along,
+    Direction,
+    downstream,
+    float_inputs_of,
+    origins,
+    outputs_of,
+    reads_values,
+    solve,
+    unlabelled,
+    upstream,
+)
 from autocast.graph.graph import Graph
 from autocast.graph.node import Node
 from autocast.graph.operators import (
     ADDING,
+    BIAS,
     COPYING,
     DIVISOR,
     HEAVY,
@@ -36,6 +48,7 @@ from autocast.graph.operators import (
     PASSING,
     QUANTIZING,
     SCALING,
+    TOTALLING,
     Effect,
 )
 from autocast.graph.ranges import Ranges, Response
@@ -45,8 +58,6 @@ from autocast.rules.magnitude import growing_values, unnormalized_matmuls
 
 # Singularities
 
-_LARGE_FACTOR = 16  # a change in magnitude that counts as large. It is chosen: four of FP16's eleven bits
-_MAX_FRONT_END_COST = 0.05  # the fraction of the model's time that FP32 may add for an audio front end
 _ENDING_A_PATH = QUANTIZING | {Effect.NORMALIZE, Effect.INTERFACE, Effect.SHAPE}
 _CHANGING_SCALE = (Effect.EXP, Effect.SATURATE, Effect.SOFTMAX)  # a tiny input gives an ordinary output
 
@@ -66,16 +77,17 @@ def near_singularities(facts: Facts) -> Iterator[Pin]:
         return
     from_data = downstream(graph, unlabelled(graph.inputs), reads_values).values
     singular = {node: node for node, value in operands.items() if value in from_data}
-    paths = _paths_to(facts, singular | _products_with_inverses(graph, singular))
-    for node, (consumer, _) in paths.items():
+    consumers = singular | _products_with_inverses(graph, singular)
+    for node, (consumer, _) in _paths_to(facts, consumers).items():
         heading = Heading.VARIANCE if graph.power(consumer) in (0.5, -0.5) else Heading.GUARD
         detail = f"it feeds the {consumer.op} '{consumer.name}', which needs every digit of a small value"
         yield Pin(node, heading, detail)
 
-    logged = [node for node, path in paths.items() if path.keeps_scale and path.consumer.effect is Effect.LOG]
-    for product in dict.fromkeys(filter(None, map(graph.producers.get, float_inputs_of(graph, logged)))):
-        if product.effect in HEAVY and product not in paths:
-            yield from _front_end(facts, product)
+    # A square root only undoes a square. The others magnify a small operand without limit.
+    steep = {operands[node]: node for node in singular if (graph.power(node) or 0) < 0.5}
+    yield from _front_ends(facts, steep)
+    if facts.options.precision != BF16:  # which underflows no sooner than FP32
+        yield from _fading_sums(facts, steep, consumers)
 
 
 def _singular_operand(graph: Graph, node: Node) -> list[str]:
@@ -138,29 +150,135 @@ def _belongs_to_a_layer(graph: Graph, node: Node, other_readers: list[Node]) -> 
     return is_bias or any(reader.op != OUTPUT for reader in other_readers)
 
 
-def _front_end(facts: Facts, product: Node) -> Iterator[Pin]:
-    """Pin a MatMul or Conv before a Log, and everything before it, if they form a cheap front end such as a log-mel.
+# Singularities behind a MatMul or Conv
 
-    A power spectrum falls with the square of the input, so it underflows FP16 on quiet audio, and the Log then shows
-    the damage. The sign of that is a tensor that shrank much more than the input did, before a product that shrank too.
+_AVERAGING = PASSING | TOTALLING | HEAVY | {Effect.ADD, Effect.MULTIPLY, Effect.BOUND, Effect.EXTREME, Effect.REDUCE}
+_ENDING_A_LAYER = {*_CHANGING_SCALE, Effect.ACTIVATE, Effect.BOUND, Effect.NORMALIZE, Effect.LOG}
+_MIN_TAPS = 32  # chosen: shorter filters separate no bands, and the kernels of image models are shorter
+_MAX_LEAKAGE = 1e-3  # a filter's median power over its peak. Random weights give 0.1, and Fourier bases under 1e-4
+_SAMPLED_FILTERS = 64  # chosen: enough for a majority
+
+
+def _front_ends(facts: Facts, steep: Mapping[str, Node]) -> Iterator[Pin]:
+    """Pin each front end, such as a log-mel spectrum, from the model's input on and whatever it costs.
+
+    A front end squares the results of a Fourier transform, and takes that energy to one of the ``steep`` operands. The
+    rounding of loud bands leaks into the empty ones, such as those above 4 kHz in a telephone call, and a logarithm
+    makes that noise as large as the signal. Energy that a filter bank takes to a Log counts too, whatever its source.
+    Nothing behind a layer's activation is a front end, since its input is rounded already.
     """
     graph = facts.graph
-    before = upstream(graph, float_inputs_of(graph, [product]), reads_values)
-    fades = _response(facts, product.outputs[0]).to_smaller < SMALLER * _LARGE_FACTOR
-    has_squares = any(_response(facts, value).to_smaller < SMALLER / _LARGE_FACTOR for value in before.values)
-    nodes = [product, *before.nodes]
-    if fades and has_squares and sum(map(facts.costs.of_node, nodes)) <= _MAX_FRONT_END_COST:
-        detail = f"on quieter inputs the energy in '{product.name}' fades, and its logarithm is taken"
-        yield from (Pin(node, Heading.TOO_SMALL, detail) for node in nodes)
+    activations = [node for node in graph.nodes if node.effect in _ENDING_A_LAYER]
+    activations = [node for node in activations if not facts.computed.isdisjoint(node.inputs)]
+    in_network = downstream(graph, outputs_of(activations), reads_values).nodes
+    squares = [node for node in graph.nodes if _gives_energy(graph, node) and node not in in_network]
+
+    def carries_energy(node: Node) -> bool:
+        if node.effect in HEAVY:
+            return all(_is_never_negative(facts, value) for value in node.inputs if graph.is_foldable(value))
+        return node.effect in _AVERAGING | SCALING | {Effect.POWER}
+
+    energy = downstream(graph, outputs_of(squares), carries_energy, Along.DATA)
+    for operand, consumer in steep.items():
+        if operand not in energy.values:
+            continue
+        before = upstream(graph, unlabelled([operand]), reads_values).nodes
+        products = [node for node in before if node.effect in HEAVY or node.op in ("STFT", "DFT")]
+        layers = [node for node in products if node not in energy.nodes]
+        if any(node in in_network for node in layers):
+            continue
+        is_filter_bank = consumer.effect is Effect.LOG and len(products) > len(layers)
+        if is_filter_bank or (layers and _separates_bands(graph, max(layers, key=lambda node: node.index))):
+            detail = f"it is part of a front end, whose faintest bands the {consumer.op} '{consumer.name}' magnifies"
+            yield from (Pin(node, Heading.TOO_SMALL, detail) for node in before)
 
 
-def _response(facts: Facts, value: str) -> Response:
-    seen = facts.ranges.get(value)
-    return (seen and seen.response) or Response()
+def _gives_energy(graph: Graph, node: Node) -> bool:
+    """Whether the node takes the squares or the magnitudes of a signal."""
+    is_energy = graph.power(node) == 2 or node.op in ("ReduceSumSquare", "ReduceL2", "Abs")
+    return is_energy and graph.is_float(node.inputs[0]) and not graph.is_foldable(node.inputs[0])
+
+
+def _is_never_negative(facts: Facts, value: str) -> bool:
+    """Whether the tensor holds no negative number. Of an activation that was not measured, that is assumed."""
+    return facts.ranges[value].min >= 0 if value in facts.ranges else not facts.graph.is_foldable(value)
+
+
+def _separates_bands(graph: Graph, product: Node) -> bool:
+    """Whether most of the node's filters pass a narrow band, as a Fourier basis does and a learned layer does not."""
+    if product.effect not in HEAVY:
+        return True
+    constants = [value for value in product.inputs[:BIAS] if graph.is_foldable(value)]
+    for name in (name for value in constants for name in origins(graph, value, lambda node: node.effect in COPYING)):
+        weights = graph.constant_values(name)
+        if weights is None or weights.ndim < 2 or not weights.size:
+            continue
+        for axis in np.flatnonzero(np.array(weights.shape) >= _MIN_TAPS):
+            filters = np.moveaxis(weights, axis, -1).reshape(-1, weights.shape[axis])
+            power = np.abs(np.fft.rfft(filters[:: 1 + len(filters) // _SAMPLED_FILTERS].astype(np.float64))) ** 2
+            if np.mean(np.median(power, axis=1) < _MAX_LEAKAGE * power.max(axis=1)) > 0.5:
+                return True
+    return False
+
+
+def _fading_sums(facts: Facts, steep: Mapping[str, Node], consumers: Mapping[Node, Node]) -> Iterator[Pin]:
+    """Pin the way from energies or positive weights to a ``steep`` operand that sums them, even through a MatMul.
+
+    In ``x / sqrt(Conv(x * x))`` the squares underflow when x fades, and in ``(w @ v) / sum(w)`` with ``w = exp(-d)``
+    all weights do when every d is large. FP32 still has the quotient, where FP16 gives infinity or NaN. So the
+    numerator's way from the same weights is pinned too. ``consumers`` holds the nodes that divide.
+    """
+    graph = facts.graph
+
+    def is_source(node: Node) -> bool:
+        if node.effect is Effect.EXP:  # with the maximum subtracted, one weight is always 1
+            terms = origins(
+                graph, node.inputs[0], lambda each: each.effect in COPYING | {Effect.SUBTRACT, Effect.BOUND}
+            )
+            return not any(graph.producers[term].op == "ReduceMax" for term in terms if term in graph.producers)
+        return node.op in ("Sigmoid", "Softplus", "Softmax") or _gives_energy(graph, node)
+
+    def transfer(node: Node, fading: Mapping[str, None]) -> dict[str, None]:
+        others = [value for value in graph.floats(node.data_inputs) if value not in fading]
+        if node.effect in HEAVY:  # a weighted mean does not fade, and nor does a layer with a bias or with signs
+            are_weights = all(graph.is_foldable(value) and _is_never_negative(facts, value) for value in others)
+            takes_mean = any(graph.producers[value].op == "Softmax" for value in node.inputs if value in fading)
+            fades = are_weights and not takes_mean and not node.input(BIAS)
+        elif node.effect is Effect.MULTIPLY:
+            fades = all(_is_never_negative(facts, value) for value in others)
+        elif node.effect in (Effect.ADD, Effect.BOUND):  # a guard that the format holds ends the danger
+            guards = [graph.scalar(value) for value in (others[:1] if node.op == "Clip" else others)]
+            fades = all(guard is not None and abs(guard) < facts.options.precision.smallest_normal for guard in guards)
+        else:
+            is_scaled = node.effect is Effect.DIVIDE and node.inputs[DIVISOR] not in fading
+            fades = node.effect in _AVERAGING or is_scaled or (graph.power(node) or 0) > 0
+        return (
+            unlabelled(graph.floats(node.outputs)) if fades and not fading.keys().isdisjoint(node.data_inputs) else {}
+        )
+
+    sources = outputs_of(node for node in graph.nodes if node not in facts.in_masks and is_source(node))
+    fading = solve(graph, Direction.FORWARD, unlabelled(sources), transfer)
+
+    def is_summed(node: Node) -> bool:
+        return any(value in fading for value in node.outputs)
+
+    def is_weighted(node: Node) -> bool:
+        return node.effect in _AVERAGING and node not in consumers
+
+    for operand, consumer in steep.items():
+        if operand not in fading:
+            continue
+        summed = upstream(graph, unlabelled([operand]), is_summed, Along.DATA).nodes
+        weighted = downstream(graph, outputs_of(summed), is_weighted, Along.DATA).nodes
+        quotients = [node for node, inverse in consumers.items() if inverse is consumer]
+        numerator = upstream(graph, float_inputs_of(graph, quotients), weighted.__contains__, Along.DATA).nodes
+        detail = f"its values may all underflow before the {consumer.op} '{consumer.name}'"
+        yield from (Pin(node, Heading.TOO_SMALL, detail) for node in summed | numerator)
 
 
 # Cancellation
 
+_LARGE_FACTOR = 16  # a change in magnitude that counts as large. It is chosen: four of FP16's eleven bits
 _MAX_DEVIATIONS = 32  # with a mean of more standard deviations than this, FP16's rounding exceeds 1% of a deviation
 _BATCH_NORM_VARIANCE = 4  # the position of that input
 
@@ -181,6 +299,11 @@ def cancellations(facts: Facts) -> Iterator[Pin]:
                 sums[node] = node
     for node, (total, _) in _paths_to(facts, sums).items():
         yield Pin(node, Heading.VARIANCE, f"it feeds '{total.name}', whose terms cancel on similar inputs")
+
+
+def _response(facts: Facts, value: str) -> Response:
+    seen = facts.ranges.get(value)
+    return (seen and seen.response) or Response()
 
 
 def standardizations(facts: Facts) -> Iterator[Pin]:

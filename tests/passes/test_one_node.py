@@ -10,7 +10,7 @@ import pytest
 
 import autocast
 from autocast.plan import Reason
-from tests.support.blocks import BLOCK_TOKENS, GELU_SPELLINGS, NORM_SPELLINGS, stack
+from tests.support.blocks import BLOCK_TOKENS, FLAX_SPELLINGS, GELU_SPELLINGS, NORM_SPELLINGS, stack
 from tests.support.models import low_nodes, measure, reasons, run, split
 
 FEEDS = split(BLOCK_TOKENS)
@@ -34,6 +34,26 @@ def test_each_spelling_is_one_16_bit_node_with_its_last_nodes_name(norm, gelu, o
     onnx.checker.check_model(result.to_proto(), full_check=True)
     assert result.to_proto().opset_import == model.opset_import
     run(result.to_proto(), FEEDS[0])
+
+
+@pytest.mark.parametrize(("opset", "stream"), [(13, 1e5), (17, 1)])
+@pytest.mark.parametrize("norm", FLAX_SPELLINGS)
+def test_a_norm_from_flax_is_one_16_bit_node(norm, opset, stream):
+    model = stack(norm, "tanh by products", stream, opset)
+    result = autocast.convert(model, BLOCK_TOKENS)
+    assert planned(result)["make_n0"].endswith("Normalization")
+    assert not reasons(result) and measure(model, result, FEEDS).worst < 0.01
+    onnx.checker.check_model(result.to_proto(), full_check=True)
+    run(result.to_proto(), FEEDS[0])
+    assert autocast.convert(model, plan=result.plan).to_proto() == result.to_proto()
+
+
+@pytest.mark.parametrize(("name", "number"), [("share", 1 / 33), ("zero", 0.5)])
+def test_a_formula_that_only_resembles_flaxs_norm_is_left_as_it_is(name, number):
+    model = stack("by tf2onnx")
+    (constant,) = [tensor for tensor in model.graph.initializer if tensor.name == name]
+    constant.CopyFrom(onnx.numpy_helper.from_array(np.float32(number), name))
+    assert planned(autocast.convert(model, BLOCK_TOKENS))["make_n0"] == "Add"
 
 
 def test_onnxs_own_operators_are_used_where_the_opset_has_them():

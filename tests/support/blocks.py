@@ -11,6 +11,20 @@ F = np.float32
 _VARIANCE = "{o}p = Pow ({i}, two)  {o}v = ReduceMean <axes = [-1]> ({o}p)  {o}e = Add ({o}v, eps)"
 _ROOT = _VARIANCE + "  {o}s = Sqrt ({o}e)"
 _CENTRED = "{o}m = ReduceMean <axes = [-1]> ({i})  {o}c = Sub ({i}, {o}m)  " + _ROOT.replace("{i}", "{o}c")
+_FLAX = """{o}t = ReduceSum <keepdims = 0> ({i}, features)  {o}m = Mul ({o}t, share)  {o}p = Mul ({i}, {i})
+    {o}u = ReduceSum <keepdims = 0> ({o}p, features)  {o}q = Mul ({o}u, share)  {o}k = Mul ({o}m, {o}m)  {o}d = Sub ({o}q, {o}k)
+    {o}v = Max (zero, {o}d)  {o}w = Reshape ({o}v, column)  {o}x = Expand ({o}w, column)  {o}e = Add ({o}x, eps)  {o}s = Sqrt ({o}e)
+    {o}r = Reciprocal ({o}s)  {o}g = Mul ({o}r, wide_gain)  {o}a = Reshape ({o}m, column)  {o}b = Expand ({o}a, column)
+    {o}c = Sub ({i}, {o}b)  {o}n = Mul ({o}c, {o}g)  {o} = Add ({o}n, bias)"""
+FLAX_SPELLINGS = {
+    "by tf2onnx": _FLAX,
+    "over tokens": _FLAX.replace("features", "tokens").replace("column", "row").replace("share", "token_share").replace("wide_gain", "token_gain").replace("bias", "token_gain"),
+    "with means": """{o}m = ReduceMean <axes = [-1]> ({i})  {o}p = Pow ({i}, two)  {o}q = ReduceMean <axes = [-1]> ({o}p)  {o}k = Pow ({o}m, two)
+        {o}d = Sub ({o}q, {o}k)  {o}v = Relu ({o}d)  {o}e = Add ({o}v, eps)  {o}s = Sqrt ({o}e)  {o}c = Sub ({i}, {o}m)
+        {o}n = Div ({o}c, {o}s)  {o}g = Mul ({o}n, gain)  {o} = Add ({o}g, bias)""",
+    "rms": """{o}u = ReduceSumSquare <axes = [2], keepdims = 0> ({i})  {o}q = Div ({o}u, width)  {o}v = Unsqueeze ({o}q, features)
+        {o}e = Add ({o}v, eps)  {o}r = Pow ({o}e, root)  {o}g = Mul (gain, {o}r)  {o} = Mul ({i}, {o}g)""",
+}  # fmt: skip
 NORM_SPELLINGS = {
     "rms by division": _ROOT + "  {o}n = Div ({i}, {o}s)  {o} = Mul ({o}n, gain)",
     "rms by one over": _ROOT + "  {o}r = Div (one, {o}s)  {o}n = Mul ({i}, {o}r)  {o} = Mul (gain, {o}n)",
@@ -27,7 +41,15 @@ GELU_SPELLINGS = {
     "tanh by products": "{o}q = Mul ({i}, {i})  {o}c = Mul ({o}q, {i})  " + _GATE + "  {o}h = Div ({o}g, two)  {o} = Mul ({i}, {o}h)",
 }  # fmt: skip
 _NUMBERS = {"one": 1, "two": 2, "three": 3, "half": 0.5, "root": -0.5, "eps": 1e-6, "small": 0.044715}
-_NUMBERS |= {"slope": 0.7978846, "root_of_two": 2**0.5, "eighth": 0.25}
+_NUMBERS |= {
+    "slope": 0.7978846,
+    "root_of_two": 2**0.5,
+    "eighth": 0.25,
+    "zero": 0,
+    "width": 32,
+    "share": 1 / 32,
+    "token_share": 1 / 8,
+}
 BLOCK_TOKENS = {"x": Draw(7).normal(4, 8, 32)}
 
 
@@ -41,6 +63,12 @@ def _parse(lines, stream, opset):
         "bias": d.normal(32, scale=0.1),
     }
     constants |= {"heads": np.int64([0, 0, 2, 16]), "joined": np.int64([0, 0, 32])}
+    constants |= {"features": np.int64([2]), "column": np.int64([1, 8, 1])}
+    constants |= {
+        "tokens": np.int64([1]),
+        "row": np.int64([1, 1, 32]),
+        "token_gain": Draw(1).uniform(0.5, 1.5, 1, 8, 1),
+    }
     words = re.findall(r"\w+", text)
     constants |= {word: d.matrix(32, 32, stream if "out" in word else 1) for word in words if word.startswith("w_")}
     constants |= {word: d.normal(32, scale=0.1) for word in words if word.startswith("b_")}
@@ -49,12 +77,13 @@ def _parse(lines, stream, opset):
 
 def stack(norm="layer", gelu="erf", stream=1, opset=17):
     """Two feed-forward blocks on a residual stream of about this size. It needs 13 kernels."""
+    spelling = (NORM_SPELLINGS | FLAX_SPELLINGS)[norm]
     lines = ["[first] s0 = MatMul (x, w_out)"]
     for n in range(2):
-        lines += [NORM_SPELLINGS[norm].format(i=f"s{n}", o=f"n{n}"), f"[up{n}] u{n} = MatMul (n{n}, w_up{n})"]
+        lines += [spelling.format(i=f"s{n}", o=f"n{n}"), f"[up{n}] u{n} = MatMul (n{n}, w_up{n})"]
         lines += [GELU_SPELLINGS[gelu].format(i=f"u{n}", o=f"a{n}"), f"[down{n}] d{n} = MatMul (a{n}, w_out{n})"]
         lines.append(f"s{n + 1} = Add (s{n}, d{n})")
-    return _parse([*lines, NORM_SPELLINGS[norm].format(i="s2", o="last"), "y = MatMul (last, w_head)"], stream, opset)
+    return _parse([*lines, spelling.format(i="s2", o="last"), "y = MatMul (last, w_head)"], stream, opset)
 
 
 def encoder(layers=2):
