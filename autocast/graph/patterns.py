@@ -247,7 +247,7 @@ class _Mean(NamedTuple):
 
     reduction: Node
     axes: list[int]  # as in ``Norm``
-    count: float | None  # what the sum is divided by, or None for a ReduceMean
+    divisor: float | None  # what the sum is divided by, or None for a ReduceMean
 
 
 @once_per_graph
@@ -376,7 +376,7 @@ def _divides_by_its_terms(mean: _Mean, shape: Sequence[int | str | None] | None)
     """Whether a sum's divisor is its number of terms, to FP32's precision. ``shape`` is that of x or of the gain."""
     sizes = [shape[axis] for axis in mean.axes] if shape else [None]
     terms = math.prod(size if isinstance(size, int) else 0 for size in sizes)
-    return mean.count is None or math.isclose(mean.count, terms, rel_tol=1e-6)
+    return mean.divisor is None or math.isclose(mean.divisor, terms, rel_tol=1e-6)
 
 
 def _broadcasts_along(graph: Graph, core: Sequence[Node], x: str, axes: Sequence[int]) -> bool:

@@ -153,7 +153,8 @@ def _belongs_to_a_layer(graph: Graph, node: Node, other_readers: list[Node]) -> 
 # Singularities behind a MatMul or Conv
 
 _AVERAGING = PASSING | TOTALLING | HEAVY | {Effect.ADD, Effect.MULTIPLY, Effect.BOUND, Effect.EXTREME, Effect.REDUCE}
-_ENDING_A_LAYER = {*_CHANGING_SCALE, Effect.ACTIVATE, Effect.BOUND, Effect.NORMALIZE, Effect.LOG}
+_ENDING_A_LAYER = frozenset({*_CHANGING_SCALE, Effect.ACTIVATE, Effect.BOUND, Effect.NORMALIZE, Effect.LOG})
+_SUBTRACTING_A_MAXIMUM = COPYING | {Effect.SUBTRACT, Effect.BOUND}
 _MIN_TAPS = 32  # chosen: shorter filters separate no bands, and the kernels of image models are shorter
 _MAX_LEAKAGE = 1e-3  # a filter's median power over its peak. Random weights give 0.1, and Fourier bases under 1e-4
 _SAMPLED_FILTERS = 64  # chosen: enough for a majority
@@ -232,13 +233,13 @@ def _fading_sums(facts: Facts, steep: Mapping[str, Node], consumers: Mapping[Nod
 
     def is_source(node: Node) -> bool:
         if node.effect is Effect.EXP:  # with the maximum subtracted, one weight is always 1
-            terms = origins(
-                graph, node.inputs[0], lambda each: each.effect in COPYING | {Effect.SUBTRACT, Effect.BOUND}
-            )
+            terms = origins(graph, node.inputs[0], lambda each: each.effect in _SUBTRACTING_A_MAXIMUM)
             return not any(graph.producers[term].op == "ReduceMax" for term in terms if term in graph.producers)
         return node.op in ("Sigmoid", "Softplus", "Softmax") or _gives_energy(graph, node)
 
     def transfer(node: Node, fading: Mapping[str, None]) -> dict[str, None]:
+        if fading.keys().isdisjoint(node.data_inputs):
+            return {}
         others = [value for value in graph.floats(node.data_inputs) if value not in fading]
         if node.effect in HEAVY:  # a weighted mean does not fade, and nor does a layer with a bias or with signs
             are_weights = all(graph.is_foldable(value) and _is_never_negative(facts, value) for value in others)
@@ -252,9 +253,7 @@ def _fading_sums(facts: Facts, steep: Mapping[str, Node], consumers: Mapping[Nod
         else:
             is_scaled = node.effect is Effect.DIVIDE and node.inputs[DIVISOR] not in fading
             fades = node.effect in _AVERAGING or is_scaled or (graph.power(node) or 0) > 0
-        return (
-            unlabelled(graph.floats(node.outputs)) if fades and not fading.keys().isdisjoint(node.data_inputs) else {}
-        )
+        return unlabelled(graph.floats(node.outputs)) if fades else {}
 
     sources = outputs_of(node for node in graph.nodes if node not in facts.in_masks and is_source(node))
     fading = solve(graph, Direction.FORWARD, unlabelled(sources), transfer)
@@ -263,7 +262,7 @@ def _fading_sums(facts: Facts, steep: Mapping[str, Node], consumers: Mapping[Nod
         return any(value in fading for value in node.outputs)
 
     def is_weighted(node: Node) -> bool:
-        return node.effect in _AVERAGING and node not in consumers
+        return node.effect in _AVERAGING - _ENDING_A_LAYER and node not in consumers
 
     for operand, consumer in steep.items():
         if operand not in fading:

@@ -112,6 +112,14 @@ def test_weights_that_all_underflow_before_they_are_normalised(weights, mean):
     assert_holds(source, {"x": np.round(voice(level=1)["x"] * 16) / 16 - (14 if weights == "Sigmoid" else 19)})
 
 
+def test_a_softmax_whose_unmasked_weights_all_underflow():
+    body = """e = MatMul (frames, same)  p = Softmax (e)  seen = Less (e, one)  mask = Cast <to = 1> (seen)  kept = Mul (p, mask)
+        total = ReduceSum (kept, last)  top = MatMul (kept, w)  h = Div (top, total)"""
+    unseen = voice()
+    unseen["x"][:, ::256] = 20
+    assert_holds(model(body), unseen)
+
+
 def test_a_softmax_that_divides_last_keeps_its_matmul_in_16_bits():
     body = """e = MatMul (frames, learned)  most = ReduceMax (e, last)  d = Sub (e, most)  p = Exp (d)
         total = ReduceSum (p, last)  [mix] top = MatMul (p, w)  h = Div (top, total)"""
