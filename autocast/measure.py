@@ -5,13 +5,14 @@ One pass over the feeds gives two things:
 - The statistics hold the range of every tensor. The rules plan with them.
 - The verifier holds the original's outputs on some of the feeds. Every converted model is compared with those.
 
-Either may be missing: stored statistics need no pass, and a model with an unknown operator cannot run here.
+Stored statistics need no pass. If nothing here can run some operator, the pass covers the nodes that come before it.
 The ``calibrate`` command uses only the first half, for one shard of the feeds, here or on Dask workers.
 """
 
 from __future__ import annotations
 
 import os
+import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -27,7 +28,7 @@ from autocast.data.formats import Context
 from autocast.data.random import random_feeds
 from autocast.data.rollout import Rollout, Statefulness
 from autocast.data.sources import label_of, named_paths, read_sources
-from autocast.errors import ModelError, NoKernelError, UsageError
+from autocast.errors import ModelError, NoKernelError, UsageError, listing
 from autocast.files import require_room
 from autocast.graph import save
 from autocast.graph.constraints import signature_of
@@ -42,9 +43,16 @@ from autocast.plan import Plan, Reason
 from autocast.runtime import cluster, session
 from autocast.runtime.providers import Backend, select
 from autocast.verify.emulation import emulate, with_fixed_draws
-from autocast.verify.reference import Reference, affordable_feeds, choose_feeds, feeds_for_a_first_look, measurable
+from autocast.verify.reference import (
+    Reference,
+    affordable_feeds,
+    choose_feeds,
+    feeds_for_a_first_look,
+    measurable,
+    runnable_part,
+)
 from autocast.verify.verdict import Criteria
-from autocast.verify.verifier import Verifier, choose_runner
+from autocast.verify.verifier import Runner, Verifier, choose_runner
 
 
 @dataclass(frozen=True)
@@ -78,15 +86,21 @@ class Measurements:
     why_unverified: str = ""
     reference: Reference | None = None  # if the original ran
 
+    @property
+    def missing(self) -> list[str]:
+        """The operators that nothing here can run, if the nodes before them ran."""
+        return [] if self.reference is None else sorted(self.reference.missing)
+
     def statistics_of(self, graph: Graph, indices: Sequence[int] | None = None) -> Statistics | None:
         """Calibrate a prepared or fused form of the model, on these feeds or on all.
 
         If the original never ran, there are no feeds, and its own statistics are returned.
         """
-        if self.reference is None:
+        if (reference := self.reference) is None:
             return self.statistics
-        feeds = self.reference.feeds
-        runnable = measurable(spell_out(graph), feeds, self.reference.backend, self.reference.seed)
+        feeds = reference.feeds
+        part = runnable_part(spell_out(graph), reference.missing)
+        runnable = measurable(part, feeds, reference.backend, reference.seed)
         return calibrate(runnable, range(len(feeds)) if indices is None else indices)
 
 
@@ -101,7 +115,7 @@ def measure(request: Request, criteria: Criteria) -> Measurements:
     if not request.runs_the_original:
         return Measurements(criteria, statistics, why_unverified=request.why_no_run)
     try:
-        return run_original(request, criteria)
+        return run_original(request, criteria, in_part=True)
     except NoKernelError as error:
         warn(f"{error} Calibration and verification were not possible: only the graph and its weights were read.")
         why = "the model cannot run here, so calibration and verification were not possible"
@@ -110,8 +124,11 @@ def measure(request: Request, criteria: Criteria) -> Measurements:
         raise ModelError(f"{request.source_name}: {error}") from error
 
 
-def run_original(request: Request, criteria: Criteria) -> Measurements:
-    """Calibrate on all the feeds, and choose those to verify on."""
+def run_original(request: Request, criteria: Criteria, in_part: bool = False) -> Measurements:
+    """Calibrate on all the feeds, and choose those to verify on.
+
+    An operator that cannot run here raises ``NoKernelError``. With ``in_part`` the nodes before it run regardless.
+    """
     source, options = request.source, request.options
     backend = select(options.reference_providers, options.trt_plugins)
     runner = choose_runner(options)
@@ -119,12 +136,23 @@ def run_original(request: Request, criteria: Criteria) -> Measurements:
         size = save.weight_bytes(source.proto, source.weights)
         require_room(Path(tempfile.gettempdir()), size, "verification", "Point TMPDIR at a larger disk.")
         session.start()  # the child process of the load check starts up while the feeds run
-    if request.data is None:
-        _require_kernels(source, backend)  # fail before the warning about random inputs is printed
+    missing = _without_a_schema(source, backend)
+    _require_a_part(source, missing, in_part)  # fail before the warning about random inputs is printed
     feeds = open_feeds(source, request.data, options, backend)
-    _require_kernels(source, backend)
+    while True:
+        try:
+            return _measure(request, criteria, Reference(source, feeds, backend, options.seed, missing), runner)
+        except NoKernelError as error:  # ONNX Runtime knows the schemas of some plugins, such as EfficientNMS_TRT
+            op_types = re.findall(r"(\w+)\(-?\d+\)", str(error))  # its message has the type and the version
+            named = {node.op for node in source.nodes if node.proto is not None and node.proto.op_type in op_types}
+            if named <= missing or not in_part:
+                raise
+            missing |= named
+            _require_a_part(source, missing, in_part)
 
-    reference = Reference(source, feeds, backend, options.seed)
+
+def _measure(request: Request, criteria: Criteria, reference: Reference, runner: Runner) -> Measurements:
+    source, feeds, options = reference.graph, reference.feeds, request.options
     all_feeds = range(len(feeds))
     statistics = request.statistics
     if statistics is None:
@@ -137,6 +165,10 @@ def run_original(request: Request, criteria: Criteria) -> Measurements:
 
     if options.verify_samples == 0:
         return Measurements(criteria, statistics, None, "--verify_samples is 0", reference)
+    if reference.missing and criteria.metric is not None:
+        unknown = listing(sorted(reference.missing))
+        needs_outputs = f"the metric needs the model's outputs, and nothing here can run {unknown}"
+        return Measurements(criteria, statistics, None, needs_outputs, reference)
     # A costly model is verified on a few feeds first. The reserve is used only if its error is near the tolerance.
     most = options.verify_samples or affordable_feeds(source, statistics)
     first = options.verify_samples or feeds_for_a_first_look(source, statistics) or most
@@ -163,13 +195,17 @@ def _check_statistics_cover(feeds: Feeds, statistics: Statistics) -> None:
         )
 
 
-def _require_kernels(graph: Graph, backend: Backend) -> None:
-    """Raise ``NoKernelError`` for an operator without a schema, unless TensorRT can run it as a plugin."""
+def _without_a_schema(graph: Graph, backend: Backend) -> set[str]:
+    """Return the operators that ONNX Runtime does not know. TensorRT's provider may run them as plugins."""
     if any(provider.kind == "trt" for provider in backend.providers):
-        return
-    for node in graph.nodes:
-        if node.proto is not None and signature_of(graph, node) is None:
-            raise NoKernelError(f"Nothing here can run the operator {node.op} (see --trt_plugins).")
+        return set()
+    return {node.op for node in graph.nodes if node.proto is not None and signature_of(graph, node) is None}
+
+
+def _require_a_part(graph: Graph, missing: set[str], in_part: bool) -> None:
+    """Raise ``NoKernelError`` if operators are missing, unless running the nodes before them is of use."""
+    if missing and not (in_part and runnable_part(graph, missing).outputs):
+        raise NoKernelError(f"Nothing here can run the operator {min(missing)} (see --trt_plugins).")
 
 
 def open_feeds(graph: Graph, data: Any, options: Options, backend: Backend) -> Feeds:
@@ -210,7 +246,7 @@ def calibrate_here(graph: Graph, data: Any, options: Options, first: int, step: 
     """Return the statistics of every ``step``-th feed, starting at ``first``."""
     backend = select(options.reference_providers, options.trt_plugins)
     feeds = open_feeds(graph, data, options, backend)
-    original = measurable(graph, feeds, backend, options.seed)
+    original = measurable(runnable_part(graph, _without_a_schema(graph, backend)), feeds, backend, options.seed)
     indices = range(first, len(feeds), step)
     return replace(
         calibrate(original, indices),

@@ -30,6 +30,12 @@ def warnings_about(record: ModelRecord, request: Request, measured: Measurements
     if record.build and record.build.original_builds:
         yield f"{record.build.builder} builds the original, but not the result: {record.build.refusal}."
 
+    if measured.missing:
+        yield (
+            f"Nothing here can run {listing(measured.missing)} (see --trt_plugins). Calibration and verification "
+            "covered only the nodes that do not depend on that."
+        )
+
     graph, keep_io_types = request.source, request.options.keep_io_types
     kept = [node for node in record.nodes if node.op_type in ("Input", "Output") and node.reason]
     if kept and not keep_io_types:

@@ -23,8 +23,9 @@ from autocast.arrays import FLOAT, FP16, LOW_TYPES, TYPE_NAMES, Format
 from autocast.calibration.probes import unexercised
 from autocast.config import Options
 from autocast.data.feeds import Feeds
-from autocast.errors import listing
+from autocast.errors import counted, listing
 from autocast.graph.constraints import Constraint, Constraints
+from autocast.graph.dataflow import unlabelled, upstream
 from autocast.graph.graph import Graph
 from autocast.graph.node import Node
 from autocast.graph.operators import Effect
@@ -167,9 +168,25 @@ def _model_record(
     if verdict.passed and record.verification.random_inputs and not options.val_range:
         on_random_inputs = f"On random inputs the error is {verdict.error:.2g}"
         record.not_verified = f"no calibration data or --val_range was given. {on_random_inputs}"
+    elif verdict.passed and (skipped := _skipped_nodes(request.source, measured)):
+        record.not_verified = (
+            f"nothing here can run {listing(measured.missing)}, so {counted(skipped, 'other node')} could not be "
+            f"checked. Up to there the error is {verdict.error:.2g}"
+        )
     else:
         record.passed, record.error, record.not_verified = verdict.passed, verdict.error, None
     return record
+
+
+def _skipped_nodes(original: Graph, measured: Measurements) -> int:
+    """Return how many float nodes no verified output depends on, because an operator cannot run here."""
+    if measured.reference is None or not measured.missing:
+        return 0
+    part = measured.reference.graph
+    checked = {node.name for node in upstream(part, unlabelled(part.outputs), lambda _: True).nodes}
+    computing = [node for node in original.nodes if not node.is_boundary and not original.is_copy(node)]
+    others = [node for node in computing if node.name not in checked and node.op not in measured.missing]
+    return sum(original.float_type(node) is not None for node in others)
 
 
 def _versions() -> dict[str, str]:
@@ -187,8 +204,9 @@ def _calibration(original: Graph, measured: Measurements, planned: Graph, ranges
     seen = measured.statistics
     if seen is None:
         return None
+    ran = original if measured.reference is None else measured.reference.graph
     unobserved = [value for value in planned.floats(planned.producers) if value not in ranges]
-    return schema.Calibration(seen.feeds, seen.samples, seen.random, unobserved, unexercised(original, seen))
+    return schema.Calibration(seen.feeds, seen.samples, seen.random, unobserved, unexercised(ran, seen))
 
 
 def _totals(original: Graph, converted: Graph, work: Work, precision: Format) -> schema.Totals:

@@ -11,7 +11,8 @@ import math
 from collections.abc import Iterator
 
 from autocast.calibration.statistics import scores_name
-from autocast.graph.dataflow import unlabelled, upstream
+from autocast.graph.constraints import signature_of
+from autocast.graph.dataflow import downstream, unlabelled, upstream
 from autocast.graph.graph import Graph
 from autocast.graph.node import Node
 from autocast.graph.operators import BIAS, HEAVY, QUANTIZING, SCALE, WEIGHT, Effect
@@ -120,12 +121,24 @@ def too_small(facts: Facts) -> Iterator[Pin]:
 
 
 def unobserved(facts: Facts) -> Iterator[Pin]:
-    """Pin the nodes around a tensor of unknown range: it was always empty, or lies in a branch that was never taken."""
+    """Pin the nodes around a tensor of unknown range: it was always empty, or lies in a branch that was never taken.
+
+    No data can reach the tensors after a plugin that cannot run here, so those are converted as they are without data.
+    """
     if not facts.is_measured or facts.options.data_max == math.inf:
         return
+    graph = facts.graph
+    plugins = [node for node in graph.nodes if node.scope == 0 and _is_plugin(graph, node)]
+    never_given = [value for node in plugins for value in graph.floats(node.outputs) if value not in facts.ranges]
+    after_plugins = downstream(graph, unlabelled(never_given), lambda _: True).values
     for node, value in facts.convertible_operands():
-        if value not in facts.ranges:
+        if value not in facts.ranges and value not in after_plugins:
             yield Pin(node, Heading.RANGE_UNKNOWN, f"calibration never saw a value in '{value}'")
+
+
+def _is_plugin(graph: Graph, node: Node) -> bool:
+    schema = None if node.is_boundary else signature_of(graph, node)
+    return not node.is_boundary and node.effect is Effect.OTHER and (schema is None or not schema.standard)
 
 
 def is_too_large(facts: Facts, value: str) -> bool:

@@ -46,6 +46,7 @@ from autocast.system import release_freed_memory
 from autocast.verify.emulation import emulate, with_fixed_draws
 from autocast.verify.judge import Judge
 from autocast.verify.pieces import members
+from autocast.verify.reference import runnable_part
 from autocast.verify.statistic import relative_error
 from autocast.verify.verdict import Verdict
 from autocast.verify.verifier import Verifier
@@ -106,6 +107,7 @@ def _load_and_compare(verifier: Verifier, converted: Graph, as_written: bool = F
     """
     reference, criteria = verifier.reference, verifier.criteria
     (index,) = verifier.sample(1)
+    converted = runnable_part(converted, reference.missing)
     check = load_check(converted, reference.graph, reference.feeds[index], as_written)
     if check.outputs is None:
         return check

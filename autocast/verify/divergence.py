@@ -33,6 +33,7 @@ from autocast.graph.weights import Array
 from autocast.graph.work import Work
 from autocast.log import warn
 from autocast.verify.decisions import can_tape, read_tape, record_tape
+from autocast.verify.reference import runnable_part
 from autocast.verify.statistic import relative_error
 from autocast.verify.verdict import Verdict
 from autocast.verify.verifier import Verifier
@@ -193,7 +194,10 @@ def conclude(verifier: Verifier, converted: Graph, verdict: Verdict, options: Op
     if verifier.is_on_a_device and not verdict.run_failure:  # the time of an emulated run says nothing
         with suppress(ModelError, RunError):  # the original may not run on the device
             before = _median_time(verifier, verifier.reference.graph)
-            times = {"before": before, "after": _median_time(verifier, converted)}
+            times = {
+                "before": before,
+                "after": _median_time(verifier, converted),
+            }
     return Conclusion(verdict, verifier, state_pairs(verifier.reference.graph, options.state), times)
 
 
@@ -201,7 +205,7 @@ def _median_time(verifier: Verifier, graph: Graph) -> float:
     """Return the median seconds of a few runs on the first feed."""
     feed = verifier.reference.feed(verifier.indices[0], [])
     seconds = []
-    with verifier.load(graph, []) as loaded:
+    with verifier.load(runnable_part(graph, verifier.reference.missing), []) as loaded:
         loaded.run(feed)  # the first run compiles kernels
         for _ in range(_TIMED_RUNS):
             start = time.perf_counter()

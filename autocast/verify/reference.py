@@ -6,13 +6,15 @@ of their content, so the order of the user's samples does not matter.
 
 The original runs only once. ``Reference`` takes its outputs from calibration's own runs, keeps them in scratch space,
 and gives them to the judge of every converted model. It also stores the taps of ``decisions.py`` and ``pieces.py``.
+
+If nothing here can run some operator, such as a TensorRT plugin, both models are cut off before it (``runnable_part``).
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -23,6 +25,7 @@ from autocast.calibration.statistics import Statistics
 from autocast.data.columns import Column, spooled
 from autocast.data.feeds import Feeds, Runs
 from autocast.files import Spool
+from autocast.graph import protos
 from autocast.graph.dataflow import shape_inputs
 from autocast.graph.editor import Editor
 from autocast.graph.graph import Graph
@@ -140,11 +143,43 @@ def measurable(graph: Graph, feeds: Feeds, backend: Backend, seed: int) -> Origi
     return Original(emulate(with_fixed_draws(graph, seed)), feeds, backend, shape_inputs(graph))
 
 
+def runnable_part(graph: Graph, missing: Collection[str]) -> Graph:
+    """Return the graph without the nodes of the ``missing`` operators, and without all that depends on them.
+
+    Each tensor that such a node would read becomes an output. Its name comes from the node and the position, because a
+    Cast may give the tensor another name in a converted model.
+    """
+    if not missing:
+        return graph
+    editor = Editor(graph)
+    main = editor.proto.graph
+    cannot_run = {node.name for node in graph.nodes if node.op in missing}
+    dropped: set[str] = set()
+    lost: set[str] = set()  # the values that cannot be computed
+    for node in list(main.node):
+        scopes = [scope for body in protos.bodies(node) for scope in protos.scopes(body)]
+        nodes = [node, *(inner for scope in scopes for inner in scope.node)]
+        reads = {value for each in nodes for value in each.input} | {out.name for each in scopes for out in each.output}
+        is_missing = any(each.name in cannot_run for each in nodes)
+        if is_missing or reads & lost:
+            dropped.add(node.name)
+            lost.update(filter(None, node.output))
+        for position, value in enumerate(node.input if is_missing else ()):
+            if value in graph.writers and value not in lost and graph.types.get(value) and not graph.is_foldable(value):
+                name = editor.add("Identity", [value], editor.name(f"input {position} of {node.name}"))
+                editor.add_output(name, graph.types[value], graph.static_shape(value))
+    protos.remove_named(main.node, dropped)
+    for declared in (main.output, main.value_info):
+        protos.remove_named(declared, lost)
+    return editor.to_graph()
+
+
 class Reference:
     """The original's outputs and decisions, by the index of the feed. It is calibration's ``Observer``."""
 
-    def __init__(self, graph: Graph, feeds: Feeds, backend: Backend, seed: int) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, feeds: Feeds, backend: Backend, seed: int, missing: Collection[str] = ()) -> None:
+        self.missing = missing  # the operators that cannot run here
+        self.graph = graph = runnable_part(graph, missing)
         self.feeds = feeds
         self.seed = seed
         self.original = measurable(graph, feeds, backend, seed)
@@ -192,7 +227,8 @@ class Reference:
         """Return the graph with the original's random draws and decisions. The last result is cached."""
         latest = self._latest
         if latest is None or latest[0] is not graph:
-            latest = self._latest = graph, add_replays(with_fixed_draws(graph, self.seed), list(self._deciders))
+            runnable = with_fixed_draws(runnable_part(graph, self.missing), self.seed)
+            latest = self._latest = graph, add_replays(runnable, list(self._deciders))
         return latest[1]
 
     def expose(self, editor: Editor) -> None:

@@ -253,7 +253,7 @@ def settle(verifier: Verifier, converted: Graph, will_search: bool = False) -> S
         )
         optimised = verifier.reference
         backend = replace(optimised.backend, unoptimised=True)  # then equal graphs give equal bits
-        reference = Reference(optimised.graph, optimised.feeds, backend, optimised.seed)
+        reference = Reference(optimised.graph, optimised.feeds, backend, optimised.seed, optimised.missing)
         verifier = replace(verifier, reference=reference, baseline=Baseline(reference, verifier.indices))
         verdict = verifier.verify(converted)
         holds_below = min(drift / _HARMLESS_DRIFT, by_default.verdict.needed_tolerance)

@@ -112,7 +112,7 @@ def test_a_model_with_a_plugin_converts_around_it_and_says_what_was_not_possible
     assert (
         ended.code == 0
         and "NOT VERIFIED" in ended.out
-        and "Calibration and verification were not possible" in ended.err
+        and "covered only the nodes that do not depend on that" in ended.err
     )
     converted = onnx.load(tmp_path / "m.fp16.onnx")
     onnx.checker.check_model(converted, full_check=True)
