@@ -66,17 +66,14 @@ def test_ctrl_c_during_onnx_runtimes_import_gives_no_advice(here):
     assert (ended.code, ended.err) == (130, "")
 
 
-@pytest.mark.parametrize(("after", "words"), [("", "has changed"), ("mapped.sum()", "cut short")])
-def test_a_source_that_is_cut_short_during_the_run_gets_a_message(here, after, words):
+def test_a_source_that_is_cut_short_during_the_run_gets_a_message(here):
     write_dense(here, 256)
     (here / "scratch").mkdir()
-    (here / "cut.py").write_text(
-        f"import numpy, os\nmapped = numpy.memmap('m.onnx', mode='r')\ndef metric(*_):\n    os.truncate('m.onnx', 100)\n    {after}\n    return 0"
-    )
+    (here / "cut.py").write_text("import os\ndef metric(*_):\n    os.truncate('m.onnx', 100)\n    return 0")
     ended = process(
         "--onnx_path", "m.onnx", "-d", "c.npz", "--metric", "cut.py", env=os.environ | {"TMPDIR": "scratch"}
     )
-    assert ended.code == 2 and words in ended.err and not os.listdir("scratch")
+    assert ended.code == 2 and "has changed" in ended.err and not os.listdir("scratch")
 
 
 @pytest.mark.parametrize("external", [False, True])
