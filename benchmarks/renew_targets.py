@@ -24,6 +24,7 @@ from typing import Any
 
 import onnx.defs
 
+from autocast.runtime.providers import signature
 from benchmarks import probe_kernels
 
 Kernels = dict[str, dict[str, str]]
@@ -76,23 +77,35 @@ def from_onnxruntime(provider: str, types: Sequence[str], first: int = _FIRST_OP
     return onnxruntime.__version__, kernels
 
 
-def with_contrib_types(added: Kernels, provider: str) -> Kernels:
-    """These added operators, with the types that the provider's registry gives for the contrib ones among them."""
+def contrib_kernels(provider: str) -> Kernels:
+    """A row for each of ONNX Runtime's own operators that the provider has a float kernel for.
+
+    Some of these lie in ONNX's domain, such as LayerNormalization before opset 17. A row gives the types of the first
+    output or, if that is never a float, those of the first input that can be one.
+    """
     import onnxruntime
 
     taken: dict[str, set[str]] = {}
     for kernel in onnxruntime.capi._pybind_state.get_all_opkernel_def():
-        if kernel.provider == provider and (kernel.domain or not onnx.defs.has(kernel.op_name, _FIRST_OPSET)):
-            taken.setdefault(f"com.microsoft.{kernel.op_name}", set()).update(*kernel.type_constraints.values())
-    listed = {op: {name: "1-" for name in _TYPES if _TYPES[name] in types} for op, types in taken.items()}
-    return {op: listed.get(op, types) for op, types in added.items()}
+        if kernel.provider != provider or kernel.domain not in ("", "com.microsoft"):
+            continue
+        schema = signature(kernel.domain, kernel.op_name, kernel.version_range[0])
+        if schema is None or schema.standard or kernel.op_name.startswith("Memcpy"):
+            continue
+        variables = (schema.output(0), *schema.inputs)
+        main = next((name for name in variables if not schema.types(name).isdisjoint(_TYPES.values())), "")
+        types = kernel.type_constraints.get(main, schema.types(main))
+        taken.setdefault(f"com.microsoft.{kernel.op_name}", set()).update(types)
+    rows = {op: {name: "1-" for name in _TYPES if _TYPES[name] in taken[op]} for op in sorted(taken)}
+    return {op: types for op, types in rows.items() if types}
 
 
 def cuda_table() -> dict[str, Any]:
     """The keys of cuda.json that the provider's registry decides."""
     version, kernels = from_onnxruntime("CUDAExecutionProvider", list(_TYPES), first=7)
     added = json.loads((FOLDER / "cuda.json").read_text())["added"]
-    return {"version": version, "kernels": kernels, "added": with_contrib_types(added, "CUDAExecutionProvider")}
+    standard = {op: types for op, types in added.items() if "." not in op}
+    return {"version": version, "kernels": kernels, "added": standard | contrib_kernels("CUDAExecutionProvider")}
 
 
 def from_tensorrt_page(text: str) -> tuple[str, Kernels]:

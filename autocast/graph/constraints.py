@@ -188,7 +188,7 @@ def _from_schema(graph: Graph, node: Node, precision: Format) -> Constraints:
     for position in range(len(node.outputs)):
         variable = schema.output(position)
         # Where a runtime's own inference types the output, as for a contrib norm, it copies the input's type.
-        copies_input = variable in input_variables or (position == 0 and not schema.standard)
+        copies_input = variable in input_variables or not schema.standard
         outputs.append(constraint(variable, copies_input or has_type_attribute))
 
     is_cast = node.effect is Effect.CAST

@@ -6,7 +6,7 @@ that only reads a normalized model should use ``Graph`` instead.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any
 
@@ -51,6 +51,21 @@ def defined_names(scope: GraphProto) -> list[str]:
     given = dict.fromkeys(value.name for value in scope.input)
     given |= dict.fromkeys(tensor.name for tensor in scope.initializer)  # which may be listed as an input too
     return [*given, *(name for node in scope.node for name in node.output if name)]
+
+
+def consumed_names(node: NodeProto) -> Iterator[str]:
+    """Yield a node's inputs, and the values that its subgraphs take from outer scopes."""
+    yield from node.input
+    for body in bodies(node):
+        yield from outer_names(body)
+
+
+def outer_names(body: GraphProto) -> Iterator[str]:
+    """Yield the values that a subgraph takes from outer scopes."""
+    local = set(defined_names(body))
+    consumed = [value.name for value in body.output]
+    consumed += [name for inner in body.node for name in consumed_names(inner)]
+    return (name for name in consumed if name not in local)
 
 
 def all_value_names(graph: GraphProto) -> Iterator[str]:
@@ -160,6 +175,21 @@ class Names:
             name = f"{wanted}_{self._counts[wanted]}"
         self._taken.add(name)
         return name
+
+
+# An operator such as ONNX Runtime's BeamSearch finds its subgraphs' inputs and outputs by name. We rename values, so
+# the node holds those names in this attribute until the model is written.
+INTERFACE_NAMES = "autocast.interface_names"
+
+
+def rename_values(graph: GraphProto, names: Mapping[str, str]) -> None:
+    """Rename values in a graph and in its subgraphs, wherever they are written, read or declared."""
+    for scope in scopes(graph):
+        for node in scope.node:
+            node.input[:] = [names.get(name, name) for name in node.input]
+            node.output[:] = [names.get(name, name) for name in node.output]
+        for entry in (*scope.initializer, *scope.input, *scope.value_info, *scope.output):
+            entry.name = names.get(entry.name, entry.name)
 
 
 def remove_named(entries: Any, names: Container[str | None]) -> None:

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import onnx
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from autocast.errors import AutocastError, ModelError, OutputError, brief
 from autocast.files import Bytes, Drafts, is_utf8, same_file, write_whole
@@ -86,13 +86,61 @@ class RuntimeModel(NamedTuple):
     folder: Path | None  # under which all its external data lies; None if it has none
 
 
+def _for_others(model: ModelProto) -> ModelProto:
+    """Return a copy in the form that other programs get.
+
+    A custom operator's subgraphs get back the names of their inputs and outputs. An inner tensor with an unnamed free
+    axis is declared without a shape, because onnxslim 0.1.99 takes two such axes for equal, and drops an Expand.
+    """
+    model = protos.copy_of(model)
+    for scope in protos.scopes(model.graph):
+        for value in scope.value_info:
+            if None in (protos.declared_shape(value.type) or ()):
+                protos.forget_shape(value.type)
+        for node in scope.node:
+            if node.domain and protos.bodies(node):
+                names = protos.Names(protos.all_value_names(model.graph))
+                _share_outer_values(node, names)
+                _restore_interface_names(node, names)
+    return model
+
+
+def _share_outer_values(node: NodeProto, names: protos.Names) -> None:
+    """Make both decoders of a generation operator read the same outer values, as ONNX Runtime 1.32 requires.
+
+    A decoder reads a value that it lacks with a Reshape to [1, -1], which moves no data. That shape is computed from
+    an input, or the optimiser would fold the Reshape away.
+    """
+    decoders = [attribute.g for attribute in node.attribute if attribute.name in ("decoder", "init_decoder")]
+    reads = [set(protos.outer_names(body)) for body in decoders]
+    for body, own in zip(decoders, reads, strict=True):
+        missing = sorted(set().union(*reads) - own - {""})
+        if missing:
+            row, sizes, shape = (names.fresh("shared") for _ in range(3))
+            body.initializer.append(helper.make_tensor(row, TensorProto.INT64, [2], [1, -1]))
+            body.node.add(op_type="Shape", input=[body.input[0].name], output=[sizes])
+            body.node.add(op_type="Min", input=[sizes, row], output=[shape])
+            for value in missing:
+                body.node.add(op_type="Reshape", input=[value, shape], output=[names.fresh("shared")])
+
+
+def _restore_interface_names(node: NodeProto, names: protos.Names) -> None:
+    noted = iter(protos.attribute(node, protos.INTERFACE_NAMES, ()))
+    protos.remove_named(node.attribute, [protos.INTERFACE_NAMES])
+    for body in protos.bodies(node):
+        wanted = {value.name: name.decode() for value, name in zip((*body.input, *body.output), noted, strict=False)}
+        # Where a Cast now writes an output, the Cast's input still has that output's name.
+        displaced = {name: names.fresh(name) for name in protos.all_value_names(body) if name in wanted.values()}
+        protos.rename_values(body, displaced | wanted)
+
+
 def _tensors_on_disk(model: ModelProto) -> Iterator[TensorProto]:
     return filter(is_on_disk, protos.all_tensors(model))
 
 
 def to_proto(model: ModelProto, weights: Weights) -> ModelProto:
     """Return a copy of the model that holds its weights in memory."""
-    whole = protos.copy_of(model)
+    whole = _for_others(model)
     for tensor in _tensors_on_disk(whole):
         weights.load_into(tensor)
     return whole
@@ -115,6 +163,7 @@ def save(
     model: ModelProto, weights: Weights, path: Path, *, external_data: bool, data_file: Path | None = None
 ) -> None:
     """Write the model, with external data if that is asked for or needed. ``data_file`` overrides ``data_path``."""
+    model = _for_others(model)
     if external_data or data_file or is_too_large(model, weights):
         _save_with_data_file(model, weights, path, data_file)
     else:
@@ -124,7 +173,7 @@ def save(
 def for_runtime(model: ModelProto, weights: Weights) -> RuntimeModel:
     """Return the model for ONNX Runtime, which maps the weights from the files where they already lie."""
     weights.check_unchanged()
-    model = protos.copy_of(model)
+    model = _for_others(model)
     tensors = list(_tensors_on_disk(model))
     if not tensors:
         return RuntimeModel(model.SerializeToString(), None)

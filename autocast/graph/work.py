@@ -25,6 +25,8 @@ from autocast.graph.operators import HEAVY, WEIGHT, Effect
 _GUESSED_CHANNELS = 64  # the elements assumed for a tensor of unknown rank
 _MAX_UPSAMPLING = 1e6  # bounds the guess for a long chain of ConvTranspose nodes
 ATTENTION = ("Attention", "MultiHeadAttention", "GroupQueryAttention")
+_LINEAR_ATTENTION = ("LinearAttention", "GatedDeltaNet")
+_EXPERT_WEIGHTS = {"MoE": (2, 4, 6), "QMoE": (2, 5, 8), "MoEPacked": (2, 3, 4)}  # positions of inputs
 
 _Sizes = Sequence[int | None]  # None for a size that is not known
 
@@ -100,7 +102,11 @@ class Work:
         return self._multiply_adds[node]
 
     def _count_multiply_adds(self, node: Node) -> float:
-        if node.op in ATTENTION and self.known_shape(node.outputs[0]):
+        if node.op in _EXPERT_WEIGHTS:
+            return self._multiply_adds_of_experts(node)
+        if node.op in _LINEAR_ATTENTION:  # each token updates a state, and reads its result from that
+            return 2 * self.elements(node.outputs[0]) * (self.depth(node) or 1)
+        if node.op.endswith("Attention") and self.known_shape(node.outputs[0]):
             return self._multiply_adds_of_attention(node)
         is_transposed = node.op == "ConvTranspose"  # it applies its kernel once for each input element
         counted = node.inputs[0] if is_transposed else next(filter(None, node.outputs), "")
@@ -114,10 +120,21 @@ class Work:
     def _multiply_adds_of_attention(self, node: Node) -> float:
         """Count the two products of attention, and the projections too if the second input is their weight matrix."""
         result, second = self._sizes(node.outputs[0]), self._sizes(node.input(1))
-        has_projections = len(second) == 2
+        has_projections = len(second) == 2 and self._graph.is_foldable(node.input(1))
         keys = _at(result if has_projections or not second else second, -2) or 1
         projections = self.elements(node.inputs[0]) * (second[-1] or 1) if has_projections else 0
         return 2 * self.elements(node.outputs[0]) * keys + projections
+
+    def _multiply_adds_of_experts(self, node: Node) -> float:
+        """Count one multiply-add for each token and each weight of the ``k`` experts that it is routed to."""
+        matrices = node.inputs_at(_EXPERT_WEIGHTS[node.op])
+        experts = _at(self._sizes(node.input(2)), 0) or 1
+        weights = sum(math.prod(self.known_shape(value) or ()) for value in matrices)
+        if node.op == "QMoE":  # several weights share a byte
+            weights *= 8 // node.attribute("expert_weight_bits", 4)
+        routes = self.known_shape(node.inputs[1]) or (experts,)  # a score for each token and expert
+        tokens = math.prod(routes) / experts * self._batch_factor
+        return float(tokens * node.attribute("k", 1) * weights / experts)
 
     @cached_property
     def total(self) -> float:
@@ -151,11 +168,11 @@ class Work:
         first = self._sizes(node.input(0))
         second = self._sizes(node.input(1))
         match node.op:
-            case "MatMul" | "FusedMatMul" | "MatMulNBits" | "MatMulBnb4":
+            case op if "MatMul" in op and node.effect in HEAVY:
                 return [node.attribute("K") or _at(first, -1) or _at(second, -2)]
-            case "Gemm" | "FusedGemm":
+            case "Gemm" | "FusedGemm" | "GemmFloat8":
                 return [_at(first, -1 - node.attribute("transA", 0)) or _at(second, node.attribute("transB", 0))]
-            case "Conv" | "FusedConv" | "NhwcConv" | "DeformConv":
+            case "Conv" | "FusedConv" | "NhwcConv" | "DeformConv" | "CausalConvWithState" | "VarlenCausalConvWithState":
                 return second[1:] or [None]
             case "ConvTranspose":
                 return [(_at(second, 0) or 0) // node.attribute("group", 1), *second[2:]]
@@ -164,6 +181,8 @@ class Work:
                 return [None if axis is None else _at(first, int(axis))]
             case "Attention" | "MultiHeadAttention" | "GroupQueryAttention":
                 return [max(_at(first, -1) or 0, _at(second, -2) or 0)]
+            case "LinearAttention" | "GatedDeltaNet":  # the size of one head's key
+                return [(_at(first, -1) or 0) // node.attribute("q_num_heads", 1)]
             case "LSTM" | "GRU" | "RNN":
                 return [(_at(second, -1) or 0) + node.attribute("hidden_size", 0)]
             case "Einsum":

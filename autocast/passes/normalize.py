@@ -20,14 +20,24 @@ import heapq
 import math
 import os
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping
 from contextlib import suppress
 
 import numpy as np
 import onnx.defs
 import onnx.inliner
 import onnx.shape_inference
-from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto, TypeProto, helper, numpy_helper
+from onnx import (
+    AttributeProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+    TypeProto,
+    helper,
+    numpy_helper,
+)
 
 from autocast.errors import ModelError, brief
 from autocast.graph import protos
@@ -76,6 +86,7 @@ def normalize(model: ModelProto, weights: Weights) -> ModelProto:
     for scope in reversed(list(scopes(model.graph))):
         _sort_nodes(scope)  # subgraphs first, because sorting a graph copies its nodes
     _name_nodes(model)
+    _note_interface_names(model)
     _name_values(model.graph)
     _infer_types(model)
     return model
@@ -126,23 +137,13 @@ def _make_constants_dense(scope: GraphProto, weights: Weights) -> None:
         protos.set_attribute(node, "value", tensor)
 
 
-def _consumed_names(node: NodeProto) -> Iterator[str]:
-    """Yield a node's inputs, and the values that its subgraphs take from outer scopes."""
-    yield from node.input
-    for body in bodies(node):
-        local = set(protos.defined_names(body))
-        consumed = [value.name for value in body.output]
-        consumed += [name for inner in body.node for name in _consumed_names(inner)]
-        yield from (name for name in consumed if name not in local)
-
-
 def _sort_nodes(scope: GraphProto) -> None:
     """Sort the nodes topologically. The earliest ready node always comes next, so few nodes move."""
     nodes = list(scope.node)
     producers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
     needs = {}
     for index, node in enumerate(nodes):
-        needs[index] = {producers[name] for name in _consumed_names(node) if name in producers}
+        needs[index] = {producers[name] for name in protos.consumed_names(node) if name in producers}
     if all(max(needed, default=-1) < index for index, needed in needs.items()):
         return
     sorter = graphlib.TopologicalSorter(needs)
@@ -183,6 +184,16 @@ def _name_nodes(model: ModelProto) -> None:
         if node.name in seen:
             node.name = names.fresh(node.name)
         seen.add(node.name)
+
+
+def _note_interface_names(model: ModelProto) -> None:
+    """Note the names of the subgraphs' inputs and outputs on each custom operator, for ``save.py`` to restore."""
+    for node in protos.all_nodes(model):
+        if node.domain and bodies(node) and attribute(node, protos.INTERFACE_NAMES) is None:
+            names = [value.name for body in bodies(node) for value in (*body.input, *body.output)]
+            node.attribute.append(
+                helper.make_attribute(protos.INTERFACE_NAMES, names, attr_type=AttributeProto.STRINGS)
+            )
 
 
 def _name_values(main: GraphProto) -> None:
@@ -305,7 +316,7 @@ def _fill_gaps(scope: GraphProto, types: _Types, declared: _Types, versions: Map
             _fill_gaps(body, types, declared, versions)
         if all(name in types or not name for name in node.output):
             continue
-        if subgraphs:
+        if subgraphs and not node.domain:
             pairs = zip(reversed(node.output), reversed(subgraphs[0].output), strict=False)
             found = {outer: types[inner.name] for outer, inner in pairs if inner.name in types}
         else:
@@ -317,7 +328,7 @@ def _fill_gaps(scope: GraphProto, types: _Types, declared: _Types, versions: Map
 
 
 def _output_types(node: NodeProto, types: _Types, declared: _Types, opset: int) -> _Types:
-    """Return the output types of a node without subgraphs, as far as they can be found."""
+    """Return the output types of a node other than an If, Loop or Scan, as far as they can be found."""
     op_signature = signature(node.domain, node.op_type, opset)
     input_types = {name: _without_shape(types[name]) for name in node.input if name in types}
     if op_signature is None and node.domain == "trt":

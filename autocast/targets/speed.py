@@ -234,7 +234,9 @@ class Costs:
             falls_back_in_fp32 = runtime.runs_on_the_cpu(node, FLOAT, graph.opset)
             if falls_back_in_fp32 and not runtime.runs_on_the_cpu(node, self._low_type, graph.opset):
                 elements = sum(map(work.elements, graph.floats(node.operands)))
-                self._fp32[node] += _seconds_on_the_cpu(FP32_BYTES * elements, work.multiply_adds(node)) * per_second
+                slowdown = _seconds_on_the_cpu(FP32_BYTES * elements, work.multiply_adds(node)) * per_second
+                self._fp32[node] += slowdown
+                self._fp32_sums[node] += slowdown
             elif node.effect in HEAVY:
                 slowdown = self._slowdown(work, node, runtime.rates) * per_second
                 self._fp32[node] += slowdown
