@@ -188,7 +188,8 @@ def _from_schema(graph: Graph, node: Node, precision: Format) -> Constraints:
     for position in range(len(node.outputs)):
         variable = schema.output(position)
         # Where a runtime's own inference types the output, as for a contrib norm, it copies the input's type.
-        copies_input = variable in input_variables or not schema.standard
+        is_inferred = not schema.standard and position in (0, *node.operator.states.values())
+        copies_input = variable in input_variables or is_inferred
         outputs.append(constraint(variable, copies_input or has_type_attribute))
 
     is_cast = node.effect is Effect.CAST

@@ -188,8 +188,9 @@ def rename_values(graph: GraphProto, names: Mapping[str, str]) -> None:
         for node in scope.node:
             node.input[:] = [names.get(name, name) for name in node.input]
             node.output[:] = [names.get(name, name) for name in node.output]
-        for entry in (*scope.initializer, *scope.input, *scope.value_info, *scope.output):
-            entry.name = names.get(entry.name, entry.name)
+        for listed in (scope.initializer, scope.input, scope.value_info, scope.output):
+            for entry in listed:
+                entry.name = names.get(entry.name, entry.name)
 
 
 def remove_named(entries: Any, names: Container[str | None]) -> None:

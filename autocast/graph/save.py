@@ -108,20 +108,20 @@ def _for_others(model: ModelProto) -> ModelProto:
 def _share_outer_values(node: NodeProto, names: protos.Names) -> None:
     """Make both decoders of a generation operator read the same outer values, as ONNX Runtime 1.32 requires.
 
-    A decoder reads a value that it lacks with a Reshape to [1, -1], which moves no data. That shape is computed from
-    an input, or the optimiser would fold the Reshape away.
+    If they differ, each reads them all with a Reshape to [1, -1], which moves no data. That shape is computed from an
+    input, so that these readers remain when the optimiser folds constants.
     """
     decoders = [attribute.g for attribute in node.attribute if attribute.name in ("decoder", "init_decoder")]
-    reads = [set(protos.outer_names(body)) for body in decoders]
-    for body, own in zip(decoders, reads, strict=True):
-        missing = sorted(set().union(*reads) - own - {""})
-        if missing:
-            row, sizes, shape = (names.fresh("shared") for _ in range(3))
-            body.initializer.append(helper.make_tensor(row, TensorProto.INT64, [2], [1, -1]))
-            body.node.add(op_type="Shape", input=[body.input[0].name], output=[sizes])
-            body.node.add(op_type="Min", input=[sizes, row], output=[shape])
-            for value in missing:
-                body.node.add(op_type="Reshape", input=[value, shape], output=[names.fresh("shared")])
+    reads = {frozenset(filter(None, protos.outer_names(body))) for body in decoders}
+    if len(reads) < 2:
+        return
+    for body in decoders:
+        row, sizes, shape = (names.fresh("shared") for _ in range(3))
+        body.initializer.append(helper.make_tensor(row, TensorProto.INT64, [2], [1, -1]))
+        body.node.add(op_type="Shape", input=[body.input[0].name], output=[sizes])
+        body.node.add(op_type="Min", input=[sizes, row], output=[shape])
+        for value in sorted(frozenset.union(*reads)):
+            body.node.add(op_type="Reshape", input=[value, shape], output=[names.fresh("shared")])
 
 
 def _restore_interface_names(node: NodeProto, names: protos.Names) -> None:

@@ -115,7 +115,7 @@ class Runtime:
         if self.rates.compiles or node.proto is None or node.is_composite:
             return False
         op = f"{node.proto.domain}.{node.proto.op_type}".removeprefix(".")
-        # ONNX Runtime expands a function that no provider has a kernel for, and the CPU's table has no contrib operators.
+        # ONNX Runtime expands a function that no provider has a kernel for. The CPU's table omits contrib operators.
         is_described = op in self.kernels or op in runtime_named(_CPU).kernels
         return is_described and not self.has_kernel(op, TYPE_NAMES[element_type], opset)
 
