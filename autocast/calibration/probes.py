@@ -370,6 +370,7 @@ def unexercised(graph: Graph, statistics: Statistics) -> list[str]:
         if len(values) == 1:
             phrases.append(f"'{name}' was never {'false' if True in values else 'true'}")
     phrases += _subgraphs_never_run(graph, statistics)
+    phrases += [f"no range can be measured inside '{node.name}'" for node in graph.nodes if node.has_custom_bodies]
     empty = [name for name, shapes in statistics.inputs.shapes.items() if not any(map(math.prod, shapes))]
     if empty:
         phrases.append(f"{listing(empty, 2)} {'was' if len(empty) == 1 else 'were'} always empty")

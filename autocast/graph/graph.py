@@ -42,10 +42,12 @@ from autocast.graph.weights import SMALLEST_ON_DISK, Array, Weights, is_on_disk,
 from autocast.runtime.providers import Backend
 from autocast.runtime.session import Session, Tuning
 
-FIRST_IR_WITH_OVERRIDES = 4  # before it, every weight had to be listed as an input; since, that makes it overridable
+# Before this IR version, every weight had to be listed as an input. From it on, a listed weight can be overridden.
+FIRST_IR_WITH_OVERRIDES = 4
+# The integer types, and bool.
 WHOLE_TYPES = frozenset(number for name, number in TensorProto.DataType.items() if "INT" in name or name == "BOOL")
 
-_MAX_SMALL_ELEMENTS = SMALLEST_ON_DISK  # the largest value that is folded on demand
+_MAX_SMALL_ELEMENTS = SMALLEST_ON_DISK  # values are folded on demand up to the size at which weights stay on disk
 _NEVER_GROWING = ("Reshape", "Slice", "Split")  # these take sizes as inputs, but never write more than they read
 _EVALUATION_IR_VERSION = 10  # every supported ONNX Runtime loads it
 
@@ -82,6 +84,7 @@ class Graph:
         self._add_main_graph()
 
         self.by_name = {node.name: node for node in self.nodes}
+        # Unlike `writers`, this holds our own nodes, so an input has a producer too: its Input node.
         self.producers = {name: node for node in self.nodes for name in node.outputs if name}
         self._uses: dict[str, list[Use]] = defaultdict(list)
         for index, node in enumerate(self.nodes):
@@ -114,7 +117,7 @@ class Graph:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of the structure, which retraining leaves the same. Stored plans hold it: never change it."""
+        """A hash of the structure, which retraining leaves the same. Stored plans hold it, so what is hashed is fixed."""
         digest = hashlib.sha256()
         for node in self.nodes:
             digest.update(repr((node.name, node.op, node.inputs, node.outputs)).encode())
@@ -143,7 +146,7 @@ class Graph:
         return any(element_type in LOW_TYPES for element_type in self.types.values())
 
     def is_decision(self, node: Node) -> bool:
-        """Whether the node makes a discrete result of floats, as ArgMax does. The least error can change that."""
+        """Whether the node turns floats into a discrete result, as ArgMax does. Even a tiny error can change that."""
         if node.effect is Effect.CAST:
             chooses = self.types.get(node.outputs[0]) in WHOLE_TYPES
         else:
@@ -263,7 +266,7 @@ class Graph:
         return float(np.real(numbers.reshape(-1)[0]))
 
     def single_number(self, value: str) -> float | None:
-        """Return the number like ``scalar``, but not if a larger fixed shape would broadcast an operand."""
+        """Return what ``scalar`` does, but only for one element. A larger tensor would broadcast the other operand."""
         return self.scalar(value) if math.prod(self.static_shape(value) or ()) == 1 else None
 
     def power(self, node: Node) -> float | None:
@@ -294,7 +297,7 @@ class Graph:
         """Run the nodes on constant inputs, and return the outputs. The list is empty if ONNX Runtime fails.
 
         The nodes must be in topological order. They are copied into a model of their own, in which values are
-        numbered and not named. Equal layers then give equal bytes, so a cache spares all sessions but the first.
+        numbered and not named. Equal layers then give equal bytes, so ONNX Runtime computes each only once.
         """
         written = [value for node in nodes for value in node.outputs if value]
         numbered = {value: f"v{number}" for number, value in enumerate([*inputs, *written])}
@@ -343,7 +346,7 @@ class Graph:
     def _fold_if_small(self, value: str) -> Array | None:
         """Compute a value whose producer's inputs are in ``_small_values``, unless that could be costly."""
         node = self.producers[value]
-        if node.operator.sizes and node.op not in _NEVER_GROWING:
+        if node.operator.sizes and node.op not in _NEVER_GROWING:  # an input sets the output's size, as for Expand
             shape = self.static_shape(value)
             is_cheap = shape is not None and math.prod(shape) <= _MAX_SMALL_ELEMENTS
         else:

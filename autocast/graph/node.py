@@ -58,6 +58,11 @@ class Node:
         return self.proto is not None and self.proto.domain == COMPOSITE
 
     @property
+    def has_custom_bodies(self) -> bool:
+        """Whether the node has subgraphs and is not one of ONNX's own, as BeamSearch is not."""
+        return bool(self.bodies and self.proto and self.proto.domain)
+
+    @property
     def is_tensorrt_quantizer(self) -> bool:
         """Whether this is one of TensorRT's own Q/DQ operators.
 

@@ -101,7 +101,10 @@ def import_domain(model: ModelProto, domain: str, version: int = 1) -> None:
 
 
 def with_unknown_operators_in(domain: str, model: ModelProto, is_known: Callable[[str, int, str], bool]) -> ModelProto:
-    """Return a copy in which each node has this domain, unless ``is_known(op_type, opset, its domain)``."""
+    """Return a copy whose unknown operators are moved to this domain, so that a checker or a runtime accepts them.
+
+    ``is_known`` takes a node's operator type, opset and domain.
+    """
     model = copy_of(model)
     versions = opsets(model)
     for node in all_nodes(model):
@@ -137,7 +140,7 @@ def declared_shape(declared: TypeProto) -> DeclaredShape | None:
 def forget_symbols(declared: TypeProto, keep: Container[str] = ()) -> None:
     """Drop the names of a shape's dimensions, except those in ``keep``.
 
-    Exporters give one name to axes of different sizes. On an output that is harmless, but ONNX Runtime lets
+    Exporters sometimes wrongly give one name to axes of different sizes. On an output that is harmless, but ONNX Runtime lets
     inner tensors with the same named shape share a buffer.
     """
     for dimension in declared.tensor_type.shape.dim:

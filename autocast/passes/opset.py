@@ -99,7 +99,7 @@ def _at_ir_version(model: ModelProto, graph: Graph, least: int) -> ModelProto:
 
 def _is_misconverted(graph: Graph, node: Node, opset: int) -> bool:
     """Whether ONNX's converter changes what the node computes on the way to this opset."""
-    if graph.opset < _BROKEN_AT.get(node.op, 0) <= opset:
+    if graph.opset < _BROKEN_AT.get(node.op, 0) <= opset or node.has_custom_bodies:  # it skips such subgraphs
         return True
     if node.op == "Resize" and graph.opset < 11 and node.attribute("mode", b"nearest") == b"nearest":
         # Up to onnx 1.24 at least, a nearest Resize that shrinks rounds the other way after conversion.

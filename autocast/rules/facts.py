@@ -57,8 +57,10 @@ class Facts:
         for name, measured in statistics.ranges.items():
             if name in graph.scope_of:
                 known[name] = known[name].union(measured) if name in known else measured
+        # No probe can leave the subgraph of an operator such as BeamSearch, so its ranges are guessed as without data.
+        is_measured = not any(node.has_custom_bodies for node in graph.nodes)
         inner = {name: seen for name, seen in statistics.ranges.items() if name not in graph.scope_of}
-        return Facts(graph, options, known, statistics.shapes, is_measured=True, inner_ranges=inner)
+        return Facts(graph, options, known, statistics.shapes, is_measured, inner_ranges=inner)
 
     def after_rescaling(self, rescaled: Rescaled) -> Facts:
         """Return the facts of the rescaled graph. The old ranges are scaled, and not measured again."""

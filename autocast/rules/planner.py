@@ -19,6 +19,7 @@ import itertools
 from collections.abc import Collection, Container, Mapping
 from dataclasses import replace
 
+from autocast.arrays import FLOAT
 from autocast.calibration.statistics import Statistics
 from autocast.errors import listing
 from autocast.graph.dataflow import Along, feeding_heavy_operators, unlabelled, upstream
@@ -116,7 +117,8 @@ class Planner:
     def promotion(self, start: Plan, costs: Costs, surcharges: Mapping[Node, float]) -> Partition:
         """Return a partition that may promote any 16-bit node of ``start``, even a compute-bound one, unless forced."""
         low = set(self.low_nodes(start))
-        fixed = [group for group in self.groups if any(node in self.forced or node not in low for node in group)]
+        movable = {node for node in low - self.forced if not self._lacks_fp32_kernel(node)}
+        fixed = [group for group in self.groups if not movable.issuperset(group)]
         held = low.intersection(itertools.chain(*fixed))
         fp32 = set(self.nodes) - low
         return Partition(self.facts, self._risky, self.groups, held, fp32, costs, surcharges)
@@ -182,6 +184,10 @@ class Planner:
     def low_nodes(self, plan: Plan) -> list[Node]:
         """Return the nodes that are 16-bit in the plan."""
         return [node for node in self.nodes if node.name not in plan.fp32 and node not in self._unsupported]
+
+    def _lacks_fp32_kernel(self, node: Node) -> bool:
+        """Whether the node would leave the GPU in FP32, as GroupQueryAttention does on CUDA."""
+        return any(runtime.runs_on_the_cpu(node, FLOAT, self.graph.opset) for runtime in self.facts.target.runtimes)
 
     def _forced_nodes(self) -> set[Node]:
         """Return the nodes that the user forces to 16 bits, and warn about those that have no 16-bit form."""

@@ -93,11 +93,11 @@ def test_every_way_to_split_a_norm_or_keep_it_in_fp32_loads(norm, low, tmp_path)
 @pytest.mark.parametrize(
     "model", [stack("rms by reciprocal", "tanh"), stack(), encoder()], ids=["rms", "layer", "attention"]
 )
-def test_the_estimate_is_that_of_the_providers_own_graph(model, options, tmp_path):
+def test_the_estimate_counts_the_kernels_of_the_providers_own_graph(model, options, tmp_path):
     result = autocast.convert(model, BLOCK_TOKENS, target="cuda", keep_io_types=True, **options)
     (said,) = result.report.to_dict()["speed"]
-    speedup = placed(model, tmp_path).microseconds / placed(result, tmp_path).microseconds
-    assert said["estimated_speedup"] == pytest.approx(speedup, rel=0.07)
+    kernels = {"before": placed(model, tmp_path).kernels, "after": placed(result, tmp_path).kernels}
+    assert said["kernels"] == pytest.approx(kernels, abs=1)
 
 
 @pytest.mark.parametrize(

@@ -85,6 +85,13 @@ def test_the_table_knows_the_operators_without_an_fp32_kernel(op):
     assert [cuda.has_kernel(f"com.microsoft.{op}", name, 1) for name in ("fp32", "fp16")] == [False, True]
 
 
+@pytest.mark.parametrize("tolerance", [6e-4, 5e-4, 4e-4])
+def test_the_search_does_not_promote_a_node_without_an_fp32_kernel(tolerance):
+    model = between_matmuls(*layers()["GroupQueryAttention"][:2])
+    result = autocast.convert(model, {"x": Draw(1).normal(8, 3, 64)}, target="cuda", tolerance=tolerance)
+    assert "it" in low_nodes(result) or not low_nodes(result)
+
+
 # Generation inside the graph
 
 
@@ -126,7 +133,7 @@ def changed_sequences(model, result):
 @pytest.mark.parametrize("op", ["GreedySearch", "BeamSearch"])
 def test_the_subgraphs_of_a_generation_operator_are_converted_and_keep_their_interface(op, bodies, tmp_path):
     model = generator(op, bodies)
-    autocast.convert(model, PROMPTS, data_max=np.inf).save(tmp_path / "m.onnx")
+    autocast.convert(model, PROMPTS).save(tmp_path / "m.onnx")
     result = onnx.load(tmp_path / "m.onnx")
     assert "attend" in low_nodes(result) and changed_sequences(model, result) <= 1
     before, after = ({a.name: (a.g.input, a.g.output) for a in m.graph.node[0].attribute} for m in (model, result))
@@ -138,7 +145,7 @@ def test_two_decoders_may_read_a_shared_weight_in_different_types():
     model.graph.initializer.extend(decoder().initializer)
     for attribute in model.graph.node[0].attribute[-2:]:
         del attribute.g.initializer[:]
-    result = autocast.convert(model, PROMPTS, data_max=np.inf, nodes_to_exclude=["^dense$"]).to_proto()
+    result = autocast.convert(model, PROMPTS, nodes_to_exclude=["^dense$"]).to_proto()
     assert low_nodes(result) & {"dense", "dense_1"} == {"dense_1"} and changed_sequences(model, result) <= 1
 
 
