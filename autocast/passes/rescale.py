@@ -78,7 +78,8 @@ def scaling_of(graph: Graph, node: Node) -> Scaling:
     if node.operator.epsilon is not None and not any(map(graph.uses, node.outputs[1:SKIP_SUM])):  # its statistics
         return Scaling.SKIP_NORM if node.operator.summands else Scaling.NORM
     has_fixed_fill = node.attribute("value")  # as an old Pad may
-    if node.operator.is_homogeneous and not has_fixed_fill:
+    # PyTorch's exporter leaves Casts from FP32 to FP32 in the residual stream, one before each RMSNorm.
+    if graph.is_copy(node) or (node.operator.is_homogeneous and not has_fixed_fill):
         return Scaling.SAME
     return Scaling.NONE
 
@@ -133,7 +134,7 @@ def _scales(graph: Graph, node: Node, exponents: Mapping[str, int]) -> _Scales:
     if scaling is Scaling.NONE:
         return _Scales(unscaled, 0)
     if scaling is Scaling.SAME:
-        return _Scales(dict.fromkeys(positions, target), target)
+        return _Scales(dict.fromkeys(filter(node.operator.reads_data_at, positions), target), target)
     if scaling is Scaling.SKIP_NORM:
         shared = target if outputs else max(current[0], current[1])
         return _Scales(unscaled | {place: shared for place in node.operator.summands if place in current}, shared)

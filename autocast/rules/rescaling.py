@@ -19,7 +19,7 @@ import math
 from collections.abc import Container, Sequence
 
 from autocast.graph.node import Node
-from autocast.graph.operators import HEAVY, MOVING, Effect
+from autocast.graph.operators import COPYING, HEAVY, Effect
 from autocast.graph.patterns import quantized_operators
 from autocast.passes.rescale import (
     Scaling,
@@ -84,7 +84,7 @@ class _Chooser:
         for node in self._graph.nodes:
             scaling = Scaling.NONE if node in frozen else self._scaling_of(node)
             if scaling is Scaling.SAME:
-                sharing.append(node.operands)
+                sharing.append([*node.data_inputs, *node.outputs])
             elif scaling is Scaling.SKIP_NORM:  # its summands and their sum share a factor, as for an Add
                 sharing.append([*node.inputs_at(node.operator.summands), *scalable_outputs(self._graph, node)])
                 scaling = Scaling.SAME
@@ -106,8 +106,8 @@ class _Chooser:
 
     def _scaling_of(self, node: Node) -> Scaling:
         graph = self._graph
-        weights = [value for value in graph.floats(node.inputs) if graph.is_weight(value)]
-        if node.effect in MOVING and not all(is_private_constant(graph, weight) for weight in weights):
+        weights = [value for value in graph.floats(node.data_inputs) if graph.is_weight(value)]
+        if node.effect in COPYING and not all(is_private_constant(graph, weight) for weight in weights):
             return Scaling.NONE  # scaling what is read from a shared table would scale the whole table on each run
         return scaling_of(graph, node)
 
