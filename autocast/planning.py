@@ -34,12 +34,12 @@ from autocast.measure import Measurements, Request
 from autocast.passes import opset
 from autocast.passes.apply import Applied, apply
 from autocast.passes.norms import spell_out
-from autocast.passes.prepare import Prepared, fused_by, prepare, prepare_as_planned
+from autocast.passes.prepare import Prepared, contrib_operators, fused_by, prepare, prepare_as_planned, promising_fusers
 from autocast.plan import Plan
 from autocast.rules import overrides
 from autocast.rules.facts import Facts
 from autocast.rules.planner import Planner
-from autocast.runtime.fusers import require_fusers
+from autocast.runtime.fusers import Fuser, require_fusers
 from autocast.runtime.tensorrt import Build
 from autocast.search.search import Candidate, Moves, NotVerifiedError, Search, corrections
 from autocast.targets.speed import estimate
@@ -101,7 +101,7 @@ class Outcome(NamedTuple):
 
 
 class Planning:
-    """Plans one conversion. The constructor is quick, and raises an error for options that do not fit the model."""
+    """Plans one conversion. The constructor runs no feed, and raises an error for options that do not fit the model."""
 
     def __init__(self, request: Request, graph: Graph) -> None:
         options = request.options
@@ -117,6 +117,11 @@ class Planning:
             with _blaming_the_fuser(request.plan):
                 self._prepared = prepare_as_planned(graph, replace(request.plan, options=options))
         overrides.warn_of_unmatched([request.source, self._prepared.graph], options)
+        self._fusers = [Fuser(library) for library in FUSERS] if options.fuse and request.plan is None else []
+        if self._fusers and request.runs_the_original and options.verify_samples != 0:
+            self._fusers = [fuser for library in FUSERS for fuser in promising_fusers(library, graph)]
+            if not self._fusers:
+                warn("Nothing was fused: no fuser finds anything to fuse in the model's first layers.")
 
     def run(self, measured: Measurements, build_check: BuildCheck | None) -> Outcome:
         """Return the best plan, or the user's own. Its verdict may be a failure."""
@@ -133,7 +138,7 @@ class Planning:
             return _replay(plan, prepared.graph, statistics, measured.verifier, build_check)
 
         planner = self._planner(prepared, None, statistics)
-        fused = self._best_fused(planner, measured, build_check) if request.options.fuse else None
+        fused = self._best_fused(planner, measured, build_check) if self._fusers else None
         outcome = fused or _checked_search(planner, measured.verifier, build_check)
         has_failed = outcome.verdict is not None and not outcome.verdict.passed
         if not has_failed or not prepared.rewritten or request.options.forces_nodes_low:
@@ -162,7 +167,7 @@ class Planning:
             return None
         remarks = []
         graphs, seconds = {}, {}
-        for fuser in FUSERS:
+        for fuser in self._fusers:
             try:
                 graphs[fuser], seconds[fuser] = self._screened(fuser, measured, verifier)
             except (ModelError, RunError) as error:
@@ -172,7 +177,7 @@ class Planning:
         to_beat = _seconds_on_each_runtime(unfused.facts, apply(unfused.graph, unfused.plan()).converted)
         for fuser in sorted(graphs, key=seconds.__getitem__):
             prepared = graphs[fuser]
-            planner = self._planner(prepared, fuser, measured.statistics_of(prepared.graph))
+            planner = self._planner(prepared, fuser.library, measured.statistics_of(prepared.graph))
             outcome = _checked_search(planner, verifier, build_check)
             if outcome.verdict is None or not outcome.verdict.passed:
                 remarks.append(f"with {fuser} the result fails verification")
@@ -183,17 +188,18 @@ class Planning:
         warn(f"Nothing was fused: {'; '.join(remarks)}.")
         return None
 
-    def _screened(self, fuser: str, measured: Measurements, verifier: Verifier) -> tuple[Prepared, list[float]]:
+    def _screened(self, fuser: Fuser, measured: Measurements, verifier: Verifier) -> tuple[Prepared, list[float]]:
         """Return the fuser's graph, and its estimated times in FP32.
 
         Raises a ``ModelError`` that says why, if the graph is of no use or does not give the original's outputs.
         """
         options = self._request.options
+        logger.info("Fusing with %s.", fuser)
         graph = fused_by(fuser, self._graph)
         lost = sorted(self._chosen_nodes - graph.by_name.keys())
         if lost:
             raise ModelError(f"it fuses {listing(lost, 2)}, whose precision a flag sets")
-        if _contrib_nodes(graph) <= _contrib_nodes(self._graph):
+        if contrib_operators(graph.proto).total() <= contrib_operators(self._graph.proto).total():
             raise ModelError("it finds nothing to fuse")
         exact = replace(verifier, runner=verifier.runner.without_tf32())
         verdict = exact.on(verifier.sample(_FEEDS_TO_SCREEN)).verify(graph)
@@ -203,6 +209,8 @@ class Planning:
             raise ModelError(f"its model is off by {verdict.error:.2g} even in FP32")
         _require_masks_to_work(verifier, graph)
         prepared = prepare(graph, options, self._chosen_nodes, may_add_tensors=True)
+        if fuser.model_type is not None:  # a replay must use the same patterns
+            prepared = prepared._replace(rewritten=(str(fuser), *prepared.rewritten))
         facts = Facts.gather(prepared.graph, options, measured.statistics_of(prepared.graph, verifier.sample(1)))
         return prepared, _seconds_on_each_runtime(facts, prepared.graph)
 
@@ -212,10 +220,6 @@ def _require_masks_to_work(verifier: Verifier, fused: Graph) -> None:
     error = error_on_other_masks(verifier, fused)
     if error > _MOST_ERROR_OF_A_FUSER * FP16.default_tolerance:
         raise ModelError(f"its model is off by {error:.2g} when the attention mask pads on the left or has gaps")
-
-
-def _contrib_nodes(graph: Graph) -> int:
-    return sum(node.proto is not None and bool(node.proto.domain) for node in graph.nodes)
 
 
 def _check_options(graph: Graph, request: Request) -> None:

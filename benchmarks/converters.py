@@ -16,6 +16,7 @@ OURS, MODELOPT, ONNXRUNTIME = "autocast", "ModelOpt", "ORT float16"
 _TASKS = {
     **dict.fromkeys(("resnet50", "vit", "distilgpt2", "smollm2", "gpt2_with_cache", "whisper_decoder"), "top1"),
     **dict.fromkeys(("minilm", "minilm_unpadded", "flan_t5_encoder", "whisper_encoder"), "cosine"),
+    "smollm2_with_cache": "top1",
     "detr": "iou",
     "piper": "log_mel",
 }

@@ -10,7 +10,7 @@ from benchmarks.tables import gibibytes, table
 from benchmarks.workspace import Workspace
 
 HEADLINE = ("minilm", "resnet50", "flan_t5_encoder", "distilgpt2", "smollm2", "piper")
-MODELS = (*HEADLINE, "minilm_unpadded", "whisper_encoder", "detr", "whisper_decoder")
+MODELS = (*HEADLINE, "minilm_unpadded", "whisper_encoder", "detr", "whisper_decoder", "smollm2_with_cache")
 MORE_MODELS = ("vit", "gpt2_with_cache")  # only on request
 _CONVERTERS = (OURS, MODELOPT, ONNXRUNTIME)
 

@@ -16,6 +16,7 @@ _ENVIRONMENTS = {
         "torch==2.14.1 torchvision==0.29.1",
         "transformers timm onnxruntime onnxscript scikit-image",
     ],
+    "optimum": ["torch==2.14.1", "optimum-onnx==0.1.0 onnxruntime onnxscript"],
     "modelopt": [
         "torch==2.13.0",
         "nvidia-modelopt==0.49.0 onnx~=1.21.0 onnxruntime<1.31 cppimport lief ml_dtypes onnx-graphsurgeon "
@@ -45,7 +46,8 @@ class Workspace:
         """The folder of a real model, with its calibration and evaluation data."""
         home = self.folder / "models" / name
         if not any(home.glob("eval*")):
-            subprocess.run([self.python("models"), HERE / "zoo.py", home.parent, name], stdout=sys.stderr, check=True)
+            python = self.python("optimum" if name == "smollm2_with_cache" else "models")
+            subprocess.run([python, HERE / "zoo.py", home.parent, name], stdout=sys.stderr, check=True)
         return home
 
     def stress_model(self, kind: str, size: int) -> Path:

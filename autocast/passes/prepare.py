@@ -15,29 +15,33 @@ new plan, and ``prepare_as_planned`` repeats those of a stored one.
 from __future__ import annotations
 
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Container, Iterator
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 import onnx
 
-from autocast.arrays import BF16
+from autocast.arrays import BF16, FLOAT
 from autocast.config import Options
 from autocast.errors import ModelError
 from autocast.graph import protos, save
+from autocast.graph.dataflow import outputs_of, upstream
 from autocast.graph.editor import Editor, NodeBuilder
 from autocast.graph.graph import FIRST_IR_WITH_OVERRIDES, Graph
 from autocast.graph.load import read_model
 from autocast.graph.node import Node
-from autocast.graph.patterns import spelled_out_gelus
+from autocast.graph.patterns import attention_blocks, spelled_out_gelus
 from autocast.graph.save import new_fault
+from autocast.graph.work import ATTENTION
 from autocast.passes import opset
 from autocast.passes.fold import Rewrite, Rewriter, channel_arithmetic, constant_subgraphs
 from autocast.passes.normalize import normalize
 from autocast.passes.norms import norms_and_gelus
 from autocast.plan import Plan
-from autocast.runtime.fusers import require_fusers, run_fuser
+from autocast.runtime.fusers import OTHER_MODEL_TYPES, Fuser, require_fusers, run_fuser
 from autocast.targets.target import target_of
 
 _FIRST_OPSET_WITH_GELU = 20
@@ -69,7 +73,10 @@ def prepare_as_planned(graph: Graph, plan: Plan) -> Prepared:
         return rewrite.name in planned and plan.fp32.keys().isdisjoint(removed)
 
     rewriter = Rewriter(is_wanted)
-    fused = graph if plan.fuser is None else fused_by(plan.fuser, graph)
+    fused = graph
+    if plan.fuser is not None:
+        special = (fuser for fuser in _for_other_model_types(plan.fuser) if str(fuser) in planned)
+        fused = fused_by(next(special, Fuser(plan.fuser)), graph)
     unfused = _unfuse(fused, rewriter, lambda op: True)
     raised = opset.at_least(unfused, plan.options.opset)
     result = _fold_and_fuse(raised, plan.options, rewriter, changes_weights=True) if planned else raised
@@ -155,16 +162,76 @@ def _split_activation(node: Node, activation: str, editor: Editor) -> None:
 # Fusing with an external library
 
 
-def fused_by(fuser: str, graph: Graph) -> Graph:
+_BLOCKS_TO_TRY = 2  # a decoder's layer has two kinds of attention, and an encoder's first layer may be unlike the rest
+
+
+def promising_fusers(library: str, graph: Graph) -> list[Fuser]:
+    """Return the ways in which a library may fuse this graph. The list is empty if it has nothing to fuse.
+
+    A fuser's time is quadratic in the number of nodes, and a transformer repeats one layer. So the library is tried on
+    the first layers alone. If its default patterns miss the attention there, those of other model types are tried too.
+    """
+    default, excerpt = Fuser(library), _first_layers(graph)
+    if excerpt is None:
+        return [default]
+
+    def added_by(fuser: Fuser) -> Counter[str]:
+        return contrib_operators(_run(fuser, excerpt)) - contrib_operators(excerpt.proto)
+
+    try:
+        added = added_by(default)
+    except ModelError:
+        return [default]  # the excerpt may be to blame
+    found = [default] if added else []
+    if added.keys().isdisjoint(ATTENTION):
+        for fuser in _for_other_model_types(library):
+            with suppress(ModelError):
+                if not added_by(fuser).keys().isdisjoint(ATTENTION):
+                    return [*found, fuser]
+    return found
+
+
+def contrib_operators(model: onnx.ModelProto) -> Counter[str]:
+    """Count the nodes of each operator that is outside ONNX's own domain."""
+    return Counter(node.op_type for scope in protos.scopes(model.graph) for node in scope.node if node.domain)
+
+
+def _for_other_model_types(library: str) -> list[Fuser]:
+    return [Fuser(library, model_type) for model_type in OTHER_MODEL_TYPES.get(library, ())]
+
+
+def _first_layers(graph: Graph) -> Graph | None:
+    """Return the part of the graph around its first attention blocks, or ``None`` if the main graph has none."""
+    starts = [block[0] for block in attention_blocks(graph) if block[0].scope == 0]
+    if len(starts) <= _BLOCKS_TO_TRY:
+        return graph if starts else None
+    end = starts[_BLOCKS_TO_TRY]
+    needed = upstream(graph, outputs_of([end]), lambda node: True).values
+    editor = Editor(graph)
+    protos.remove_named(editor.proto.graph.output, set(graph.outputs).difference(needed))
+    editor.add_output(end.outputs[0], FLOAT)
+    for node in graph.nodes:  # the table of embeddings may be larger than all the rest, so an input replaces it
+        if node.op == "Gather" and node.inputs[0] in graph.constants and node.inputs[1] in graph.inputs:
+            table = graph.constants[node.inputs[0]]
+            editor.rewire(node, 0, editor.add_input(table.name, table.data_type, table.dims))
+    editor.remove_unread()
+    return editor.to_graph()
+
+
+def _run(fuser: Fuser, graph: Graph) -> onnx.ModelProto:
+    with tempfile.TemporaryDirectory(prefix="autocast-") as folder:
+        path = Path(folder, "model.onnx")
+        save.save(graph.proto, graph.weights, path, external_data=False)
+        return run_fuser(fuser.library, path, fuser.model_type)
+
+
+def fused_by(fuser: Fuser, graph: Graph) -> Graph:
     """Return the graph as an external library fuses it. The library holds all the weights in memory.
 
     Raises ``ModelError`` if the result is invalid, or has other inputs or outputs than the original.
     """
     require_fusers()
-    with tempfile.TemporaryDirectory(prefix="autocast-") as folder:
-        path = Path(folder, "model.onnx")
-        save.save(graph.proto, graph.weights, path, external_data=False)
-        fused = run_fuser(fuser, path)
+    fused = _run(fuser, graph)
     protos.import_domain(fused, "com.microsoft")  # the transformers optimizer of ONNX Runtime 1.32 leaves it out
     for side in ("input", "output"):
         wanted = [value for value in getattr(graph.proto.graph, side) if value.name in graph.inputs + graph.outputs]

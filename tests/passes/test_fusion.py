@@ -68,7 +68,7 @@ def change_the_numbers(model):
     [(lose_an_input, "nothing makes it"), (change_the_numbers, "even in FP32")],
 )
 def test_a_fuser_that_goes_wrong_is_a_remark(damage, words, monkeypatch, caplog):
-    def broken(name, path):
+    def broken(name, path, model_type):
         fused = run_fuser("onnxruntime", path)
         damage(fused)
         return fused
