@@ -232,8 +232,8 @@ def find_links(models: Mapping[str, Graph], seen: Iterable[Link], recorded: Coll
 
 def _possible_links(models: Mapping[str, Graph], producer: str, consumer: str) -> Iterator[Link]:
     giving, taking = models[producer], models[consumer]
-    inputs = [name for name in taking.floats(taking.inputs) if name not in taking.defaults]
-    for output, name in itertools.product(giving.floats(giving.outputs), inputs):
+    inputs = [name for name in taking.fp32_among(taking.inputs) if name not in taking.defaults]
+    for output, name in itertools.product(giving.fp32_among(giving.outputs), inputs):
         given, taken = giving.shape(output), taking.shape(name)
         if given is not None and taken is not None:
             sizes = zip(given, taken, strict=False)

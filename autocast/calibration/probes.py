@@ -103,7 +103,7 @@ def add_probes(editor: Editor, trusts_shapes: bool) -> Probes:
     for vector in vectors:
         editor.add_output(vector, FLOAT)
 
-    in_main_graph = [value for value in graph.floats(graph.producers) if graph.scope_of[value] == 0]
+    in_main_graph = [value for value in graph.fp32_among(graph.producers) if graph.scope_of[value] == 0]
     dynamic = [value for value in in_main_graph if graph.static_shape(value) is None]
     if not dynamic:
         return Probes(tensors, vectors, [], None)
@@ -126,12 +126,12 @@ class _Prober:
         self._control_flow_in: dict[int, list[Node]] = defaultdict(list)
         self._attention_in: dict[int, list[Node]] = defaultdict(list)
         for node in self._graph.nodes:
-            if has_scores(self._graph, node) and self._graph.floats(node.outputs[:1]):
+            if has_scores(self._graph, node) and self._graph.fp32_among(node.outputs[:1]):
                 self._attention_in[node.scope].append(node)
             if node.op == "If" or self._graph.is_loop(node):
                 self._control_flow_in[node.scope].append(node)
             if _needs_probe(node):
-                for value in self._graph.floats(node.outputs):
+                for value in self._graph.fp32_among(node.outputs):
                     self._tensors_in[self._graph.scope_of[value]].append(value)
 
     def probe_scope(self, scope: int) -> _Readings:
@@ -379,7 +379,7 @@ def unexercised(graph: Graph, statistics: Statistics) -> list[str]:
 
 def _one_sided_scores(graph: Graph, statistics: Statistics) -> Iterator[str]:
     """Yield a phrase for each Sigmoid output that stayed on one side of 0.5, as in a detector that never fired."""
-    for name in graph.floats(graph.outputs):
+    for name in graph.fp32_among(graph.outputs):
         sources = origins(graph, name, lambda node: node.effect in PASSING)
         scores = [value for value in sources if value in graph.producers and graph.producers[value].op == "Sigmoid"]
         seen = [statistics.ranges[value] for value in scores if value in statistics.ranges]
@@ -394,7 +394,7 @@ def _subgraphs_never_run(graph: Graph, statistics: Statistics) -> Iterator[str]:
     probed: set[int] = set()
     ran = {0}
     for node in graph.nodes:
-        for value in graph.floats(node.outputs):
+        for value in graph.fp32_among(node.outputs):
             if _needs_probe(node) and not node.is_boundary:
                 probed.add(node.scope)
             if value in statistics.ranges:

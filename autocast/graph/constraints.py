@@ -68,7 +68,7 @@ def type_constraints(graph: Graph, options: Options, target: Kernels) -> NodeCon
     plugins = parsing.parse_plugin_types(options.trt_plugins_precision)
     solution = {}
     for node in graph.nodes:
-        if not graph.floats(node.operands):
+        if not graph.fp32_among(node.operands):
             continue
         if node.proto is not None and node.proto.op_type in plugins:
             solution[node] = _of_plugin(graph, node, plugins[node.proto.op_type])
@@ -115,9 +115,9 @@ def unsupported_reason(graph: Graph, node: Node, options: Options, target: Kerne
     if node.effect is Effect.SCATTER and node.attribute("reduction", b"none") != b"none":
         return f"{op} with a reduction has no {precision.label} kernel on the CPU, and elsewhere rounds each step"
 
-    if node.op == CARRY or graph.floats(node.outputs[:1]):
+    if node.op == CARRY or graph.fp32_among(node.outputs[:1]):
         main_variable = schema.output(0)
-    elif graph.floats(node.inputs[:1]):
+    elif graph.fp32_among(node.inputs[:1]):
         main_variable = schema.input(0)
     else:
         return "its only FP32 inputs are parameters"
@@ -195,7 +195,7 @@ def _from_schema(graph: Graph, node: Node, precision: Format) -> Constraints:
     is_cast = node.effect is Effect.CAST
     if node.effect is Effect.SHAPE or (is_cast and node.inputs[0] not in graph.constants):
         inputs[0] = Constraint.ANY
-    elif is_cast and not graph.floats(node.outputs):
+    elif is_cast and not graph.fp32_among(node.outputs):
         inputs[0] = Constraint.FP32  # rounding a constant first would change what it is cast to
     return _for_floats(graph, node, inputs, outputs)
 

@@ -151,7 +151,7 @@ def float_inputs_of(graph: Graph, nodes: Iterable[Node]) -> dict[str, Node]:
     """Return the nodes' FP32 inputs as sinks, each labelled with the first node that reads it."""
     sinks: dict[str, Node] = {}
     for node in nodes:
-        for value in graph.floats(node.inputs):
+        for value in graph.fp32_among(node.inputs):
             sinks.setdefault(value, node)
     return sinks
 
@@ -163,7 +163,7 @@ def unlabelled(values: Iterable[str]) -> dict[str, None]:
 
 def _connected_inputs(graph: Graph, node: Node, along: Along) -> Iterable[str]:
     if along is Along.FLOATS:
-        return graph.floats(node.inputs)
+        return graph.fp32_among(node.inputs)
     if along is Along.DATA:
         return node.data_inputs
     return filter(None, node.inputs)
@@ -205,7 +205,7 @@ def feeding_heavy_operators(graph: Graph) -> set[Node]:
 def learned_values(graph: Graph) -> set[str]:
     """Return the values that depend on a float input or a weight matrix, and not only on shapes and vectors."""
     matrices = [name for name, tensor in graph.constants.items() if sum(size > 1 for size in tensor.dims) > 1]
-    sources = unlabelled([*graph.floats(graph.inputs), *matrices])
+    sources = unlabelled([*graph.fp32_among(graph.inputs), *matrices])
     return set(downstream(graph, sources, reads_values).values)
 
 

@@ -127,7 +127,7 @@ class Graph:
 
     # Types and shapes
 
-    def floats(self, values: Iterable[str]) -> list[str]:
+    def fp32_among(self, values: Iterable[str]) -> list[str]:
         """Return those of the values that are FP32 tensors."""
         return [value for value in values if self.types.get(value) == FLOAT]
 
@@ -219,7 +219,7 @@ class Graph:
     def literals(self) -> list[str]:
         """Return the FP32 values that are written in the model: its constants, and ConstantOfShape's fills."""
         filled = [node.outputs[0] for node in self.nodes if node.op == "ConstantOfShape"]
-        return self.floats([*self.constants, *filled])
+        return self.fp32_among([*self.constants, *filled])
 
     def is_foldable(self, value: str) -> bool:
         """Whether the value is a constant, or is computed from constants alone."""

@@ -61,7 +61,7 @@ class Mask:
 def find_masks(graph: Graph, ranges: Ranges, precision: Format, computed: Container[str]) -> list[Mask]:
     """Return the graph's masks. ``computed`` holds the tensors that depend on a compute-bound operator."""
     tracer = _Tracer(graph, ranges, precision, clamp_keeps_infinity=False)
-    candidates = [tracer.from_input(name, computed) for name in graph.floats(graph.inputs)]
+    candidates = [tracer.from_input(name, computed) for name in graph.fp32_among(graph.inputs)]
     tracer = _Tracer(graph, ranges, precision, clamp_keeps_infinity=True)
     candidates += [tracer.from_constant(name) for name in graph.literals() if name in ranges]
     return [mask for mask in candidates if mask is not None]
@@ -102,7 +102,7 @@ def may_hold_masks(graph: Graph, value: str, computed: Container[str]) -> bool:
     before = upstream(graph, unlabelled([value]), passes, Along.DATA).nodes
     put_in = [operand for node in before if node.effect not in SCALING for operand in node.data_inputs]
     operands = [operand for operand in (value, *put_in) if operand not in computed]
-    for source in graph.floats(upstream(graph, unlabelled(operands), passes, Along.DATA).values):
+    for source in graph.fp32_among(upstream(graph, unlabelled(operands), passes, Along.DATA).values):
         if _is_a_mask_value(graph, source) or (source in graph.inputs and value in computed):
             return True
     return False
@@ -183,7 +183,7 @@ class _Tracer:
             is_type_only = node.effect is Effect.CAST and not node.operator.reads_data_at(position)
             if signs.get(value) and not is_type_only and not self._is_harmless(use) and not self._is_end(use, signs):
                 found.add(Sign(signs[value] * self._factor(use)))
-        return dict.fromkeys(self._graph.floats(node.outputs), reduce(_agreeing, found)) if found else {}
+        return dict.fromkeys(self._graph.fp32_among(node.outputs), reduce(_agreeing, found)) if found else {}
 
     def _is_end(self, use: Use, signs: Mapping[str, Sign]) -> bool:
         """Whether the consumer turns the huge value into a weight of zero."""
@@ -203,7 +203,7 @@ class _Tracer:
     def _factor(self, use: Use) -> Sign:
         """Return POSITIVE if the consumer passes the huge value on, NEGATIVE if it negates it, and otherwise LOST."""
         node, position = use
-        if not self._graph.floats(node.outputs):
+        if not self._graph.fp32_among(node.outputs):
             return Sign.LOST
         if node.op == "Neg" or (node.effect is Effect.SUBTRACT and position == _SUBTRAHEND):
             return Sign.NEGATIVE

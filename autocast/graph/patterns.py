@@ -179,7 +179,7 @@ def attention_blocks(graph: Graph) -> Iterator[list[Node]]:
 
 
 def with_projections(graph: Graph, block: Sequence[Node]) -> list[Node]:
-    """Return an attention block together with the projections that only reshapes and Transposes separate from it.
+    """Return an attention block with its projections, and with the reshapes, biases and scales between them.
 
     ONNX Runtime's transformer fuser makes one node of all these.
     """
@@ -187,8 +187,12 @@ def with_projections(graph: Graph, block: Sequence[Node]) -> list[Node]:
     def reshapes(node: Node) -> bool:
         return node.effect is Effect.VIEW or node.op == "Transpose"
 
+    def prepares(node: Node) -> bool:
+        is_bias = node.effect is Effect.ADD and any(map(graph.is_foldable, node.inputs))
+        return reshapes(node) or is_bias or node.effect in SCALING
+
     first, last = block[0], block[-1]
-    before = upstream(graph, unlabelled([*first.inputs, *last.inputs]), reshapes, Along.DATA)
+    before = upstream(graph, unlabelled([*first.inputs, *last.inputs]), prepares, Along.DATA)
     after = downstream(graph, unlabelled(last.outputs), reshapes, Along.DATA)
     neighbours = [graph.producers.get(value) for value in before.values]
     neighbours += [node for value in after.values for node in graph.consumers(value)]

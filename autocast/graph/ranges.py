@@ -120,7 +120,9 @@ def _range_of(chunks: Iterable[Array]) -> Range:
 def weight_ranges(graph: Graph, known: Container[str] = ()) -> dict[str, Range]:
     """Return the ranges of the FP32 weights whose names are not in ``known``."""
     tensors = graph.constants | graph.defaults
-    return {name: _range_of(graph.weights.chunks(tensors[name])) for name in graph.floats(tensors) if name not in known}
+    return {
+        name: _range_of(graph.weights.chunks(tensors[name])) for name in graph.fp32_among(tensors) if name not in known
+    }
 
 
 def complete(graph: Graph, known: Ranges, guess_for: Format | None = None) -> dict[str, Range]:
@@ -129,14 +131,14 @@ def complete(graph: Graph, known: Ranges, guess_for: Format | None = None) -> di
     For a conversion without data, pass the 16-bit format as ``guess_for``. A constant that this format cannot hold is
     then assumed to pass its magnitude on, so that the result of ``x * 1e9`` counts as too large as well.
     """
-    unknown = [node for node in graph.nodes if not all(value in known for value in graph.floats(node.outputs))]
+    unknown = [node for node in graph.nodes if not all(value in known for value in graph.fp32_among(node.outputs))]
     return solve(graph, Direction.FORWARD, known, partial(_output_ranges, graph, guess_for), starts=unknown)
 
 
 def _output_ranges(graph: Graph, guess_for: Format | None, node: Node, ranges: Ranges) -> dict[str, Range]:
     """Return ranges for those of the node's outputs that have none yet."""
     found = {}
-    for value in graph.floats(node.outputs):
+    for value in graph.fp32_among(node.outputs):
         if value in ranges:
             continue
         candidates = _folded_range(graph, node, value) or _implied_ranges(graph, node, ranges, guess_for is None)
@@ -159,7 +161,7 @@ def _implied_ranges(graph: Graph, node: Node, ranges: Ranges, is_measured: bool)
 
     This must cover every operator for which ``probes.needs_probe`` is false, since calibration does not measure those.
     """
-    inputs = graph.floats(node.data_inputs)
+    inputs = graph.fp32_among(node.data_inputs)
     seen = [ranges[value] for value in inputs if value in ranges]
     if node.op == "Softmax":
         return [Range(0.0, 1.0)] if seen else []
@@ -180,7 +182,7 @@ def _guessed_ranges(graph: Graph, node: Node, ranges: Ranges, precision: Format)
     """
     if node.effect not in _KEEPING_MAGNITUDE:
         return []
-    inputs = graph.floats(node.data_inputs)
+    inputs = graph.fp32_among(node.data_inputs)
     seen = [ranges[value] for value in inputs if value in ranges]
     tiny = precision.smallest_normal / 16
     too_large = [each for each in seen if each.peak > precision.largest]

@@ -43,9 +43,9 @@ class Accumulator(NamedTuple):
 def state_pairs(graph: Graph, given: Sequence[str] = ()) -> list[StatePair]:
     """Return the FP32 caches and recurrent states. ``given`` holds the entries of ``--state``."""
     stated = _given_pairs(graph, given)
-    named = _pairs_by_name(graph, graph.floats)
+    named = _pairs_by_name(graph, graph.fp32_among)
     pairs = []
-    for name in graph.floats(graph.inputs):
+    for name in graph.fp32_among(graph.inputs):
         if name in stated:
             pairs.append(StatePair(name, stated[name]))
             continue
@@ -110,7 +110,7 @@ def _pairs_by_name(graph: Graph, of_the_type: Callable[[Iterable[str]], list[str
 
     ``of_the_type`` selects the names to consider.
     """
-    if len(graph.floats(graph.inputs)) == 1 and len(graph.outputs) == 1:
+    if len(graph.fp32_among(graph.inputs)) == 1 and len(graph.outputs) == 1:
         return {}  # one stage of a pipeline, such as from `hidden_states` to `hidden_states_out`
     outputs_by_stem = {_stem(name): name for name in of_the_type(graph.outputs)}
     alike = {name: outputs_by_stem[_stem(name)] for name in of_the_type(graph.inputs) if _stem(name) in outputs_by_stem}
@@ -160,7 +160,7 @@ def _outputs_updating(graph: Graph, name: str) -> list[str]:
                 if any(part in graph.producers and part not in graph.inputs for part in parts):
                     updated += node.outputs
     reached = downstream(graph, unlabelled(filter(None, updated)), _passes_values, Along.DATA).values
-    return sorted(output for output in set(graph.floats(graph.outputs)) if output in reached)
+    return sorted(output for output in set(graph.fp32_among(graph.outputs)) if output in reached)
 
 
 def _passes_values(node: Node) -> bool:

@@ -52,12 +52,12 @@ class Applied:
 def apply(source: Graph, plan: Plan) -> Applied:
     """Convert a graph that was prepared for the plan."""
     options = plan.options
-    _require_names(plan, "rescaled", plan.exponents, set(source.floats(source.producers)), "FP32 activation")
+    _require_names(plan, "rescaled", plan.exponents, set(source.fp32_among(source.producers)), "FP32 activation")
     rescaled = rescale(source, plan.exponents)
 
     graph = rescaled.graph
     _require_names(
-        plan, "masks", plan.masks, {*graph.literals(), *graph.floats(graph.inputs)}, "FP32 constant or input"
+        plan, "masks", plan.masks, {*graph.literals(), *graph.fp32_among(graph.inputs)}, "FP32 constant or input"
     )
     _require_names(plan, "fp32", plan.fp32, graph.by_name, "node")
     accumulating = [node.name for node in graph.nodes if node.effect in HEAVY or node.effect in TOTALLING]

@@ -34,7 +34,7 @@ def insert_casts(graph: Graph, constraints: NodeConstraints, fp32: Container[str
     for node in constraints:
         if node in low_nodes:
             inserter.set_type_attribute(node)
-    for value in graph.floats(graph.scope_of):
+    for value in graph.fp32_among(graph.scope_of):
         inserter.connect(value)
     return inserter.editor.to_graph()
 
@@ -54,7 +54,7 @@ class _CastInserter:
 
     def set_type_attribute(self, node: Node) -> None:
         """Make a node write 16 bits, where an attribute and not an input sets its type."""
-        if not self._graph.floats(node.outputs):
+        if not self._graph.fp32_among(node.outputs):
             return
         attribute = node.operator.type_attribute
         if node.op == "ConstantOfShape":

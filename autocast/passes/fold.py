@@ -102,12 +102,12 @@ def _rounding_subgraphs(graph: Graph) -> dict[str, list[Node]]:
 
     known = graph.foldable_values(needed_inputs)
     subgraphs = {}
-    for value in graph.floats(known):
+    for value in graph.fp32_among(known):
         readers = [node for node in graph.consumers(value) if not any(name in known for name in node.outputs)]
         if value in graph.constants or not readers or any(node.is_boundary or node.bodies for node in readers):
             continue
         nodes = list(upstream(graph, unlabelled([value]), lambda node: not is_known_shape(node)).nodes)
-        if any(node.effect not in _NOT_ROUNDING and graph.floats(node.inputs) for node in nodes):
+        if any(node.effect not in _NOT_ROUNDING and graph.fp32_among(node.inputs) for node in nodes):
             subgraphs[value] = nodes
     return subgraphs
 
@@ -166,7 +166,7 @@ def channel_arithmetic(graph: Graph) -> Iterator[Rewrite]:
 
 def _has_foldable_weights(graph: Graph, node: Node) -> bool:
     """Whether the node is an FP32 Conv or Gemm with an unshared weight, and at most a constant bias."""
-    if _channel_axis(node) is None or not graph.floats(node.outputs):
+    if _channel_axis(node) is None or not graph.fp32_among(node.outputs):
         return False
     weight, bias = node.inputs[WEIGHT], node.input(BIAS)
     has_plain_bias = not bias or (graph.skip_copies(bias) in graph.constants and len(graph.shape(bias) or ()) == 1)

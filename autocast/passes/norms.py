@@ -59,7 +59,7 @@ def _write_gelu(gelu: Gelu, domain: str, editor: Editor) -> None:
 def _is_self_contained(graph: Graph, nodes: Sequence[Node]) -> bool:
     """Whether the nodes are FP32, and only the last one's result is read elsewhere."""
     consumers = {consumer for node in nodes[:-1] for consumer in graph.real_consumers(node.outputs[0])}
-    is_fp32 = all(graph.floats(node.outputs) and node.scope == nodes[0].scope for node in nodes)
+    is_fp32 = all(graph.fp32_among(node.outputs) and node.scope == nodes[0].scope for node in nodes)
     return is_fp32 and consumers.issubset(nodes) and not any(map(graph.is_foldable, nodes[-1].outputs))
 
 

@@ -144,7 +144,7 @@ def _lacks_fp16(graph: Graph, node: Node, options: Options) -> bool:
 def _best_opset(graph: Graph, options: Options) -> int:
     """Return the harmless opset that lets the most compute-bound operators and Q/DQ nodes be 16-bit."""
     target = target_of(options)
-    floats = [node for node in graph.nodes if graph.floats(node.operands)]
+    floats = [node for node in graph.nodes if graph.fp32_among(node.operands)]
     wanted = [node for node in floats if node.effect in _WORTH_RAISING_FOR or _lacks_fp16(graph, node, options)]
 
     def count_unsupported(opset: int) -> int:

@@ -133,7 +133,7 @@ _ACTIVATIONS = {
 def _fused_activations(pays: Callable[[str], bool], graph: Graph) -> Iterator[Rewrite]:
     """Yield a rewrite for each FusedConv and FusedGemm whose operator ``pays`` accepts."""
     for node in graph.nodes:
-        if node.op in _UNFUSED_OPS and graph.floats(node.outputs) and pays(node.op):
+        if node.op in _UNFUSED_OPS and graph.fp32_among(node.outputs) and pays(node.op):
             activation = node.attribute("activation", b"").decode()
             if not activation or (activation in _ACTIVATIONS and onnx.defs.has(activation, graph.opset)):
                 yield Rewrite(node.name, [node], partial(_split_activation, node, activation))

@@ -69,7 +69,7 @@ def rescale(graph: Graph, exponents: Mapping[str, int]) -> Rescaled:
 
 
 def scaling_of(graph: Graph, node: Node) -> Scaling:
-    if not graph.floats(node.outputs[:1]):
+    if not graph.fp32_among(node.outputs[:1]):
         return Scaling.NONE
     if graph.power(node) is not None:
         return Scaling.POWER
@@ -86,7 +86,7 @@ def scaling_of(graph: Graph, node: Node) -> Scaling:
 
 def scalable_outputs(graph: Graph, node: Node) -> list[str]:
     """Return the outputs that can hold a factor. Of a skip norm's outputs, only the sum can."""
-    return graph.floats(node.outputs[SKIP_SUM:] if node.operator.summands else node.outputs)
+    return graph.fp32_among(node.outputs[SKIP_SUM:] if node.operator.summands else node.outputs)
 
 
 def is_private_constant(graph: Graph, value: str) -> bool:
@@ -177,7 +177,7 @@ class _Rescaler:
         scales = {node: _scales(graph, node, self._exponents) for node in graph.nodes}
         # Loops read values that are made later, so all outputs are named before any input is connected.
         for node in graph.nodes:
-            for value in graph.floats(node.outputs):
+            for value in graph.fp32_among(node.outputs):
                 self._name_output(value, scales[node].output if value in scalable_outputs(graph, node) else 0)
         for node in graph.nodes:
             if node.op == OUTPUT or node.effect is Effect.SHAPE:
@@ -294,7 +294,7 @@ def _has_same_values(weights: Weights, original: TensorProto, converted: TensorP
 def _replaced_weights(converted: Graph, original: Graph) -> dict[str, str]:
     """Map each weight that is gone to the weight that its consumer reads instead, as after folding into a bias."""
     names = {}
-    for name in original.floats(original.constants.keys() - converted.scope_of.keys()):
+    for name in original.fp32_among(original.constants.keys() - converted.scope_of.keys()):
         for consumer, position in original.uses(name):
             counterpart = converted.by_name.get(consumer.name)
             if counterpart is not None and counterpart.op == consumer.op:
@@ -306,11 +306,5 @@ def _replaced_weights(converted: Graph, original: Graph) -> dict[str, str]:
 
 def _renamed_copy(model: ModelProto, names: Mapping[str, str]) -> ModelProto:
     model = protos.copy_of(model)
-    for scope in protos.scopes(model.graph):
-        for node in scope.node:
-            node.input[:] = [names.get(name, name) for name in node.input]
-            node.output[:] = [names.get(name, name) for name in node.output]
-        for listed in (scope.initializer, scope.input, scope.value_info, scope.output):
-            for entry in listed:
-                entry.name = names.get(entry.name, entry.name)
+    protos.rename_values(model.graph, names)
     return model

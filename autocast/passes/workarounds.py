@@ -163,7 +163,7 @@ def _unchanged_source(graph: Graph, cast: Node) -> str:
     """Return the value that reaches a Cast through nothing but Casts to FP32 and Identity nodes."""
 
     def copies_to_fp32(node: Node) -> bool:
-        return (node.effect is Effect.CAST or node.op == "Identity") and bool(graph.floats(node.outputs))
+        return (node.effect is Effect.CAST or node.op == "Identity") and bool(graph.fp32_among(node.outputs))
 
     return origins(graph, cast.inputs[0], copies_to_fp32)[0]
 

@@ -40,7 +40,7 @@ def warnings_about(record: ModelRecord, request: Request, measured: Measurements
     kept = [node for node in record.nodes if node.op_type in ("Input", "Output") and node.reason]
     if kept and not keep_io_types:
         yield f"{listing(node.name for node in kept)} stays FP32 ({kept[0].reason})."
-    defaults = graph.floats(graph.defaults)
+    defaults = graph.fp32_among(graph.defaults)
     if keep_io_types and len(defaults) > 1:
         yield f"The weights {listing(defaults, 3)} are also inputs, so --keep_io_types stores them in FP32."
     ranges = measured.statistics.ranges if measured.statistics else {}

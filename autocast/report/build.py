@@ -205,7 +205,7 @@ def _calibration(original: Graph, measured: Measurements, planned: Graph, ranges
     if seen is None:
         return None
     ran = original if measured.reference is None else measured.reference.graph
-    unobserved = [value for value in planned.floats(planned.producers) if value not in ranges]
+    unobserved = [value for value in planned.fp32_among(planned.producers) if value not in ranges]
     return schema.Calibration(seen.feeds, seen.samples, seen.random, unobserved, unexercised(ran, seen))
 
 

@@ -72,7 +72,7 @@ class _Path(NamedTuple):
 def near_singularities(facts: Facts) -> Iterator[Pin]:
     """Pin each division, logarithm and root of a value that depends on the data, with the arithmetic that feeds it."""
     graph = facts.graph
-    operands = {node: value for node in graph.nodes for value in graph.floats(_singular_operand(graph, node))}
+    operands = {node: value for node in graph.nodes for value in graph.fp32_among(_singular_operand(graph, node))}
     if not operands:
         return
     from_data = downstream(graph, unlabelled(graph.inputs), reads_values).values
@@ -108,7 +108,7 @@ def _products_with_inverses(graph: Graph, singular: Iterable[Node]) -> dict[Node
         return is_quotient or (graph.power(node) or 1) < 0
 
     def transforms_the_inverse(node: Node) -> bool:
-        varying = [value for value in graph.floats(node.inputs) if not graph.is_foldable(value)]
+        varying = [value for value in graph.fp32_among(node.inputs) if not graph.is_foldable(value)]
         return len(varying) == 1 and node.effect not in _ENDING_A_PATH | HEAVY | ADDING
 
     inverses = downstream(graph, outputs_of(filter(inverts, singular)), transforms_the_inverse, Along.FLOATS)
@@ -128,7 +128,7 @@ def _paths_to(facts: Facts, consumers: Mapping[Node, Node]) -> dict[Node, _Path]
     for node in reversed(graph.nodes if found else ()):
         if node in found or node in facts.in_masks or node.effect in _ENDING_A_PATH:
             continue
-        readers = [reader for value in graph.floats(node.outputs) for reader in graph.consumers(value)]
+        readers = [reader for value in graph.fp32_among(node.outputs) for reader in graph.consumers(value)]
         paths = [found[reader] for reader in readers if reader in found]
         if not paths:
             continue
@@ -240,7 +240,7 @@ def _fading_sums(facts: Facts, steep: Mapping[str, Node], consumers: Mapping[Nod
     def transfer(node: Node, fading: Mapping[str, None]) -> dict[str, None]:
         if fading.keys().isdisjoint(node.data_inputs):
             return {}
-        others = [value for value in graph.floats(node.data_inputs) if value not in fading]
+        others = [value for value in graph.fp32_among(node.data_inputs) if value not in fading]
         if node.effect in HEAVY:  # a weighted mean does not fade, and nor does a layer with a bias or with signs
             are_weights = all(graph.is_foldable(value) and _is_never_negative(facts, value) for value in others)
             takes_mean = any(graph.producers[value].op == "Softmax" for value in node.inputs if value in fading)
@@ -253,7 +253,7 @@ def _fading_sums(facts: Facts, steep: Mapping[str, Node], consumers: Mapping[Nod
         else:
             is_scaled = node.effect is Effect.DIVIDE and node.inputs[DIVISOR] not in fading
             fades = node.effect in _AVERAGING or is_scaled or (graph.power(node) or 0) > 0
-        return unlabelled(graph.floats(node.outputs)) if fades else {}
+        return unlabelled(graph.fp32_among(node.outputs)) if fades else {}
 
     sources = outputs_of(node for node in graph.nodes if node not in facts.in_masks and is_source(node))
     fading = solve(graph, Direction.FORWARD, unlabelled(sources), transfer)
@@ -291,7 +291,7 @@ def cancellations(facts: Facts) -> Iterator[Pin]:
     graph = facts.graph
     sums = {}
     for node in facts.constraints:
-        terms = [value for value in graph.floats(node.inputs) if not graph.is_foldable(value)]
+        terms = [value for value in graph.fp32_among(node.inputs) if not graph.is_foldable(value)]
         if node.effect in ADDING and len(terms) > 1:
             least = min(_response(facts, value).to_alike for value in terms)
             if _response(facts, node.outputs[0]).to_alike * _LARGE_FACTOR < min(least, 1):
@@ -421,12 +421,14 @@ def _inputs_with_offsets(facts: Facts) -> dict[str, str]:
     graph, ranges = facts.graph, facts.ranges
 
     def copies_integers(node: Node) -> bool:
-        return node.effect in COPYING and not graph.floats(node.inputs)
+        return node.effect in COPYING and not graph.fp32_among(node.inputs)
 
-    floats = [name for name in graph.floats(graph.inputs) if _is_one_sided(ranges, name) and not facts.is_mask(name)]
+    floats = [
+        name for name in graph.fp32_among(graph.inputs) if _is_one_sided(ranges, name) and not facts.is_mask(name)
+    ]
     integers = {name: name for name in graph.inputs if graph.types.get(name) in _WIDE_INTEGERS}
     copies = downstream(graph, integers, copies_integers, Along.DATA).values
-    casts = [value for value in graph.floats(copies) if _is_one_sided(ranges, value) and ranges[value].peak > 1]
+    casts = [value for value in graph.fp32_among(copies) if _is_one_sided(ranges, value) and ranges[value].peak > 1]
     return {name: name for name in floats} | {value: copies[value] for value in casts}
 
 

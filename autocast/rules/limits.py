@@ -129,7 +129,7 @@ def unobserved(facts: Facts) -> Iterator[Pin]:
         return
     graph = facts.graph
     plugins = [node for node in graph.nodes if node.scope == 0 and _is_plugin(graph, node)]
-    never_given = [value for node in plugins for value in graph.floats(node.outputs) if value not in facts.ranges]
+    never_given = [value for node in plugins for value in graph.fp32_among(node.outputs) if value not in facts.ranges]
     after_plugins = downstream(graph, unlabelled(never_given), lambda _: True).values
     for node, value in facts.convertible_operands():
         if value not in facts.ranges and value not in after_plugins:

@@ -131,7 +131,7 @@ def _long_sums(graph: Graph) -> Iterator[tuple[Node, int]]:
             yield node, LARGE_IMAGE
 
     # A MatMul's free axis holds pixels if some input looks like an image, with two free axes besides the batch.
-    shapes = (graph.shape(name) or () for name in graph.floats(graph.inputs))
+    shapes = (graph.shape(name) or () for name in graph.fp32_among(graph.inputs))
     has_pixels = any(len(shape) >= 4 and sum(not isinstance(size, int) for size in shape[1:]) >= 2 for shape in shapes)
     terms = LARGE_IMAGE if has_pixels else _LONG_SEQUENCE
 
@@ -225,11 +225,11 @@ class Extrapolation:
             if value in peaks and (gain := self._gain(node, position)):
                 candidates.append(peaks[value]._replace(magnitude=peaks[value].magnitude * gain))
         largest = max(filter(None, candidates), default=None)
-        return {} if largest is None else dict.fromkeys(self._graph.floats(node.outputs), largest)
+        return {} if largest is None else dict.fromkeys(self._graph.fp32_among(node.outputs), largest)
 
     def _peak_starting_at(self, node: Node) -> Peak | None:
         """Return the node's own peak, if it is an exponential, a long sum, a power or an inverse, or hides an input."""
-        if not self._graph.floats(node.outputs):
+        if not self._graph.fp32_among(node.outputs):
             return None
         seen = self._ranges.get(node.outputs[0])
         if node.effect is Effect.EXP:
@@ -337,7 +337,7 @@ def saturation_points(graph: Graph, ranges: Ranges) -> dict[str, float]:
 
     def transfer(node: Node, points: Mapping[str, float]) -> dict[str, float]:
         found = {}
-        for value in graph.floats(node.inputs):
+        for value in graph.fp32_among(node.inputs):
             producer = graph.real_producer(value)
             # A MatMul or Conv must not overflow: a partial sum could end at the wrong infinity, or at NaN.
             if producer is not None and producer.effect not in HEAVY:

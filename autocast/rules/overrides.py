@@ -41,7 +41,7 @@ class CustomRule:
         """Return the names of the nodes that the custom rule keeps in FP32."""
         if self._rule is None:
             return set()
-        nodes = [node.proto for node in graph.nodes if node.proto is not None and graph.floats(node.operands)]
+        nodes = [node.proto for node in graph.nodes if node.proto is not None and graph.fp32_among(node.operands)]
         for node in nodes:
             if (node.name, node.op_type) not in self._answers:
                 # The rule gets a copy, which it is free to change.

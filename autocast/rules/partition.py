@@ -201,7 +201,7 @@ class Partition:
         for block in costs.blocks:
             members = {vertices[node] for node in block.nodes if node in vertices}
             network.charge_if_any_fp32(_LOW, sorted(members), block.cost)
-        for value in facts.graph.floats(facts.graph.scope_of):
+        for value in facts.graph.fp32_among(facts.graph.scope_of):
             _charge_for(value, facts, costs, vertices, network)
 
     def fp32_nodes(self, penalties: Iterable[tuple[Sequence[Node], float]] = ()) -> list[Node]:
@@ -234,14 +234,17 @@ def outside_the_backbone(facts: Facts) -> set[Node]:
     computed = downstream(graph, outputs_of(sources), reads_values)
     backbone = {*sources, *feeding_heavy_operators(graph).intersection(computed.nodes)}
     for node in graph.nodes:
-        varying = [value for value in graph.floats(node.data_inputs) if not graph.is_foldable(value)]
+        varying = [value for value in graph.fp32_among(node.data_inputs) if not graph.is_foldable(value)]
         if node.effect in _ENDING_A_LAYER and varying and all(graph.producers[value] in backbone for value in varying):
             backbone.add(node)
+
+    # Rounding does not change which values are NaN. PyTorch's attention tests each Softmax for that.
+    backbone.update(node for node in graph.nodes if node.op == "IsNaN")
 
     # Masks belong to attention. So does a node that only feeds masks, since it holds zeros and ones.
     backbone.update(facts.in_masks)
     for node in graph.nodes:
-        readers = [reader for value in graph.floats(node.outputs) for reader in graph.consumers(value)]
+        readers = [reader for value in graph.fp32_among(node.outputs) for reader in graph.consumers(value)]
         if readers and facts.in_masks.issuperset(readers):
             backbone.add(node)
 
@@ -258,7 +261,9 @@ def _cost_of_rounding(graph: Graph, node: Node, launch: float) -> float:
         return 0.0
     if not all(map(graph.is_foldable, node.outputs)):
         return _MIN_GAIN * launch
-    return launch if graph.floats(node.inputs) else 0.0  # the runtime folds on the CPU, which lacks most 16-bit kernels
+    return (
+        launch if graph.fp32_among(node.inputs) else 0.0
+    )  # the runtime folds on the CPU, which lacks most 16-bit kernels
 
 
 def _charge_for(value: str, facts: Facts, costs: Costs, vertices: Mapping[Node, int], network: _Network) -> None:

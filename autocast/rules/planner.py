@@ -163,7 +163,9 @@ class Planner:
 
         def rounds(node: Node) -> bool:
             only_passes_on = node.effect in EXACT or node.op == OUTPUT
-            return not only_passes_on or any(graph.producers.get(name) not in low for name in graph.floats(node.inputs))
+            return not only_passes_on or any(
+                graph.producers.get(name) not in low for name in graph.fp32_among(node.inputs)
+            )
 
         return nodes if any(map(rounds, nodes)) else set()
 

@@ -65,12 +65,12 @@ def integer_sums(facts: Facts) -> Iterator[Pin]:
     """
     graph = facts.graph
     sums = outputs_of(node for node in graph.nodes if node.effect is Effect.INTEGER_PRODUCT)
-    integers = downstream(graph, sums, lambda node: not graph.floats(node.inputs))
+    integers = downstream(graph, sums, lambda node: not graph.fp32_among(node.inputs))
     casts = {node: source for node, source in integers.nodes.items() if node.effect is Effect.CAST}
     scalings: dict[Node, Node] = {}
     for cast, source in casts.items():
         scalings |= {node: source for node in graph.real_consumers(cast.outputs[0]) if node.effect in SCALING}
-    sinks = {value: source for node, source in scalings.items() for value in graph.floats(node.inputs)}
+    sinks = {value: source for node, source in scalings.items() for value in graph.fp32_among(node.inputs)}
     factors = upstream(graph, sinks, lambda node: node.effect is Effect.MULTIPLY or graph.is_copy(node), Along.FLOATS)
     for node, source in (casts | scalings | factors.nodes).items():
         yield Pin(node, Heading.QUANTIZATION_SCALE, f"it scales the integer sums of '{source.name}'")

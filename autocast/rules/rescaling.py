@@ -106,7 +106,7 @@ class _Chooser:
 
     def _scaling_of(self, node: Node) -> Scaling:
         graph = self._graph
-        weights = [value for value in graph.floats(node.data_inputs) if graph.is_weight(value)]
+        weights = [value for value in graph.fp32_among(node.data_inputs) if graph.is_weight(value)]
         if node.effect in COPYING and not all(is_private_constant(graph, weight) for weight in weights):
             return Scaling.NONE  # scaling what is read from a shared table would scale the whole table on each run
         return scaling_of(graph, node)

@@ -59,9 +59,9 @@ def exact_values(facts: Facts) -> Iterator[Pin]:
     sinks: dict[str, Node] = {}  # each tensor that must be exact, with the first node that needs it
     for node in reversed(graph.nodes):
         if graph.is_decision(node) or (node.effect is Effect.PERIODIC and node.inputs[0] not in activations):
-            inputs = graph.floats(node.inputs)
+            inputs = graph.fp32_among(node.inputs)
         else:
-            inputs = graph.floats(node.inputs_at(node.operator.coordinates))
+            inputs = graph.fp32_among(node.inputs_at(node.operator.coordinates))
         sinks |= dict.fromkeys(inputs, node)
         if inputs and not set(inputs).isdisjoint(facts.convertible_operands_of(node)):
             yield _pin_for(graph, node, consumer=node)

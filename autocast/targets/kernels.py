@@ -198,7 +198,7 @@ def has_fp32_arithmetic(graph: Graph, node: Node) -> bool:
     """
     if node.effect not in HEAVY or graph.float_type(node) != FLOAT:
         return False
-    sources = [graph.producers.get(value) for value in graph.floats(node.inputs)]
+    sources = [graph.producers.get(value) for value in graph.fp32_among(node.inputs)]
     readers = graph.consumers(node.outputs[0])
     is_widened = all(cast and cast.op == "Cast" and graph.types.get(cast.inputs[0]) in LOW_TYPES for cast in sources)
     return is_widened and all(cast.op == "Cast" and graph.float_type(cast) in LOW_TYPES for cast in readers)
@@ -212,7 +212,9 @@ def _with_all_attention_fused(graph: Graph) -> list[Kernel]:
 
 def _compiled(graph: Graph, fused_attention: Iterable[Sequence[Node]]) -> list[Kernel]:
     first_of_block = {node: block[0] for block in fused_attention for node in block}
-    widened = [value for node in graph.nodes if has_fp32_arithmetic(graph, node) for value in graph.floats(node.inputs)]
+    widened = [
+        value for node in graph.nodes if has_fp32_arithmetic(graph, node) for value in graph.fp32_among(node.inputs)
+    ]
     grouping = _Grouping(graph, free_casts={graph.producers[value] for value in widened})
     by_operand: dict[tuple[str, int | None], Kernel] = {}
     for node in grouping.launched:

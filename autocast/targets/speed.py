@@ -161,7 +161,7 @@ class Costs:
         self._per_byte: dict[Work, float] = defaultdict(float)  # by batch size: the cost of a byte that a Cast moves
         self._blocks: dict[Node, _Block] = {}  # by their first nodes
         self.launch = 0.0  # the cost of launching one Cast
-        self._weight_elements = max(sum(map(work.elements, graph.floats(graph.constants))), 1.0)
+        self._weight_elements = max(sum(map(work.elements, graph.fp32_among(graph.constants))), 1.0)
 
         sizes = [options.batch_size] if options.batch_size else _USUAL_BATCH_SIZES
         batches = list(dict.fromkeys(map(work.at_batch_size, sizes)))
@@ -193,7 +193,7 @@ class Costs:
 
     def of_fp32_arithmetic(self, products: Collection[Node]) -> float:
         """Return the cost of computing these 16-bit products in FP32, with Casts around each."""
-        casts = [value for node in products for value in self._graph.floats(node.operands)]
+        casts = [value for node in products for value in self._graph.fp32_among(node.operands)]
         slowdown = sum(self._fp32_sums.get(node, 0.0) for node in products)
         return slowdown + sum(map(self.of_cast, casts)) + sum(block.cost for block in self._blocks_around(products))
 
@@ -202,7 +202,7 @@ class Costs:
         graph = self._graph
         cost = sum(map(self.of_node, nodes))
         cost += sum(block.cost for block in self._blocks_around(nodes) if all(node in low for node in block.nodes))
-        operands = {value for node in nodes for value in graph.floats(node.operands)}
+        operands = {value for node in nodes for value in graph.fp32_among(node.operands)}
         for value in sorted(operands & graph.producers.keys()):
             touching = [graph.producers[value], *graph.consumers(value)]
             touching = [node for node in touching if node.effect is not Effect.SHAPE]
@@ -216,7 +216,7 @@ class Costs:
         work, cost = self._work.of_converted(converted), 0.0
         for runtime, batch, per_second in self._scenarios:
             cost += estimate(converted, work.at_batch_size(batch.batch_size), runtime).seconds * per_second
-        fp32_elements = sum(map(work.elements, converted.floats(converted.constants)))
+        fp32_elements = sum(map(work.elements, converted.fp32_among(converted.constants)))
         return cost + _SIZE_AGAINST_TIME * fp32_elements / self._weight_elements
 
     def _blocks_around(self, nodes: Collection[Node]) -> list[_Block]:
@@ -233,7 +233,7 @@ class Costs:
         for node in graph.nodes:
             falls_back_in_fp32 = runtime.runs_on_the_cpu(node, FLOAT, graph.opset)
             if falls_back_in_fp32 and not runtime.runs_on_the_cpu(node, self._low_type, graph.opset):
-                elements = sum(map(work.elements, graph.floats(node.operands)))
+                elements = sum(map(work.elements, graph.fp32_among(node.operands)))
                 slowdown = _seconds_on_the_cpu(FP32_BYTES * elements, work.multiply_adds(node)) * per_second
                 self._fp32[node] += slowdown
                 self._fp32_sums[node] += slowdown
@@ -242,11 +242,11 @@ class Costs:
                 self._fp32[node] += slowdown
                 self._fp32_sums[node] += slowdown  # between the Casts it is an ordinary FP32 product
             elif node.effect is not Effect.VIEW and not node.is_boundary:
-                for value in graph.floats(node.outputs):
+                for value in graph.fp32_among(node.outputs):
                     self._charge_for_writing(work, node, value, per_byte)
         # A Cast inside a fused kernel, such as between a MatMul and its bias, makes two kernels of it.
         for kernel in separate_kernels(graph):
-            written = {value for node in kernel.nodes for value in graph.floats(node.outputs)}
+            written = {value for node in kernel.nodes for value in graph.fp32_among(node.outputs)}
             for value in written.intersection(value for node in kernel.nodes for value in node.inputs):
                 traffic = 2 * _LOW_BYTES * work.elements(value)
                 self._splits[value] += runtime.rates.launch * per_second + traffic * per_byte
@@ -278,7 +278,7 @@ class Costs:
 
     def _slowdown(self, work: Work, node: Node, rates: Rates, only_the_sums: bool = False) -> float:
         """Return how many seconds longer a compute-bound node takes in FP32, or with only its sums in FP32."""
-        elements = sum(map(work.elements, self._graph.floats(node.operands)))
+        elements = sum(map(work.elements, self._graph.fp32_among(node.operands)))
         multiply_adds = work.multiply_adds(node)
         fast = rates.roofline(_LOW_BYTES * elements, multiply_adds, self._low_type)
         if only_the_sums:

@@ -133,13 +133,13 @@ class _Builder:
 
     def _add_switches(self, switches: _Switches) -> None:
         """Add the switches in the graph's order, so that each kernel reads operands that are switched already."""
-        for value in self._graph.floats(self._graph.constants):
+        for value in self._graph.fp32_among(self._graph.constants):
             switches.switch_uses(value)
         for node in self._graph.nodes:
             if node.name in switches.roundings:
                 exact = self.editor.detach(node.outputs[0], "unrounded")
                 switches.switch_kernel(node, self._inside_kernel(node, exact, switches.precision), exact)
-            for value in self._graph.floats(node.outputs):
+            for value in self._graph.fp32_among(node.outputs):
                 switches.switch_uses(value)
 
     def _inside_kernel(self, node: Node, exact: str, precision: Format) -> str:

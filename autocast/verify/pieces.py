@@ -156,8 +156,8 @@ def _bounded_by(graph: Graph, sources: Iterable[Node]) -> Container[str]:
     def transfer(node: Node, bounded: Mapping[str, Node]) -> dict[str, Node]:
         if node.effect not in _KEEPING_BOUNDS and node.op != "TopK":
             return {}
-        is_bounded = all(value in bounded or is_within_one(value) for value in graph.floats(node.data_inputs))
-        return dict.fromkeys(graph.floats(node.outputs), node) if is_bounded else {}
+        is_bounded = all(value in bounded or is_within_one(value) for value in graph.fp32_among(node.data_inputs))
+        return dict.fromkeys(graph.fp32_among(node.outputs), node) if is_bounded else {}
 
     return solve(graph, Direction.FORWARD, outputs_of(sources), transfer)
 
@@ -187,7 +187,9 @@ class Unpacker:
         packed = upstream(graph, unlabelled(in_main_graph), partial(_is_packaging, graph), Along.DATA)
         self._packaging = packed.nodes
         # For each tensor that goes into the packaging, the pieces that its elements are selected from.
-        contents = [value for value in graph.floats(packed.values) if graph.producers.get(value) not in packed.nodes]
+        contents = [
+            value for value in graph.fp32_among(packed.values) if graph.producers.get(value) not in packed.nodes
+        ]
         self._origins = {value: origins(graph, value, partial(_is_selection, graph)) for value in contents}
         self._shape_taps: dict[str, str] = {}  # by value, the output that gives its shape
         self._label_taps: dict[str, str] = {}  # by value, the output that gives each element's piece

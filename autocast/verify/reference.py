@@ -62,7 +62,7 @@ def affordable_feeds(graph: Graph, statistics: Statistics) -> int:
 def feeds_for_a_first_look(graph: Graph, statistics: Statistics) -> int | None:
     """Return how many feeds to try first if even 64 take very long or give huge outputs, and otherwise ``None``."""
     work = Work(graph, statistics.shapes)
-    output_bytes = FP32_BYTES * sum(map(work.elements, graph.floats(graph.outputs)))
+    output_bytes = FP32_BYTES * sum(map(work.elements, graph.fp32_among(graph.outputs)))
     count = int(min(_GREAT_WORK / work_of_a_run(graph, work), _MAX_STORED_BYTES / max(output_bytes, 1)))
     return max(count, _MIN_FEEDS_FOR_A_FIRST_LOOK) if count < _MIN_FEEDS else None
 
@@ -71,7 +71,7 @@ def work_of_a_run(graph: Graph, work: Work) -> float:
     """Estimate the time of one emulated run on a CPU, in multiply-adds."""
     total = _WORK_OF_A_RUN
     for node in graph.nodes:
-        written = sum(map(work.elements, graph.floats(node.outputs)))
+        written = sum(map(work.elements, graph.fp32_among(node.outputs)))
         is_in_a_loop = any(map(graph.is_loop, graph.owners_of(node.scope)))
         once = _WORK_OF_A_NODE + work.multiply_adds(node) + _WORK_OF_AN_ELEMENT * written
         total += once * _GUESSED_TRIPS if is_in_a_loop else once

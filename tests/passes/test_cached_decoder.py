@@ -15,7 +15,7 @@ from tests.support.blocks import BLOCK_TOKENS, NORM_SPELLINGS, encoder
 from tests.support.models import measure, parse, reasons, split
 
 FEEDS = split(BLOCK_TOKENS)
-NUMBERS = {"one": 1, "two": 2, "eps": 1e-6, "quarter": 0.25}
+NUMBERS = {"nought": 0, "one": 1, "two": 2, "eps": 1e-6, "quarter": 0.25}
 SHAPES = {"zero": [0], "count": [2], "size": [16], "joined": [0, 0, 32]}
 
 
@@ -129,3 +129,30 @@ def test_a_slow_fuser_shows_its_progress(monkeypatch, caplog, tmp_path):
     with caplog.at_level(logging.INFO, "autocast"), pytest.raises(autocast.ModelError):
         fusers.run_fuser("onnxscript", tmp_path / "model.onnx")
     assert "Fusing with onnxscript: 1 second" in caplog.text
+
+
+def as_pytorch_exports_attention(layers=4):
+    """The scale multiplies both operands, and a Where replaces NaN after the Softmax."""
+    lines = ["s0 = MatMul (x, w_in)"]
+    for n in range(layers):
+        lines.append(f"shape{n} = Concat <axis = 0> (zero, zero, count, size)")
+        for part, order in (("q", "0,2,1,3"), ("k", "0,2,3,1"), ("v", "0,2,1,3")):
+            p = f"{part}{n}"
+            lines.append(f"{p}m = MatMul (s{n}, w_{p})  {p}b = Add (b_{p}, {p}m)  {p}r = Reshape ({p}b, shape{n})")
+            lines.append(f"{p} = Transpose <perm = [{order}]> ({p}r)")
+        lines.append(f"""a{n} = Mul (q{n}, quarter)  b{n} = Mul (k{n}, quarter)
+            z{n} = MatMul (a{n}, b{n})  p{n} = Softmax (z{n})  [test{n}] nan{n} = IsNaN (p{n})
+            g{n} = Where (nan{n}, nought, p{n})  c{n} = MatMul (g{n}, v{n})  e{n} = Transpose <perm = [0,2,1,3]> (c{n})
+            j{n} = Reshape (e{n}, joined)  s{n + 1} = MatMul (j{n}, w_o{n})""")
+    model = build([*lines, f"y = MatMul (s{layers}, w_head)"])
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
+    model.graph.output[0].type.tensor_type.shape.dim[0].dim_param = "batch"
+    return model
+
+
+def test_the_check_for_nan_after_a_softmax_costs_no_cast():
+    assert "test0" not in reasons(autocast.convert(as_pytorch_exports_attention(), BLOCK_TOKENS))
+
+
+def test_the_hint_to_fuse_counts_the_biases_and_scales_before_attention():
+    assert "--fuse gains up to" in str(autocast.convert(as_pytorch_exports_attention(), BLOCK_TOKENS).report)
