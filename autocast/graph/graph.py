@@ -117,7 +117,7 @@ class Graph:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of the structure, which retraining leaves the same. Stored plans hold it, so what is hashed is fixed."""
+        """A hash of the structure, which retraining leaves the same. Stored plans hold it, so it must not change."""
         digest = hashlib.sha256()
         for node in self.nodes:
             digest.update(repr((node.name, node.op, node.inputs, node.outputs)).encode())

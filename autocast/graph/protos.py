@@ -140,8 +140,8 @@ def declared_shape(declared: TypeProto) -> DeclaredShape | None:
 def forget_symbols(declared: TypeProto, keep: Container[str] = ()) -> None:
     """Drop the names of a shape's dimensions, except those in ``keep``.
 
-    Exporters sometimes wrongly give one name to axes of different sizes. On an output that is harmless, but ONNX Runtime lets
-    inner tensors with the same named shape share a buffer.
+    Exporters sometimes wrongly give one name to axes of different sizes. On an output that is harmless.
+    But ONNX Runtime lets inner tensors with the same named shape share a buffer.
     """
     for dimension in declared.tensor_type.shape.dim:
         if dimension.dim_param and dimension.dim_param not in keep:
