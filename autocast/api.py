@@ -108,8 +108,8 @@ def convert(
             their own, and its key "" stands for the rest.
         atol: Also check each element against this absolute limit, as Polygraphy does. It may be such a dict too.
         rtol: The relative limit of that check.
-        metric: Your own error, in place of the built-in one: a function of ``(expected, actual, feed)``, each a dict
-            of arrays, or "script.py:function". Its mean over the feeds must be within the tolerance.
+        metric: Another error than the built-in one: "top1", "cosine", "ranking", "log_mel", "script.py:function", or
+            a function of ``(expected, actual, feed)``, each a dict of arrays. Its mean over the feeds is judged.
         target: Whose kernels and arithmetic count: "any" (the default), "cuda", "tensorrt" or "webgpu".
         gpu: Whose rates and arithmetic count: "t4", "l4", "a100", "h100", "rtx3060", "rtx3090" or "rtx4090", which
             is the default and has the least accurate arithmetic.
@@ -145,7 +145,7 @@ def convert(
         statistics: Results of ``calibrate``, or their paths, to use in place of calibration.
         plan: A ``Plan``, or its path, to replay.
         save_plan: Where to write the plan.
-        report: Where to write the report: one or several .json or .html files.
+        report: Where to write the report: one or several .json, .html or .md files.
         calibrate_per_node: Accepted for compatibility with ModelOpt, and not needed.
         use_standalone_type_inference: The same.
 
@@ -172,9 +172,9 @@ def convert(
     if save_plan is not None and refusal is None:
         result.plan.save(save_plan)
     for path in reports:
-        path.parent.mkdir(parents=True, exist_ok=True)  # it may be an output folder that was refused
         result.report.save(path)
     if refusal is not None:
+        refusal.report = result.report
         raise refusal
     return result
 
@@ -266,8 +266,8 @@ def compare(
             their own, and its key "" stands for the rest.
         atol: Also check each element against this absolute limit, as Polygraphy does. It may be such a dict too.
         rtol: The relative limit of that check.
-        metric: Your own error, in place of the built-in one: a function of ``(expected, actual, feed)``, each a dict
-            of arrays, or "script.py:function". Its mean over the feeds must be within the tolerance.
+        metric: Another error than the built-in one: "top1", "cosine", "ranking", "log_mel", "script.py:function", or
+            a function of ``(expected, actual, feed)``, each a dict of arrays. Its mean over the feeds is judged.
         target: Whose arithmetic is emulated: "any" (the default), "cuda", "tensorrt" or "webgpu".
         gpu: Whose rates and arithmetic count: "t4", "l4", "a100", "h100", "rtx3060", "rtx3090" or "rtx4090", which
             is the default and has the least accurate arithmetic.
@@ -282,7 +282,7 @@ def compare(
         input_shapes: Shapes of random inputs, images and first states, such as ``{"image": [1, 3, 224, 224]}``.
         val_range: Ranges of random inputs: one pair for all, or a dict of pairs.
         seed: The seed of random inputs and random operators.
-        report: Where to write the report: one or several .json or .html files.
+        report: Where to write the report: one or several .json, .html or .md files.
 
     Returns:
         The report, whose ``passed`` is the verdict.

@@ -18,6 +18,7 @@ from autocast.graph.work import Work
 from autocast.log import warn, warnings_so_far
 from autocast.measure import Measurements, Request, run_original
 from autocast.passes.retype import with_interface_of
+from autocast.report.advice import accuracy_warnings
 from autocast.report.build import comparison_record
 from autocast.report.schema import ComparisonRecord
 from autocast.targets.target import target_of
@@ -51,6 +52,8 @@ def compare_models(request: Request, converted: Graph) -> ComparisonRecord:
             conclusion = replace(conclusion, divergence=first_divergence(verifier, converted, verdict))
 
     record = comparison_record(request, measured, converted, conclusion, tf32)
+    for warning in accuracy_warnings(record):
+        warn(warning)
     record.warnings = warnings_so_far()
     return record
 

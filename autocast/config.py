@@ -193,8 +193,8 @@ class Options:
     )
     rtol: parsing.Limits | None = _accuracy(_ELEMENT_LIMITS, "the relative limit of that check: [NAME:]X", _DEFAULT)
     metric: MetricFunction | str | None = _accuracy(
-        Kind(parsing.metric, "SCRIPT", is_path=True),
-        "your own error, as script.py:function. It is called as function(expected, actual, feed)",
+        Kind(parsing.metric, "NAME", is_path=True),
+        "the error to judge by: top1, cosine, ranking, log_mel, or your own script.py:function(expected, actual, feed)",
     )
     verify_samples: int | None = _accuracy(
         _COUNT, "verify on at most this many feeds (default: what a budget of work allows; 0 skips it)"
@@ -358,7 +358,7 @@ FLAGS = {
     ),
     "report": _file(
         Kind(parsing.texts, "FILE", repeats=True, is_path=True),
-        "write a .json or .html report; may be given twice",
+        "write a .json, .html or .md report; may be given twice",
         commands=(*_JUDGING, BATCH),
     ),
     "save_plan": _file(_PATH, "write the plan here"),

@@ -10,7 +10,7 @@ import difflib
 import math
 import re
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 EXIT_FAULT = 1
 EXIT_USAGE = 2
@@ -23,6 +23,8 @@ _MAX_BRIEF_CHARACTERS = 500
 
 class AutocastError(Exception):
     """The base of every error that this package raises on purpose."""
+
+    report: Any = None  # of the result that this error refuses, if there is one
 
 
 class ModelError(AutocastError, ValueError):

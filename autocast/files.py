@@ -49,7 +49,7 @@ def same_file(first: Path, second: Path) -> bool:
 
 
 def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
-    """Refuse, before any slow work, an output that cannot be written or would replace an input."""
+    """Refuse, before any slow work, an output that cannot be written or would replace an input. Make its folder."""
     for source in inputs:
         if same_file(path, source):
             raise UsageError(f"{path}: writing this would overwrite the input {source}. Choose another name.")
@@ -58,8 +58,7 @@ def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
             raise OutputError(f"{path}: this is a folder. Give the name of a file.")
         if path.exists() and not path.is_file():
             raise OutputError(f"{path}: this is not a regular file. Choose another name.")
-        if not path.parent.is_dir():
-            raise OutputError(f"{path}: the folder {path.parent} does not exist. Create it first.")
+        path.parent.mkdir(parents=True, exist_ok=True)
         probe = _draft_path(path)
         probe.touch(_PRIVATE_MODE, exist_ok=False)  # this proves that the folder is writable
         _remove(probe)

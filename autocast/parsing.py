@@ -231,6 +231,7 @@ def script_failure(script: Script, error: BaseException, error_type: type[Autoca
 # Checks
 
 DEFAULT_KEY = ""  # in a mapping from output names to limits, the key of the limit for all other outputs
+METRIC_NAMES = ("top1", "cosine", "ranking", "log_mel")  # verify/metrics.py computes them
 PREPROCESSINGS = ("imagenet", "yolo", "raw")
 Limits = float | Mapping[str, float]
 
@@ -337,8 +338,10 @@ def _path_as_text(value: Any) -> Any:
 
 def metric(value: Any, flag: str) -> Any:
     given = _path_as_text(value)
+    if isinstance(given, str) and given.lower() in METRIC_NAMES:
+        return given.lower()
     if not callable(given) and not (isinstance(given, str) and script_of(given)):
-        raise _wrong(flag, value, "a function, or script.py:function")
+        raise _wrong(flag, value, f"{', '.join(METRIC_NAMES)}, a function, or script.py:function")
     return given
 
 

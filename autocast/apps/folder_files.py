@@ -111,8 +111,8 @@ def check_folder(contents: Contents, output: Path, documents: Collection[Path] =
             f"{output}: the output folder is replaced as a whole, which would remove the current folder. "
             "Name a new folder, or run the command from outside this one."
         )
-    if not target.parent.is_dir():
-        raise OutputError(f"{output}: the folder {output.parent} does not exist. Create it first.")
+    with as_output_error(output):
+        target.parent.mkdir(parents=True, exist_ok=True)
     if not all(os.access(path, os.W_OK) for path in (target.parent, target) if path.exists()):
         raise OutputError(f"{output}: cannot write this folder, or beside it. Choose another place.")
     if target.exists() and not target.is_dir():

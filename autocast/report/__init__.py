@@ -1,4 +1,4 @@
-"""The public ``Report``, which is written as JSON, as an offline HTML page, or as a summary for the terminal.
+"""The public ``Report``, which is written as JSON, as an offline HTML page, as Markdown, or as a terminal's summary.
 
 ``build.py`` makes the record of a conversion or a comparison, in the schema of ``schema.py``.
 ``speed.py`` adds the estimated speed-up, and ``advice.py`` derives the warnings and the refusals from a record.
@@ -19,15 +19,15 @@ from autocast import stored
 from autocast.errors import UsageError
 from autocast.files import AnyPath
 from autocast.report.schema import VERSION, Record, parse
-from autocast.report.summary import summary
+from autocast.report.summary import markdown, summary
 
 _PAGE_SUFFIXES = (".html", ".htm")
 
 
 def check_suffix(path: AnyPath) -> None:
     """Refuse a path whose suffix does not say which form of report to write."""
-    if Path(path).suffix.lower() not in (".json", *_PAGE_SUFFIXES):
-        raise UsageError(f"--report: {path} must end in .json or .html, which says what to write.")
+    if Path(path).suffix.lower() not in (".json", ".md", *_PAGE_SUFFIXES):
+        raise UsageError(f"--report: {path} must end in .json, .html or .md, which says what to write.")
 
 
 class Report:
@@ -53,9 +53,11 @@ class Report:
         return copy.deepcopy(self._document)
 
     def save(self, path: AnyPath) -> None:
-        """Write the report to ``path``: as a page if that ends in .html, and JSON otherwise."""
+        """Write the report to ``path``: as a page for .html, as Markdown for .md, and otherwise as JSON."""
         if Path(path).suffix.lower() in _PAGE_SUFFIXES:
             stored.write_text(path, _page(self._record))
+        elif Path(path).suffix.lower() == ".md":
+            stored.write_text(path, markdown(self._record))
         else:
             stored.write_json(path, self._document)
 

@@ -19,14 +19,31 @@ from autocast.report.schema import FolderRecord, ModelRecord, ReasonCost, Speed,
 from autocast.verify.verdict import describe
 
 CLEARLY_FASTER = 1.05  # a smaller ratio of two estimates is not worth a sentence
+NOTICEABLE = 0.01  # a reason for FP32 that costs a smaller share of the time is left to the report
+_LARGEST_USEFUL_ERROR = 0.1  # a model that is further off than this is broken, and not just less accurate
 _LITTLE_OF_THE_WORK = 0.5
 _MOSTLY_LAUNCHES = 0.8
 _BUILD_ROUTE = '--setBuildRoute="-cask:fp16_acc=off -cask_fusion:fp16_acc=off"'
 _OR_UNVERIFIED = "or give --verify_samples 0 to write the result unverified"
 
 
+def is_useful(tolerance: float, record: ModelRecord) -> bool:
+    """Whether this tolerance may be suggested. A metric has a scale of its own, so the user's tolerance counts too."""
+    return tolerance <= max(_LARGEST_USEFUL_ERROR, 10 * record.tolerance)
+
+
+def accuracy_warnings(record: ModelRecord) -> Iterator[str]:
+    """Yield the warnings about what a verdict of "passed" leaves open."""
+    if record.calibration and (untested := record.calibration.unexercised):
+        yield f"The data does not exercise all of the model: {'; '.join(untested[:4])}. Add samples that do."
+    if record.passed and record.verification:
+        for doubt in record.verification.doubts[:1]:
+            yield f"The result passes, but {describe(asdict(doubt))}. If your task reads that, judge it with --metric."
+
+
 def warnings_about(record: ModelRecord, request: Request, measured: Measurements) -> Iterator[str]:
     """Yield the warnings about a conversion."""
+    yield from accuracy_warnings(record)
     if record.build and record.build.original_builds:
         yield f"{record.build.builder} builds the original, but not the result: {record.build.refusal}."
 
@@ -81,7 +98,7 @@ def _little_gain(speeds: Sequence[Speed], reasons: Sequence[ReasonCost]) -> str 
 def _remedy(reasons: Sequence[ReasonCost]) -> str:
     """Return two sentences about the first of these reasons that the user can lift, or nothing."""
     for reason in reasons:
-        if reason.lift:
+        if reason.lift and max(reason.cost or 0, reason.work) >= NOTICEABLE:
             return f" The costliest reason for FP32 is '{reason.heading}'. {reason.lift}."
     return ""
 
@@ -100,7 +117,7 @@ def costly_search(record: ModelRecord, before_the_search: Sequence[Speed]) -> It
             sentences.append(f"--target {other.target} would give {gain}.")
             if other.target == "cuda" and "TensorRT" in halved:
                 sentences.append(f"From TensorRT 11.1 on, trtexec {_BUILD_ROUTE} asks for the same FP32 sums.")
-    for fastest in record.choices[:1]:
+    for fastest in [row for row in record.choices if is_useful(row.tolerance, record) and not row.is_chosen][:1]:
         speedup = next(speed.estimated_speedup for speed in fastest.speed if speed.runtime == halved[0])
         sentences.append(f"--tolerance {fastest.tolerance:g} gives {speedup:.2f}x.")
     yield " ".join([*sentences, "A --metric that fits your task may allow more too."])
@@ -115,8 +132,10 @@ def failure(record: ModelRecord, checked: Verification) -> str:
     worst, needed = describe(asdict(checked.findings[0])), checked.needed_tolerance
     if math.isinf(needed):
         return f"{worst}, so no tolerance would pass"
-    tolerance, atol, rtol = (record.options.get(name) for name in ("tolerance", "atol", "rtol"))
-    if isinstance(tolerance, dict) or atol is not None or rtol is not None:
+    has_element_limits = any(record.options.get(name) is not None for name in ("atol", "rtol"))
+    if not is_useful(needed, record) and not has_element_limits:
+        return f"{worst}. That is too far off for a larger tolerance to make sense"
+    if isinstance(record.options.get("tolerance"), dict) or has_element_limits:
         return f"{worst}; limits that are all {rounded_up(needed / record.tolerance):g} times as large would pass"
     return f"{worst}; --tolerance {rounded_up(needed):g} would pass"
 

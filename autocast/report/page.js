@@ -58,9 +58,10 @@ function explanation() {
   if (verification.longest_run) sentences.push(`The result ran on its own state, for up to ${verification.longest_run} steps.`);
   else if (verification.state.length) sentences.push("Outputs are fed back, and only single steps were verified.");
   const { divergence, needed_tolerance: needed } = verification;
-  if (!report.passed && Number.isFinite(Number(needed))) sentences.push(`It needs a tolerance above ${figure(needed)}.`);
+  if (verification.not_loaded) sentences.push(`Loading it was not checked: ${verification.not_loaded}.`);
+  if (!report.passed && Number(needed) <= Math.max(0.1, 10 * report.tolerance)) sentences.push(`It needs a tolerance above ${figure(needed)}.`);
   if (divergence) {
-    const how = divergence.overflows ? "overflows" : "diverges";
+    const how = divergence.overflows ? "gives inf or NaN" : "diverges";
     sentences.push(`It first ${how} at '${divergence.tensor}', from the ${divergence.op_type} '${divergence.node}'.`);
   }
   return sentences.join(" ");
@@ -69,10 +70,12 @@ function explanation() {
 function showVerdict() {
   document.title = `autocast: ${report.converted}`;
   byId("subject").textContent = `${report.original} → ${report.converted}`;
-  byId("verdict").className = report.passed === null ? "" : report.passed ? "passed" : "failed";
+  const warned = report.passed && report.warnings.length;
+  byId("verdict").className = warned ? "warned" : report.passed === null ? "" : report.passed ? "passed" : "failed";
   byId("headline").textContent = report.passed === null
     ? "Not verified"
     : `${report.passed ? "Passed" : "Failed"}: error ${figure(report.error, 2)}, tolerance ${figure(report.tolerance)}`;
+  if (warned) byId("headline").textContent += `, with ${warned} warning${warned === 1 ? "" : "s"}`;
   byId("explanation").textContent = explanation();
   const kept = nodes.filter((node) => node.precision === "fp32").length;
   const measured = verification?.measured_seconds;
@@ -95,7 +98,9 @@ function showVerdict() {
     const batch = assumed.batch_size ? `batch size ${assumed.batch_size}` : "the model's fixed batch size";
     byId("assumptions").textContent = `The speed-ups are estimates for NVIDIA's ${assumed.device}, at ${batch}.`;
   }
-  report.warnings.forEach((warning) => add(byId("warnings"), "li", warning));
+  // A folder's own warnings have no part's name before them.
+  const shared = shownPart ? whole.warnings.filter((text) => !whole.parts.some((part) => text.startsWith(`${part.name}: `))) : [];
+  [...shared, ...report.warnings].forEach((warning) => add(byId("warnings"), "li", warning));
 }
 
 function showFolder() {

@@ -1,8 +1,17 @@
-"""The summary that the command line prints: a title, then rows that each have a label and a sentence."""
+"""The summary that the command line prints, and the same rows as a Markdown report.
+
+A summary is a title, and then rows that each have a label and a sentence. For one model they say, in this order: the
+verdict, the gain, what to change in the calling code, how it was verified, and what to do next.
+
+That summary must fit a terminal, in 20 lines of 120 characters. If the rows need more, the least important ones are
+left out. The Markdown report holds them all, and the warnings too, which a terminal has shown on stderr.
+"""
 
 from __future__ import annotations
 
 import math
+import re
+import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import asdict
@@ -10,7 +19,7 @@ from msgspec.structs import asdict
 from autocast.errors import counted, listing, printable
 from autocast.plan import Reason
 from autocast.report import schema
-from autocast.report.advice import CLEARLY_FASTER, failure
+from autocast.report.advice import CLEARLY_FASTER, NOTICEABLE, failure, is_useful
 from autocast.report.schema import ApplicationRecord, ConversionRecord, FolderRecord, ModelRecord, Verification
 from autocast.verify.verdict import describe
 
@@ -18,6 +27,11 @@ _LONGEST_COMMAND = 600
 _MOST_OUTPUTS = 3
 _MOST_DIFFERENCES = 10
 _WORTH_FUSING = 1.25  # a smaller gain gets no hint
+
+_WIDTH, _HEIGHT = 120, 20
+_FEW_FEEDS = 20  # with fewer, over one input in seven may be worse than all that were verified
+# The rows to leave out of a summary that is too long, from the least important on.
+_DISPENSABLE = ("Opset", "Data", "Closest", "Rescaled", "Sample", "Decisions", "Renamed", "Top-1", "Other", "FP32")
 
 _Rows = Iterator[tuple[str, str]]  # a label, and its text
 
@@ -33,8 +47,39 @@ def summary(record: schema.AnyRecord) -> str:
     return "\n".join(map(printable, lines))
 
 
+def markdown(record: schema.AnyRecord) -> str:
+    """Return the summary and the warnings in Markdown, for a pull request or a CI page."""
+    verdict = {True: "Passed", False: "Failed", None: "Not verified"}[record.passed]
+    lines = [f"## autocast: {verdict}", ""]
+    if isinstance(record, ModelRecord):
+        lines += [_escaped(_title(record, record)), "", "| | |", "|---|---|"]
+        rows = [*_model_rows(record), *_next_steps(record)]
+        lines += [f"| {label and f'**{label}**'} | {_escaped(text)} |" for label, text in rows]
+        if record.trtexec:
+            lines += ["", "To build a TensorRT engine:", "", f"    {printable(record.trtexec)}"]
+        if record.trtexec_note:
+            lines += ["", f"{_escaped(record.trtexec_note)}."]
+    else:
+        lines += [f"    {line}" for line in summary(record).split("\n")]
+    if record.warnings:
+        lines += ["", "### Warnings", "", *(f"- {_escaped(warning)}" for warning in record.warnings)]
+    return "\n".join(lines) + "\n"
+
+
+def _escaped(text: str) -> str:
+    """Escape what Markdown would read as markup, because a model's names may hold anything."""
+    return re.sub(r"[\\`*_\[\]<>|&~$@#]", r"\\\g<0>", printable(text))
+
+
 def _aligned(rows: Iterable[tuple[str, str]]) -> list[str]:
-    return [f"  {label:<10}{text}" for label, text in rows]
+    """Return the lines of the rows, with their sentences in one column."""
+    lines = []
+    for label, text in rows:
+        start = f"  {label:<10}"
+        lines += textwrap.wrap(
+            printable(text), _WIDTH, initial_indent=start, subsequent_indent=" " * len(start), break_on_hyphens=False
+        )
+    return lines
 
 
 def _application_lines(record: ApplicationRecord) -> Iterator[str]:
@@ -70,7 +115,8 @@ def _folder_lines(record: FolderRecord) -> Iterator[str]:
         weights = "by its recorded calls" if any(part.calls for part in record.parts) else "once"
         yield from _aligned([("Speed-up", f"{_gains(record.speed)}, with each part counted {weights}")])
     for part in record.parts:
-        rows = [row for row in _model_rows(part.report) if row[0] not in ("Sample", "Closest", "Data", "Opset")]
+        rows = [*_model_rows(part.report), *_faster_flags(part.report)]
+        rows = [row for row in rows if row[0] not in ("Sample", "Closest", "Data", "Opset")]
         if part.borrowed_from:
             rows.append(("Data", f"it never ran, so it borrowed the feeds of {part.borrowed_from}"))
         yield f"{part.name}, {counted(part.calls, 'call')}" if part.calls else part.name
@@ -81,12 +127,19 @@ def _folder_lines(record: FolderRecord) -> Iterator[str]:
 
 
 def _model_lines(record: ModelRecord) -> Iterator[str]:
+    rows, ending = [*_model_rows(record), *_next_steps(record)], list(_trtexec(record))
+    for label in _DISPENSABLE:
+        while len(_aligned(rows)) + len(ending) >= _HEIGHT and (own := [row for row in rows if row[0] == label]):
+            rows.remove(own[-1])
     yield _title(record, record)
-    yield from _aligned(_model_rows(record))
-    if reasons := list(_reasons(record)):
-        yield from ("FP32 nodes, by reason and the estimated time that it costs:", *reasons)
-    yield from _choices(record)
-    yield from _trtexec(record)
+    yield from _aligned(rows)
+    yield from ending
+
+
+def _next_steps(record: ModelRecord) -> _Rows:
+    """Yield what the FP32 nodes cost, and what would be faster."""
+    for section in (_reasons, _choices, _faster_flags):
+        yield from section(record)
 
 
 def _title(record: schema.Record, model: ModelRecord) -> str:
@@ -96,7 +149,7 @@ def _title(record: schema.Record, model: ModelRecord) -> str:
 
 
 def _model_rows(record: ModelRecord) -> _Rows:
-    for section in (_speed, _verdict, _data, _totals, _build):
+    for section in (_verdict, _speed, _totals, _checks, _data, _build):
         yield from section(record)
 
 
@@ -111,20 +164,22 @@ def _speed(record: ModelRecord) -> _Rows:
         if first.batch_size is None:
             batch = "the model's fixed batch size; --gpu changes that"
         yield "", f"for NVIDIA's {first.device}, at {batch}"
-    gain = max((speed.gain_if_fused for speed in record.speed), default=1)
     if record.fuser:
         yield "Fused", f"by {record.fuser}, so the result runs on ONNX Runtime alone"
-    elif gain >= _WORTH_FUSING and isinstance(record, ConversionRecord) and not record.options.get("fuse"):
-        flags = "--fuse" if record.options.get("target") in ("cuda", "webgpu") else "--target cuda --fuse"
-        yield "Fusing", f"on ONNX Runtime, {flags} gains up to {gain:.1f}x more, if a fuser knows this attention"
-    ours = {speed.runtime: speed.estimated_speedup for speed in record.speed}
-    for other in record.other_targets:
-        if other.estimated_speedup >= CLEARLY_FASTER * ours.get(other.runtime, math.inf):
-            gain_there = f"about {other.estimated_speedup:.2f}x on {other.runtime}"
-            yield "Target", f"for that runtime alone, --target {other.target} would give {gain_there}"
     if record.verification and (times := record.verification.measured_seconds):
         both = f"{times.before * 1e3:.3g} ms in FP32, {times.after * 1e3:.3g} ms converted"
         yield "Measured", f"{both}, for one feed on {record.verification.method}"
+
+
+def _faster_flags(record: ModelRecord) -> _Rows:
+    gain = max((speed.gain_if_fused for speed in record.speed), default=1)
+    if gain >= _WORTH_FUSING and isinstance(record, ConversionRecord) and not record.options.get("fuse"):
+        flags = "--fuse" if record.options.get("target") in ("cuda", "webgpu") else "--target cuda --fuse"
+        yield "Try", f"on ONNX Runtime, {flags} gains up to {gain:.1f}x more, if a fuser knows this attention"
+    ours = {speed.runtime: speed.estimated_speedup for speed in record.speed}
+    for other in record.other_targets:
+        if other.estimated_speedup >= CLEARLY_FASTER * ours.get(other.runtime, math.inf):
+            yield "Try", f"--target {other.target} would give about {other.estimated_speedup:.2f}x on {other.runtime}"
 
 
 def _verdict(record: ModelRecord) -> _Rows:
@@ -133,18 +188,32 @@ def _verdict(record: ModelRecord) -> _Rows:
         yield "Verdict", f"NOT VERIFIED: {record.not_verified}"
         return
     if record.passed:
-        yield from _passed(record, checked)
+        yield "Verdict", _passed(record, checked)
     else:
         yield "Verdict", f"FAILED: {failure(record, checked)}"
-    yield from _top_1(checked.outputs)
     if checked.divergence:
-        yield "Breaks at", _divergence(checked.divergence)
+        yield "Breaks at", _divergence(checked.divergence, record.format_limits)
+    yield from _top_1(checked.outputs)
+
+
+def _checks(record: ModelRecord) -> _Rows:
+    """Yield how the verdict was reached, and what it does not cover."""
+    checked = record.verification
+    if record.passed is None or checked is None:
+        return
     yield "Verified", _method(checked)
     # The steps of one run of a stateful model are not independent samples.
     if record.passed and checked.feeds and not checked.random_inputs and not checked.longest_run:
         # If more than this share of inputs were worse, one of them would have been among the feeds, 19 times in 20.
         percent = 100 * (1 - 0.05 ** (1 / len(checked.feeds)))
-        yield "Sample", f"up to {percent:.2g}% of inputs like these may be worse than the worst feed (95% confidence)"
+        bound = f"up to {percent:.2g}% of inputs like these may be worse than the worst feed"
+        if checked.total_feeds - checked.repeats < _FEW_FEEDS:
+            yield "Few data", f"{bound}, so add samples"
+        else:
+            yield "Sample", f"{bound} (95% confidence)"
+    for closest in checked.findings[:1]:
+        if record.passed and closest.view not in ("overall", "metric") and closest.severity > 0.5:
+            yield "Closest", describe(asdict(closest))
     if checked.not_loaded:
         yield "Loading", f"not checked: {checked.not_loaded}"
     if checked.longest_run:
@@ -155,22 +224,18 @@ def _verdict(record: ModelRecord) -> _Rows:
     if checked.decisions:
         flipped = sum(decision.flipped for decision in checked.decisions)
         total = sum(decision.total for decision in checked.decisions)
-        yield "Decisions", f"{flipped:,} of {total:,} fall the other way; the error is that with the original's choices"
+        yield "Decisions", f"ArgMax, TopK and comparison results: {flipped:,} of {total:,} changed"
 
 
-def _passed(record: ModelRecord, checked: Verification) -> _Rows:
+def _passed(record: ModelRecord, checked: Verification) -> str:
     worst_feed = max((feed.error for feed in checked.feeds), default=0)
     measure = f"metric {checked.metric}" if checked.metric else "error"
     tolerance = f"tolerance {record.tolerance:g}"
     own = [f"'{each.name}' {each.tolerance:g}" for each in checked.outputs if each.tolerance != record.tolerance]
     if own:
         tolerance += f" ({', '.join(own[:4])})"
-    yield "Verdict", f"passed: {measure} {record.error:.2g} (worst feed {worst_feed:.2g}), {tolerance}"
-    for closest in checked.findings[:1]:
-        if closest.view not in ("overall", "metric") and closest.severity > 0.5:
-            yield "Closest", describe(asdict(closest))
-    for doubt in checked.doubts[:1]:
-        yield "Doubt", f"{describe(asdict(doubt))}. If your task reads that, judge it with --metric"
+    warnings = f", with {counted(len(record.warnings), 'warning')}" if record.warnings else ""
+    return f"passed: {measure} {record.error:.2g} (worst feed {worst_feed:.2g}), {tolerance}{warnings}"
 
 
 def _top_1(outputs: Sequence[schema.OutputRow]) -> _Rows:
@@ -180,8 +245,11 @@ def _top_1(outputs: Sequence[schema.OutputRow]) -> _Rows:
         yield "Top-1", f"the highest score stays the same for {', '.join(shares)}"
 
 
-def _divergence(found: schema.FirstDivergence) -> str:
-    what = f"overflows (it reaches {found.peak:.3g} in FP32)" if found.overflows else f"is off by {found.error:.2g}"
+def _divergence(found: schema.FirstDivergence, limits: schema.FormatLimits) -> str:
+    what = f"is off by {found.error:.2g}"
+    if found.overflows:
+        is_too_large = found.peak > limits.largest
+        what = f"overflows (it reaches {found.peak:.3g} in FP32)" if is_too_large else "gives inf or NaN"
     when = f" in iteration {found.iteration}" if found.iteration else ""
     return f"'{found.tensor}', from the {found.op_type} '{found.node}', which {what}{when}"
 
@@ -204,8 +272,6 @@ def _data(record: ModelRecord) -> _Rows:
         samples = counted(seen.samples, "random sample" if seen.random_inputs else "sample")
         unseen = f"; {counted(len(seen.unobserved), 'tensor')} never had values" if seen.unobserved else ""
         yield "Data", f"{samples} in {counted(seen.feeds, 'feed')}{unseen}"
-        if seen.unexercised:
-            yield "Untested", "; ".join(seen.unexercised[:4])
 
 
 def _totals(record: ModelRecord) -> _Rows:
@@ -218,15 +284,16 @@ def _totals(record: ModelRecord) -> _Rows:
         work = f"{totals.fp32_arithmetic_share:.1%} of multiply-adds"
         yield "", f"{widened:,} of those nodes ({work}) compute in FP32 on 16-bit tensors and weights"
     low_inputs = [name for name, kind in totals.inputs.items() if kind == precision]
-    if low_inputs and isinstance(record, ConversionRecord):
-        names = listing(low_inputs, 1)
-        yield "Inputs", f"callers must now give {names} in {precision.upper()}; --keep_io_types avoids that"
+    low_outputs = [name for name, kind in totals.outputs.items() if kind == precision]
+    changes = [f"{verb} {listing(own, 1)}" for verb, own in (("give", low_inputs), ("read", low_outputs)) if own]
+    if changes and isinstance(record, ConversionRecord):
+        yield "Your code", f"must now {' and '.join(changes)} in {precision.upper()}; --keep_io_types avoids that"
     yield "Weights", f"{_size(totals.weight_bytes.before)} -> {_size(totals.weight_bytes.after)}"
     if totals.opset.before != totals.opset.after:
         yield "Opset", f"{totals.opset.before} -> {totals.opset.after}"
     if (scaled := record.rescaling) and scaled.tensors:
-        changes = f"{counted(len(scaled.tensors), 'tensor')}, changing {counted(len(scaled.weights), 'weight')}"
-        yield "Rescaled", f"{changes} by powers of two"
+        counts = f"{counted(len(scaled.tensors), 'tensor')}, changing {counted(len(scaled.weights), 'weight')}"
+        yield "Rescaled", f"{counts} by powers of two"
     if record.renamed:
         count = counted(len(record.renamed), "tensor")
         yield "Renamed", f"{count} with changed values. To refit or swap weights later, use --no_rescale"
@@ -247,32 +314,33 @@ def _build(record: ModelRecord) -> _Rows:
         yield "Build", f"not checked: {build.builder} does not build the original either: {build.refusal}"
 
 
-def _reasons(record: ModelRecord) -> Iterator[str]:
-    """Yield a line for each reason, with its busiest node as the example. Only the costliest reason gets a remedy."""
+def _reasons(record: ModelRecord) -> _Rows:
+    """Yield each reason for FP32 that costs noticeable time, with its busiest node. The costliest gets its remedy."""
     reasons = [(node, Reason.from_stored(node.reason)) for node in record.nodes if node.reason]
     has_advised = False
     for entry in record.reasons:
         own = [(node, reason) for node, reason in reasons if reason.heading == entry.heading]
-        if not own:
+        if not own or (entry.cost is not None and entry.cost < NOTICEABLE):
             continue
         example, reason = max(own, key=lambda pair: pair[0].work)
-        cost = "" if entry.cost is None else f"{entry.cost:>6.1%}  "
-        line = f"  {len(own):>5}  {cost}{entry.heading}, {'such as' if len(own) > 1 else 'in'} '{example.name}'"
-        yield f"{line}: {reason.detail}" if reason.detail else line
+        cost = "" if entry.cost is None else f", at {entry.cost:.1%} of the time"
+        text = f"{counted(len(own), 'node')} for '{entry.heading}'{cost}."
+        if reason.detail:
+            text += f" For '{example.name}': {reason.detail}."
         if entry.lift and not has_advised:
             has_advised = True
-            yield f"{'':17}{entry.lift}."
+            text += f" {entry.lift}."
+        yield "FP32", text
 
 
-def _choices(record: ModelRecord) -> Iterator[str]:
-    if record.choices:
-        yield "What each tolerance gives:"
-    for choice in record.choices:
-        error = f"{'' if choice.is_verified else '~'}{choice.error:.2g}"
-        gains = " and ".join(f"{gain.estimated_speedup:.2f}x" for gain in choice.speed)
-        share = f"{choice.low_share or 0:.0%} {record.format_limits.name.upper()}"
-        columns = f"{choice.tolerance:<8g} error {error:<9}{share:>9}  {_size(choice.weight_bytes):>8}  {gains}"
-        yield f"  --tolerance {columns}{'  (this result)' if choice.is_chosen else ''}"
+def _choices(record: ModelRecord) -> _Rows:
+    """Yield what larger tolerances give, the nearest first."""
+    for choice in reversed(record.choices):
+        if not choice.is_chosen and is_useful(choice.tolerance, record):
+            error = f"{'' if choice.is_verified else 'about '}{choice.error:.2g}"
+            gains = [f"{gain.estimated_speedup:.2f}x" for gain in choice.speed]
+            figures = ", ".join(filter(None, (f"error {error}", " and ".join(gains), _size(choice.weight_bytes))))
+            yield "Other", f"--tolerance {choice.tolerance:g} gives {figures}"
 
 
 def _trtexec(record: ModelRecord) -> Iterator[str]:

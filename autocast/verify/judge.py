@@ -28,7 +28,7 @@ import math
 import statistics
 import sys
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -36,12 +36,14 @@ import numpy as np
 from autocast.arrays import Outputs, Shape
 from autocast.data.columns import show
 from autocast.data.feeds import Feeds
-from autocast.errors import listing
+from autocast.errors import UsageError, listing
+from autocast.graph.state import state_pairs
 from autocast.graph.weights import Array
 from autocast.rules.roles import only_stores_an_output, tolerance_of_decisions
 from autocast.system import in_background
 from autocast.verify import statistic
 from autocast.verify.decisions import Decision, Replay
+from autocast.verify.metrics import METRICS
 from autocast.verify.pieces import Piece, members
 from autocast.verify.reference import PieceKey, Reference, Subject
 from autocast.verify.statistic import FaultError, Flips, PartError, PieceErrors, PieceScale, relative, valid_elements
@@ -61,6 +63,7 @@ class Baseline:
         reference.run_missing(indices)
         self._reference = reference
         self._indices = indices
+        self._values: dict[str, Array] = {}
         self._input_diversity = _input_diversity(reference.feeds, indices)
         # Planning and loading the converted model use only one core, so another core measures meanwhile.
         self._scales = in_background(lambda: {subject: self._measure(subject) for subject in reference.subjects})
@@ -69,6 +72,20 @@ class Baseline:
     def scales(self) -> dict[Subject, dict[PieceKey, PieceScale]]:
         """The scale of each piece that has a valid element on some feed. This waits for the measurement."""
         return self._scales.result()
+
+    def all_values(self, output: str) -> Array:
+        """Return the original's values of an output on all the verified feeds, as one vector."""
+        if output not in self._values:
+            tensors = [each for feed in self._indices for each in self._reference.tensors(feed, output)]
+            self._values[output] = np.concatenate([tensor.ravel() for tensor in tensors])
+        return self._values[output]
+
+    @cached_property
+    def results(self) -> list[str]:
+        """The outputs that a named metric reads, which are all but the state that is fed back."""
+        graph = self._reference.graph
+        state = {pair.output for pair in state_pairs(graph, ())}
+        return [name for name in graph.outputs if name not in state] or graph.outputs
 
     @cached_property
     def minority_shares(self) -> dict[Subject, float]:
@@ -172,6 +189,7 @@ class Judge:
         self, reference: Reference, baseline: Baseline, criteria: Criteria, replays: Sequence[Replay], in_detail: bool
     ) -> None:
         self._reference = reference
+        self._baseline = baseline
         self._criteria = criteria
         self._severities: dict[int, float] = {}  # by feed: its worst error over the limit, or the metric's value
         self._worst_elements: dict[str, Finding] = {}  # by output, for --atol and --rtol
@@ -253,7 +271,27 @@ class Judge:
                 return math.inf
             if reference.graph.types.get(name):  # a plain tensor; only a sequence is passed as a list
                 expected[name], actual[name] = expected[name][0], actual[name][0]
+        if metric.function is None:
+            return self._named_metric_on(metric.name, feed, outputs)
         return metric(expected, actual, reference.feeds[feed], reference.feeds.label(feed))
+
+    def _named_metric_on(self, metric: str, feed: int, outputs: Outputs) -> float:
+        """Return the error of the worst output that the metric applies to. A changed shape is an infinite error."""
+        errors: list[float | None] = []
+        for name in self._baseline.results:
+            expected, actual = self._reference.tensors(feed, name), members(outputs[name])
+            if [each.shape for each in expected] != [each.shape for each in actual]:
+                return math.inf
+            others = partial(self._baseline.all_values, name)
+            for wanted, found in zip(expected, actual, strict=True):
+                is_finite = np.isfinite(wanted) if wanted.dtype.kind == "f" else None
+                if is_finite is not None and not is_finite.all():  # such as masked logits of minus infinity
+                    lowest = wanted.min(where=is_finite, initial=0)
+                    wanted, found = np.where(is_finite, wanted, lowest), np.where(is_finite, found, lowest)
+                errors.append(METRICS[metric].error(wanted, found, others) if wanted.size else 0.0)
+        if all(error is None for error in errors):
+            raise UsageError(f"--metric {metric} needs an output with {METRICS[metric].needs}, and the model has none.")
+        return max(error or 0.0 for error in errors)
 
     def _first_faults(self) -> Iterator[Finding]:
         """Yield the first fault of each subject that has any."""

@@ -42,7 +42,8 @@ _INVERTIBLE = ("Transpose", "Concat", "Neg", "ai.onnx.ml.ZipMap")
 _KEEPING_BOUNDS = EXACT | {Effect.CAST, Effect.MULTIPLY, Effect.SUBTRACT, Effect.AVERAGE}
 _AFFINE = ADDING | SCALING | {Effect.CAST}
 # Operators after which the scores of classes are still scores of those classes.
-_KEEPING_SCORES = _AFFINE | {Effect.SELECT, Effect.CARRY, Effect.SATURATE}
+# A Sigmoid or a Tanh gives independent values, such as a box's coordinates, among which no class wins.
+_KEEPING_SCORES = _AFFINE | {Effect.SELECT, Effect.CARRY}
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ from autocast.errors import UsageError, brief, listing, suggestion
 from autocast.graph.graph import Graph
 from autocast.graph.weights import Array
 from autocast.parsing import DEFAULT_KEY, SCRIPT_ERRORS, Limits, Script, importing_beside, load_function, script_of
+from autocast.verify.metrics import METRICS
 
 
 class View(StrEnum):
@@ -231,13 +232,15 @@ class _Metric:
     """The user's ``--metric``, with checks that turn its mistakes into clear errors."""
 
     name: str
-    function: MetricFunction
+    function: MetricFunction | None  # None for one of `metrics.METRICS`
     script: Script | None = None  # where the function comes from, if it was given as "script.py:function"
 
     @staticmethod
     def load(given: MetricFunction | str) -> _Metric:
         if not isinstance(given, str):
             return _Metric(getattr(given, "__name__", type(given).__name__), given)
+        if given in METRICS:
+            return _Metric(given, None)
         script = script_of(given, default_function="metric")
         assert script is not None  # the option was validated
         with importing_beside(script):
@@ -247,6 +250,7 @@ class _Metric:
         self, expected: Mapping[str, Any], actual: Mapping[str, Any], feed: Mapping[str, Any], label: str
     ) -> float:
         """Return the error on one feed, which ``label`` names. The function gets copies, which it is free to change."""
+        assert self.function is not None
         arguments = [copy.deepcopy(dict(arrays)) for arrays in (expected, actual, feed)]
         try:
             # What the function prints goes to stderr, because stdout carries the summary.
@@ -281,7 +285,8 @@ class Criteria:
 
     @staticmethod
     def of(options: Options, graph: Graph) -> Criteria:
-        default = {DEFAULT_KEY: options.precision.default_tolerance}
+        named = METRICS.get(options.metric) if isinstance(options.metric, str) else None
+        default = {DEFAULT_KEY: options.precision.default_tolerance if named is None else named.tolerance}
         return Criteria(
             default | _by_output(options.tolerance, "--tolerance", graph),
             _by_output(options.atol, "--atol", graph),

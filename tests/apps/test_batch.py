@@ -112,7 +112,7 @@ def test_what_a_batch_writes_names_files_as_the_job_file_does(here):
         [[job]]\nonnx_path = "m.onnx"\nreport = ["r.json", "r.html"]\nsave_plan = "p.json"
         [[job]]\nonnx_path = "export"\nreport = "folder.json"
         [[job]]\nonnx_path = "missing.onnx"
-        [[job]]\nonnx_path = "export"\noutput_path = "missing/out"\n"""
+        [[job]]\nonnx_path = "export"\noutput_path = "m.onnx/out"\n"""
     )
     for first_status in ("done", "skipped"):
         ended = cli("batch", folder / "jobs.toml", "--report", "summary.json")

@@ -26,7 +26,7 @@ def test_a_model_that_is_bound_by_its_weights_is_estimated_nearly_twice_as_fast(
     # Two products, each a launch of 2 us and 16 MB or 8 MB at 1 TB/s, and one kernel for the rest.
     assert entry["estimated_seconds"]["before"] == pytest.approx(2 * 18.7e-6, rel=0.1)
     assert 1.6 < entry["estimated_speedup"] < 2 and not report.to_dict()["warnings"]
-    assert str(report).splitlines()[1].split()[:2] == ["Speed-up", "estimated,"]
+    assert "Speed-up  estimated, not measured" in str(report)
 
 
 def test_reasons_are_ranked_by_their_time_and_not_by_their_number_of_nodes():

@@ -19,7 +19,7 @@ def test_the_choices_lead_from_the_rules_plan_to_ours():
     assert 3 <= len(choices) <= 6 and choices[0]["low_share"] == 1
     assert [choice["tolerance"] for choice in choices if choice["is_chosen"]] == [1.6e-3]
     assert [choice["tolerance"] for choice in choices] == sorted({choice["tolerance"] for choice in choices})[::-1]
-    assert str(report).count("\n  --tolerance ") == len(choices)
+    assert str(report).count("Other     --tolerance ") == len(choices) - 1
 
 
 @pytest.mark.parametrize(

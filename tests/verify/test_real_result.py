@@ -176,7 +176,9 @@ def test_a_branch_that_the_data_never_took_is_named(caplog):
     model = parse(text, {"w": Draw().matrix()})
     summary = str(autocast.convert(model, {**rows(), "use_cache_branch": np.zeros(8, bool)}).report)
     assert "'use_cache_branch' was never true" in summary and "never took its then branch" in caplog.text
-    assert "Untested" not in str(autocast.convert(model, {**rows(), "use_cache_branch": np.arange(8) > 3}).report)
+    assert "exercise" not in str(
+        autocast.convert(model, {**rows(), "use_cache_branch": np.arange(8) > 3}).report.to_dict()["warnings"]
+    )
 
 
 def test_statistics_know_their_data(caplog):

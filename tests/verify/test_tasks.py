@@ -106,7 +106,11 @@ def test_a_doubt_that_the_cheap_remedy_cannot_lift_is_a_remark_and_costs_nothing
     text = "g (float[1,32] x) => (float[1,8] y) { [dense] z = Gemm (x, w, b)  [end] y = Abs (z) }"
     model = parse(text, {"w": Draw().matrix(32, 8), "b": np.full(8, 200, F)})
     result = autocast.convert(model, samples())
-    assert result.report.passed and not reasons(result) and "Doubt" in str(result.report)
+    assert (
+        result.report.passed
+        and not reasons(result)
+        and "The result passes, but" in str(result.report.to_dict()["warnings"])
+    )
 
 
 def test_indices_that_are_empty_on_some_feeds_are_verified():
