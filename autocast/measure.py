@@ -27,7 +27,7 @@ from autocast.data.feeds import Feeds, no_samples_error
 from autocast.data.formats import Context
 from autocast.data.random import random_feeds
 from autocast.data.rollout import Rollout, Statefulness
-from autocast.data.sources import label_of, named_paths, read_sources
+from autocast.data.sources import data_files, is_processed, label_of, named_paths, read_sources
 from autocast.errors import ModelError, NoKernelError, UsageError, listing
 from autocast.files import require_room
 from autocast.graph import save
@@ -226,8 +226,10 @@ def open_feeds(graph: Graph, data: Any, options: Options, backend: Backend) -> F
             return Rollout(graph, options, replace(state, pairs=left_out), loaded.run).feeds(sources)
 
     _warn_of_unused(options, "steps", because="the data leaves out no state that --state or the model's names show")
-    if options.preprocess is None:
-        _warn_of_unused(options, "input_shapes", because="it describes random inputs, images and first states")
+    if options.input_shapes and not any(map(is_processed, data_files(data))):
+        _warn_of_unused(
+            options, "input_shapes", because="it describes random inputs, images, audio, text and first states"
+        )
     feeds = Feeds(graph, sources)
     feeds.refuse_if_empty(label_of(data))
     return feeds

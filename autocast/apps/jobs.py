@@ -29,7 +29,7 @@ from msgspec import Struct
 from autocast import __version__, parsing, stored
 from autocast.apps.folder_files import files_in, is_model
 from autocast.config import CONVERT, DECLARATIONS, FLAGS, Options, flags_of
-from autocast.data.images import settings_files
+from autocast.data.processors import settings_beside, settings_files
 from autocast.data.recordings import is_index
 from autocast.data.sources import files_at
 from autocast.errors import AutocastError, UsageError, brief
@@ -259,6 +259,7 @@ def _input_files(job: Job) -> Iterator[Path]:
         for text in job.texts(key):
             if key == "onnx_path":
                 yield from _model_files(job.folder / text)
+                yield from settings_beside(job.folder / text)
             elif key == "calibration_data":
                 yield from _data_files(job.folder, text)
             elif key == "preprocess":

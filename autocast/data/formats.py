@@ -43,6 +43,7 @@ from autocast.graph.weights import Array
 
 _MAX_PARSED_BYTES = 512 << 20  # of a JSON or protobuf file, which is held in memory several times over
 TEST_DATA_INPUT = re.compile(r"input_(\d+)\.pb")
+OTHER_WAYS = "You can also give a script.py whose load_data() yields the inputs, or use 'autocast record'."
 _FIRST_BYTES = 64  # enough to recognise a format
 _SPECIAL_SAFETENSORS_TYPES: dict[str, type[np.generic]] = {"BF16": ml_dtypes.bfloat16, "BOOL": np.bool_}
 
@@ -158,7 +159,9 @@ def _json(path: Path, context: Context) -> Iterator[Source]:
         raise NotDataError(f"{path}: this holds Polygraphy's outputs. Give the file from --save-inputs.")
     feeds = document if isinstance(document, list) else [document]
     if not _are_polygraphy_feeds(feeds, context.inputs):
-        raise NotDataError(f"{path}: this is not a list of Polygraphy feeds. Give the file from --save-inputs.")
+        raise NotDataError(
+            f"{path}: this is not a list of Polygraphy feeds. Give the file from --save-inputs. {OTHER_WAYS}"
+        )
     for number, feed in enumerate(feeds):
         label = f"{path}, feed {number}" if isinstance(document, list) else str(path)
         arrays = {name: _json_array(entry, f"{label}: '{name}'") for name, entry in feed.items()}
@@ -194,14 +197,20 @@ READERS: dict[str, Callable[[Path, Context], Iterator[Source]]] = {
 }
 
 
-def _detect_format(path: Path) -> str:
-    """Return the file's key in ``READERS``. NumPy's formats are known by their first bytes, the others by suffix."""
+def first_bytes(path: Path) -> bytes:
+    """Return the start of a file, which must be neither empty nor a placeholder for the data."""
     with path.open("rb") as file:
         start = file.read(_FIRST_BYTES)
     if not start:
         raise CalibrationDataError(f"{path}: the file is empty. Save the data again.")
     if start.startswith(b"version https://git-lfs"):
         raise CalibrationDataError(f"{path}: this is a Git LFS pointer, not the data. Run 'git lfs pull'.")
+    return start
+
+
+def _detect_format(path: Path) -> str:
+    """Return the file's key in ``READERS``. NumPy's formats are known by their first bytes, the others by suffix."""
+    start = first_bytes(path)
     suffix = path.suffix.lower()
     if suffix == ".safetensors":  # this format begins with a length, whose bytes may look like another format's
         return suffix
@@ -212,7 +221,7 @@ def _detect_format(path: Path) -> str:
     if suffix not in READERS:
         raise CalibrationDataError(
             f"{path}: this kind of file is not read (and pickles never are). Use one of {', '.join(READERS)}, "
-            "JPEG or PNG."
+            f".txt, .jsonl, audio, JPEG or PNG. {OTHER_WAYS}"
         )
     return suffix
 

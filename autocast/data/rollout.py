@@ -76,10 +76,10 @@ def _first_shape(state: Input, inputs: Sequence[Input], feed: Feed) -> list[int]
 
 # Nothing in a graph says which integers are tokens, so exporters' naming habits decide.
 _OF_THE_ENCODER = re.compile("encoder|cross|source|src|memory", re.IGNORECASE)
-_MASK = re.compile("mask", re.IGNORECASE)
-_POSITIONS = re.compile("position|(^|[._])pos([._]|$)", re.IGNORECASE)
+MASK = re.compile("mask", re.IGNORECASE)
+POSITIONS = re.compile("position|(^|[._])pos([._]|$)", re.IGNORECASE)
 _FLAG = re.compile("cache|past", re.IGNORECASE)
-_SEGMENTS = re.compile("type|segment", re.IGNORECASE)
+SEGMENTS = re.compile("type|segment", re.IGNORECASE)
 _LOGITS = re.compile("logit|score|prob", re.IGNORECASE)
 
 
@@ -101,9 +101,9 @@ class _LanguageModel:
         inputs = [spec for spec in inputs_of(graph) if spec.name not in states and spec.shape is not None]
         inputs = [spec for spec in inputs if spec.required and not _OF_THE_ENCODER.search(spec.name)]
         matrices = [spec for spec in inputs if len(spec.dims) == 2]
-        masks = [spec for spec in matrices if _MASK.search(spec.name)]
-        positions = [spec for spec in inputs if _POSITIONS.search(spec.name) and spec.dtype.kind == "i"]
-        segments = [spec for spec in matrices if _SEGMENTS.search(spec.name)]
+        masks = [spec for spec in matrices if MASK.search(spec.name)]
+        positions = [spec for spec in inputs if POSITIONS.search(spec.name) and spec.dtype.kind == "i"]
+        segments = [spec for spec in matrices if SEGMENTS.search(spec.name)]
         flags = [spec for spec in inputs if spec.dtype.kind == "b" and spec not in masks and _FLAG.search(spec.name)]
         tokens = [spec for spec in matrices if spec.dtype.kind == "i" and spec not in (*masks, *positions, *segments)]
 
@@ -184,7 +184,7 @@ def _is_looked_up(graph: Graph, name: str) -> bool:
 
 # The rollout
 
-_DEFAULT_STEPS = 8  # tokens that are generated after each prompt
+DEFAULT_STEPS = 8  # tokens that are generated after each prompt
 
 
 @dataclass(frozen=True)
@@ -294,7 +294,7 @@ class Rollout:
                 feed[name] = np.ascontiguousarray(feed[name][..., :1])
         state = self._begin(feed)
         outputs = self._step(feed | state, given.label(index), given.samples_in(index))
-        steps = _DEFAULT_STEPS if self._options.steps is None else self._options.steps
+        steps = DEFAULT_STEPS if self._options.steps is None else self._options.steps
         for number in range(len(rest_of_the_prompt) + steps):
             feed = language.next_feed(feed, outputs)
             if number < len(rest_of_the_prompt):

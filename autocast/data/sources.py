@@ -3,7 +3,8 @@
 ``_parse`` is the one place that tells the accepted forms apart:
 
 - *Paths* of files, folders, globs and Python scripts. Folders are searched for data files in natural order, and
-  ``formats.py`` reads each file. A script is run, and its function returns data in any of these forms.
+  ``formats.py`` reads each file of arrays. Text, audio and images go through the model's processor. A script is run,
+  and its function returns data in any of these forms.
 - One *item*: a dict from input names to arrays, or the array of a model's only input. PyTorch tensors count as arrays.
 - An *iterable* of items, such as a list, a generator, a data loader or ONNX Runtime's ``CalibrationDataReader``.
 
@@ -25,8 +26,9 @@ import numpy as np
 
 from autocast import stored
 from autocast.data.columns import Column, InMemory, Source, spooled
-from autocast.data.formats import READERS, TEST_DATA_INPUT, Context, NotDataError, read_file
-from autocast.data.images import is_image, read_images, unprepared_images_error
+from autocast.data.formats import OTHER_WAYS, READERS, TEST_DATA_INPUT, Context, NotDataError, read_file
+from autocast.data.images import read_images
+from autocast.data.processors import AUDIO, IMAGES, TEXT, read_audio, read_texts
 from autocast.data.recordings import NotRecordedError, is_index, is_recording
 from autocast.errors import AutocastError, CalibrationDataError, brief, counted, listing
 from autocast.graph.weights import Array
@@ -35,7 +37,10 @@ from autocast.parsing import SCRIPT_ERRORS, Script, importing_beside, load_funct
 from autocast.recorder.index import INDEX
 
 _PICKLES = (".pt", ".pth", ".pkl", ".pickle")
-_OTHER_IMAGES = (".bmp", ".gif", ".heic", ".tif", ".tiff", ".webp")
+_OTHER_MEDIA = (".bmp", ".gif", ".heic", ".tif", ".tiff", ".webp", ".aac", ".m4a", ".wma")
+_MEDIA = ((IMAGES, read_images), (AUDIO, read_audio), (TEXT, read_texts))
+# The names of the notes and settings that come with a model or a data set. In a folder of texts they are no samples.
+_NOT_SAMPLES = re.compile("readme.*|licen[cs]e|labels|classes|vocab|merges|tokenizer|.*config|.*_tokens(_map)?", re.I)
 _START_OF_JSON = 4096  # bytes that are searched for a sign of Polygraphy's arrays
 _SORTED_DIGITS = 24  # numbers in names are padded to this width for sorting
 
@@ -109,36 +114,52 @@ def files_at(text: str) -> list[Path]:
         return [script.path]
     if os.path.isfile(text):
         return [Path(text)]
-    return [file for file in _candidates(text) if _is_data(file) or is_image(file)]
+    files = _candidates(text)
+    return _texts_among(files) or [*filter(_is_data, files), *IMAGES.among(files), *AUDIO.among(files)]
 
 
-def _find_data_files(text: str, takes_images: bool) -> list[Path]:
+def is_processed(path: Path) -> bool:
+    """Return whether this is an image, audio or text, as opposed to a file of arrays."""
+    return any(medium.among([path]) for medium, _ in _MEDIA)
+
+
+def _texts_among(files: list[Path]) -> list[Path]:
+    """Return a folder's text files, unless it has other data. Beside that they are notes, labels or transcripts."""
+    if IMAGES.among(files) or AUDIO.among(files):
+        return []
+    is_note = {file: file.suffix.lower() in (".txt", ".json") and _NOT_SAMPLES.fullmatch(file.stem) for file in files}
+    rest = [file for file in files if not is_note[file]]
+    return [] if any(map(_is_data, rest)) else TEXT.among(rest)
+
+
+def _find_data_files(text: str, prefers_media: bool) -> list[Path]:
     """Return the data files in a folder or glob, of which there must be at least one. Warn of any that are skipped.
 
-    With ``--preprocess`` (``takes_images``), images are preferred to arrays beside them. Without it, arrays are.
+    Images or audio are preferred to arrays beside them only with ``--preprocess`` (``prefers_media``).
     """
     files = _candidates(text)
     pickles = [file.name for file in files if file.suffix.lower() in _PICKLES]
     if pickles:
         warn(f"{text}: passing over {listing(pickles)}, because pickles are never loaded.")
     data_files = [file for file in files if _is_data(file)]
-    images = [file for file in files if is_image(file)]
-    arrays = [file for file in data_files if _may_hold_arrays(file)] if images else []
-    if takes_images:
-        passed_over = [file.name for file in files if file.suffix.lower() in _OTHER_IMAGES or file in arrays]
+    media = max(IMAGES.among(files), AUDIO.among(files), key=len)  # an album's cover is not a sample
+    arrays = [file for file in data_files if _may_hold_arrays(file)] if media else []
+    if media and (prefers_media or not arrays):
+        passed_over = [file.name for file in files if file.suffix.lower() in _OTHER_MEDIA or file in arrays]
         if passed_over:
-            warn(f"{text}: passing over {listing(dict.fromkeys(passed_over))}: --preprocess takes JPEG and PNG files.")
-    if images and takes_images:
-        return images
-    if images and not arrays:
-        raise unprepared_images_error(text)
-    if images:
-        warn(f"{text}: passing over {counted(len(images), 'image')}, since --preprocess is not given.")
-    if not data_files:
+            names = listing(dict.fromkeys(passed_over))
+            warn(f"{text}: passing over {names}: --preprocess takes JPEG and PNG files, or audio such as WAV.")
+        return media
+    if media:
+        noun = "image" if IMAGES.among(media) else "audio file"
+        warn(f"{text}: passing over {counted(len(media), noun)}, since --preprocess is not given.")
+    found = _texts_among(files) or data_files
+    if not found:
         raise CalibrationDataError(
-            f"{text}: there is no data file here. Looked for {', '.join(READERS)}, JPEG and PNG."
+            f"{text}: there is no data file here. Looked for {', '.join(READERS)}, .txt, .jsonl, audio, JPEG and PNG. "
+            f"{OTHER_WAYS}"
         )
-    return data_files
+    return found
 
 
 def _may_hold_arrays(path: Path) -> bool:
@@ -158,15 +179,15 @@ def _read_paths(texts: Iterable[str], context: Context) -> Iterator[Source]:
             files.append(Path(text))
             named_directly.add(Path(text))
         else:
-            files.extend(_find_data_files(text, takes_images=context.options.preprocess is not None))
+            files.extend(_find_data_files(text, prefers_media=context.options.preprocess is not None))
     unique_files = list(dict.fromkeys(files))
-    images = [file for file in unique_files if is_image(file)]
-    if images:
-        yield from read_images(images, context)
-    elif context.options.preprocess is not None:
-        warn("--preprocess is ignored: the data has no JPEG or PNG file.")
+    for medium, read in _MEDIA:
+        if samples := medium.among(unique_files):
+            yield from read(samples, context)
+    if context.options.preprocess is not None and not any(map(is_processed, unique_files)):
+        warn("--preprocess is ignored: the data has no images, audio or text.")
 
-    groups = _groups([file for file in unique_files if not is_image(file)], context)
+    groups = _groups([file for file in unique_files if not is_processed(file)], context)
     not_recorded = []
     for group in groups:
         try:

@@ -10,10 +10,11 @@ from PIL import Image
 import autocast
 from autocast.passes.normalize import load_graph
 from tests.support.commands import cli, refusal
-from tests.support.graphs import PIXELS, taking
+from tests.support.graphs import PIXELS, parse, taking
 from tests.support.models import read_feeds
 
 MEAN, STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
+DETR = {"image_processor_type": "DetrImageProcessor"}
 
 
 def arrays(data, preprocess, shape="1,3,8,8", kind="float", **options):
@@ -47,15 +48,12 @@ def test_yolo_letterboxes(photo):
     ("config", "expected"),
     [
         ({"size": 8, "feature_extractor_type": "ViTFeatureExtractor"}, lambda: resized(8, 8)),
-        ({"size": [6, 10]}, lambda: resized(10, 6)),
-        ({"size": {"max_height": 6, "max_width": 100}}, lambda: resized(10, 6)),
-        ({"size": {"shortest_edge": 6, "longest_edge": 100}}, lambda: resized(10, 6)),
-        ({"size": {"shortest_edge": 9, "longest_edge": 10}}, lambda: resized(10, 6)),
+        ({"size": {"max_height": 6, "max_width": 100}, **DETR}, lambda: resized(10, 6)),
+        ({"size": {"shortest_edge": 9, "longest_edge": 10}, **DETR}, lambda: resized(10, 6)),
         (
             {"size": 7, "crop_pct": 0.875, "resample": 3, "feature_extractor_type": "ConvNextFeatureExtractor"},
             lambda: resized(13, 8, Image.Resampling.BICUBIC)[:7, 3:10],
         ),
-        ({"size": {"shortest_edge": 6}, "do_center_crop": True, "crop_size": 4}, lambda: resized(10, 6)[1:5, 3:7]),
     ],
 )
 def test_a_processor_file_is_followed(photo, here, config, expected):
@@ -99,12 +97,8 @@ def test_nothing_is_guessed(photo, here):
     flags = ["--onnx_path", "m.onnx", "-d", "."]
     assert all(word in refusal(*flags) for word in ("imagenet", "yolo", "raw", "preprocessor_config.json"))
     assert "must be imagenet" in refusal(*flags, "--preprocess", "imagnet")
-    assert "not describe an image processor" in refusal(*flags, "--preprocess", "labels.json")
+    assert "AutoImageProcessor cannot load" in refusal(*flags, "--preprocess", "labels.json")
     assert "--input_shapes" in refusal("--onnx_path", "free.onnx", "-d", ".", "--preprocess", "yolo")
-    (here / "odd.json").write_text('{"size": 8, "do_thumbnail": true}')
-    assert "'do_thumbnail' is a step" in refusal(*flags, "--preprocess", "odd.json")
-    (here / "odd.json").write_text('{"do_rescale": true}')
-    assert "no 'size'" in refusal(*flags, "--preprocess", "odd.json")
     (here / "b.jpg").write_bytes(b"not an image")
     assert "b.jpg: cannot read this image" in refusal(*flags, "--preprocess", "raw")
 
@@ -118,16 +112,22 @@ def test_nothing_is_guessed(photo, here):
     ],
 )
 def test_a_key_that_is_left_out_takes_its_classs_default_also_in_a_joint_file(photo, here, processor, expected):
-    settings = {"image_processor_type": processor, "size": 6, "crop_size": 4}
+    settings = {"image_processor_type": processor, "size": {"height": 6, "width": 6}, "crop_size": 4}
     (here / "processor_config.json").write_text(json.dumps({"image_processor": settings}))
     (x,) = arrays(photo, ".", "N,H,W,3")
     assert x[0] == pytest.approx(expected(), abs=1e-6)
 
 
-def test_a_key_whose_default_is_not_known_is_refused_by_name(photo, here):
-    (here / "p.json").write_text(json.dumps({"image_processor_type": "NewImageProcessor", "size": 6}))
-    with pytest.raises(autocast.UsageError, match="lacks 'do_normalize'"):
-        arrays(photo, "p.json")
+def test_the_processor_beside_the_model_feeds_every_input_at_the_models_size(photo, here):
+    model = parse(
+        "g (float[1,3,4,6] pixel_values, int64[1,4,6] pixel_mask) => (float[1,3,4,6] y) { y = Tanh (pixel_values) }"
+    )
+    onnx.save(model, "m.onnx")
+    (here / "preprocessor_config.json").write_text(json.dumps(DETR))
+    (here / "classes.txt").write_text("cat")
+    (feed,) = read_feeds(load_graph("m.onnx"), ".")
+    assert feed["pixel_values"][0].transpose(1, 2, 0) == pytest.approx((resized(6, 4) / 255 - MEAN) / STD, abs=1e-5)
+    assert feed["pixel_mask"].all()
 
 
 def test_malformed_exif_names_its_file(here):
