@@ -163,6 +163,9 @@ def read_images(files: Sequence[Path], context: Context) -> Iterator[Source]:
             if len({each.shape for each in pixels}) > 1:
                 raise _ask_for_a_shape(spec, "one size for a batch")
             arrays = {"pixel_values": np.stack(pixels)}
+        for mask in context.inputs:  # Optimum exports DETR with a mask of 64 by 64, for images of any size
+            if mask.name == "pixel_mask" and mask.name in arrays:
+                arrays[mask.name] = _sampled(arrays[mask.name], mask.dims)
         values = arrays["pixel_values"]
         return arrays | {spec.name: values if layout.is_channels_first else np.moveaxis(values, -3, -1)}
 
@@ -179,6 +182,14 @@ def _processed(processor: Any, images: list[Image.Image], layout: _Layout) -> di
         sizes = {"pad_size": layout.size._asdict()} if getattr(processor, "pad_size", None) else {}
         arrays = processor(stretched, do_resize=False, do_center_crop=False, return_tensors="np", **sizes)
     return dict(arrays)
+
+
+def _sampled(mask: Array, shape: DeclaredShape) -> Array:
+    """Resize a batch of masks to the sizes that ``shape`` fixes, by taking the nearest pixel."""
+    for axis, size in enumerate(shape):
+        if axis > 0 and isinstance(size, int):
+            mask = mask.take(np.arange(size) * mask.shape[axis] // size, axis)
+    return mask
 
 
 def _layout(spec: Input, shape: DeclaredShape | None) -> _Layout:

@@ -179,7 +179,7 @@ def in_batches(
             feed: dict[str, Any] = {}
             for spec in context.inputs:
                 name = spec.name if spec.name in arrays or spec not in needed else _role(spec)
-                if name in arrays:
+                if name is not None and name in arrays:
                     feed[spec.name] = np.asarray(arrays[name] if has_batch_axis else arrays[name][0])
                 elif spec in needed:
                     raise CalibrationDataError(f"{label}: this gives no '{spec.name}' for the model. {OTHER_WAYS}")

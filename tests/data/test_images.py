@@ -120,14 +120,14 @@ def test_a_key_that_is_left_out_takes_its_classs_default_also_in_a_joint_file(ph
 
 def test_the_processor_beside_the_model_feeds_every_input_at_the_models_size(photo, here):
     model = parse(
-        "g (float[1,3,4,6] pixel_values, int64[1,4,6] pixel_mask) => (float[1,3,4,6] y) { y = Tanh (pixel_values) }"
+        "g (float[1,3,4,6] pixel_values, int64[1,2,2] pixel_mask) => (float[1,3,4,6] y) { y = Tanh (pixel_values) }"
     )
     onnx.save(model, "m.onnx")
     (here / "preprocessor_config.json").write_text(json.dumps(DETR))
     (here / "classes.txt").write_text("cat")
     (feed,) = read_feeds(load_graph("m.onnx"), ".")
     assert feed["pixel_values"][0].transpose(1, 2, 0) == pytest.approx((resized(6, 4) / 255 - MEAN) / STD, abs=1e-5)
-    assert feed["pixel_mask"].all()
+    assert feed["pixel_mask"].tolist() == [[[1, 1], [1, 1]]]
 
 
 def test_malformed_exif_names_its_file(here):
