@@ -206,20 +206,21 @@ def _lines(path: Path) -> list[tuple[str, str]]:
 
 
 def _json_texts(path: Path) -> Iterator[tuple[str, _Text]]:
-    """Yield each row's "text" and "text_pair". Without "text", the first row's only string field is read in all."""
-    field = None
+    """Yield each row's "text" and "text_pair". If no row has either, the file's only string field is the text."""
+    rows = []
     for label, line in _lines(path):
         try:
             row = json.loads(line)
         except (ValueError, RecursionError) as error:
             raise CalibrationDataError(f"{label} is not JSON ({brief(error)}). Write one object a line.") from error
-        fields = row if isinstance(row, dict) else {"text": row}
-        strings = [key for key, value in fields.items() if isinstance(value, str)]
-        field = field or (strings[0] if len(strings) == 1 and "text" not in fields else "text")
+        rows.append((label, row if isinstance(row, dict) else {"text": row}))
+    names = {key for _, fields in rows for key, value in fields.items() if isinstance(value, str) or key == "text"}
+    field = min(names) if len(names) == 1 and "text_pair" not in names else "text"
+    for label, fields in rows:
         keys = [field] if fields.get("text_pair") is None else [field, "text_pair"]
-        if not set(keys) <= set(strings):
+        if not all(isinstance(fields.get(key), str) for key in keys):
             raise CalibrationDataError(
-                f"{label}: expected a string under {listing(keys)}, but found {line:.80}. "
+                f"{label}: expected a string under {listing(keys)}, but found {fields!r:.80}. "
                 f"Name the text 'text', and the second of a pair 'text_pair'. {OTHER_WAYS}"
             )
         texts = tuple(fields[key] for key in keys)

@@ -125,7 +125,9 @@ def test_code_in_the_folder_never_runs(export):
         ("b.txt", b"\n \n", ["no samples"]),
         ("b.jsonl", b'{"text": "a"}\n{"text": ', ["line 2", "not JSON"]),
         ("b.jsonl", b'{"query": "a", "passage": "b"}', ["line 1", "text_pair"]),
-        ("b.jsonl", b'{"body": "a"}\n{"id": "b", "body": null}', ["line 2", "'body'"]),
+        ("b.jsonl", b'{"body": "a"}\n{"id": 2, "body": null}', ["line 2", "'body'"]),
+        ("b.jsonl", b'{"id": "a"}\n{"id": "b", "text": "b"}', ["line 1", "'text'"]),
+        ("b.jsonl", b'{"text_pair": "a"}', ["line 1", "'text'"]),
         ("b.csv", b"a,b", ["script.py", "record"]),
     ],
 )
