@@ -21,7 +21,7 @@ from autocast.calibration.statistics import Statistics, incomplete_shards
 from autocast.comparison import compare_models, emulated_model
 from autocast.config import MetricFunction, NodeRule, Options
 from autocast.conversion import convert_model
-from autocast.data.images import settings_files
+from autocast.data.processors import settings_files
 from autocast.data.sources import data_files
 from autocast.errors import AutocastError, UsageError, listing
 from autocast.files import AnyPath, check_outputs, default_output, require_room
@@ -136,7 +136,7 @@ def convert(
         trt_plugins_precision: The types of plugins, such as "Op:fp16" or "Op:[fp16,fp32]:[fp16]".
         check_build: Build the result with TensorRT, and keep in FP32 the nodes that it refuses.
         profile_shapes: Shapes that the TensorRT profile must also cover, such as ``{"ids": [1, 512]}``.
-        preprocess: Takes JPEG and PNG files as data: "imagenet", "yolo", "raw" or a preprocessor_config.json.
+        preprocess: The folder of the model's processor or tokenizer, or for images "imagenet", "yolo" or "raw".
         steps: How many tokens a language model adds to each prompt, where the data has no cache. The default is 8.
         state: Outputs that are fed back, where they are not found: "OUTPUT:INPUT", or a dict of them.
         input_shapes: Shapes of random inputs, images and first states, such as ``{"image": [1, 3, 224, 224]}``.
@@ -205,7 +205,7 @@ def calibrate(
         output_path: Where to write the statistics.
         providers: Where the FP32 model runs: "cpu" (the default), "cuda[:N]", "trt", "dml[:N]" or "webgpu".
         trt_plugins: TensorRT plugin libraries.
-        preprocess: Takes JPEG and PNG files as data: "imagenet", "yolo", "raw" or a preprocessor_config.json.
+        preprocess: The folder of the model's processor or tokenizer, or for images "imagenet", "yolo" or "raw".
         steps: How many tokens a language model adds to each prompt, where the data has no cache. The default is 8.
         state: Outputs that are fed back, where they are not found: "OUTPUT:INPUT", or a dict of them.
         input_shapes: Shapes of random inputs, images and first states, such as ``{"image": [1, 3, 224, 224]}``.
@@ -276,7 +276,7 @@ def compare(
         verify_on: A real device to verify on, in place of emulation: "cuda[:N]", "trt", "dml[:N]" or "webgpu".
         providers: Where the FP32 model runs: "cpu" (the default), "cuda[:N]", "trt", "dml[:N]" or "webgpu".
         trt_plugins: TensorRT plugin libraries.
-        preprocess: Takes JPEG and PNG files as data: "imagenet", "yolo", "raw" or a preprocessor_config.json.
+        preprocess: The folder of the model's processor or tokenizer, or for images "imagenet", "yolo" or "raw".
         steps: How many tokens a language model adds to each prompt, where the data has no cache. The default is 8.
         state: Outputs that are fed back, where they are not found: "OUTPUT:INPUT", or a dict of them.
         input_shapes: Shapes of random inputs, images and first states, such as ``{"image": [1, 3, 224, 224]}``.

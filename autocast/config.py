@@ -220,7 +220,8 @@ class Options:
     )
 
     preprocess: str | None = _data(
-        Kind(parsing.preprocess, "HOW", is_path=True), "take images: imagenet, yolo, raw or a preprocessor_config.json"
+        Kind(parsing.preprocess, "HOW", is_path=True),
+        "the folder of the model's processor or tokenizer; or imagenet, yolo, raw",
     )
     steps: int | None = _data(_COUNT, "continue each prompt for this many tokens (default: 8)")
     state: tuple[str, ...] = _data(

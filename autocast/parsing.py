@@ -400,7 +400,7 @@ def preprocess(value: Any, flag: str) -> str:
     if given.lower() in PREPROCESSINGS:
         return given.lower()
     if not given.lower().endswith(".json") and not os.path.exists(given):
-        raise _wrong(flag, value, f"{', '.join(PREPROCESSINGS)} or the path of a preprocessor_config.json")
+        raise _wrong(flag, value, f"{', '.join(PREPROCESSINGS)} or the folder of the model's processor or tokenizer")
     return given
 
 

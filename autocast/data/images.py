@@ -24,7 +24,6 @@ from autocast.data import processors
 from autocast.data.columns import Input, Source, show
 from autocast.data.formats import OTHER_WAYS, Context
 from autocast.data.processors import IMAGES
-from autocast.data.processors import settings_files as settings_files
 from autocast.errors import CalibrationDataError, UsageError, brief
 from autocast.graph.protos import DeclaredShape
 from autocast.graph.weights import Array
