@@ -231,6 +231,12 @@ def _check_options(graph: Graph, request: Request) -> None:
             f"{request.plan.origin} was made for another graph than {request.source_name}: their nodes or their "
             "weights' shapes differ. Convert this model with --save_plan to get a plan for it."
         )
+    for flag in ("fuse", "force_io_types", "min_speedup", "trt_plugins_precision"):
+        if target.stores_only and getattr(options, flag):
+            raise UsageError(
+                f"--{flag} does not go with --target cpu, which only makes the file smaller and computes in FP32. "
+                "Drop the flag, or name another --target."
+            )
     if options.fuse and target.includes_tensorrt:
         raise UsageError(
             "--fuse writes ONNX Runtime's own operators, which TensorRT lacks. Give --target cuda or webgpu."

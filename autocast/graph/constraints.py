@@ -2,7 +2,7 @@
 
 Converting a node does not convert all its operands. A 16-bit Resize still takes FP32 scales, and Shape reads any type.
 Some nodes cannot be converted at all, because the schema lacks the type at the model's opset, or the target runtime has
-no kernel.
+no kernel. With ``--target cpu`` only a node's weights change type with it, and the node itself computes in FP32.
 
 This module derives all that from the operator schemas, the target's kernel table, and the user's options for plugins.
 The planner uses the result to know what it may choose, and ``passes/casts.py`` to know where a Cast is needed.
@@ -10,6 +10,7 @@ The planner uses the result to know what it may choose, and ``passes/casts.py`` 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -21,10 +22,11 @@ from autocast.config import Options
 from autocast.errors import UsageError
 from autocast.graph.graph import Graph
 from autocast.graph.node import Node
-from autocast.graph.operators import CARRY, OUTPUT, Effect
+from autocast.graph.operators import CARRY, OUTPUT, QUANTIZING, SCALE, Effect
 from autocast.runtime.providers import Signature, signature
 
 _OPSET_OF_COMPOSITES = 23  # the first that has LayerNormalization, Gelu and RMSNormalization
+_FEWEST_TO_STORE = 64  # elements. A Cast takes about 128 bytes of the file, which a smaller weight does not save
 
 
 class Constraint(Enum):
@@ -56,6 +58,10 @@ class Constraints:
 class Kernels(Protocol):
     """What the constraints need to know of a target. ``targets/`` lies above this layer, so it cannot be imported."""
 
+    @property
+    def stores_only(self) -> bool:
+        """Whether only the weights become 16-bit."""
+
     def missing_kernel(self, node: Node, op: str, is_standard: bool, precision: Format, opset: int) -> str | None:
         """Return the title of a runtime that has no 16-bit kernel for the operator, if there is one."""
 
@@ -70,7 +76,9 @@ def type_constraints(graph: Graph, options: Options, target: Kernels) -> NodeCon
     for node in graph.nodes:
         if not graph.fp32_among(node.operands):
             continue
-        if node.proto is not None and node.proto.op_type in plugins:
+        if target.stores_only:
+            solution[node] = _of_weights(graph, node, options, target)
+        elif node.proto is not None and node.proto.op_type in plugins:
             solution[node] = _of_plugin(graph, node, plugins[node.proto.op_type])
         else:
             solution[node] = _of_node(graph, node, options, target)
@@ -95,6 +103,9 @@ def signature_of(graph: Graph, node: Node, opset: int | None = None) -> Signatur
 
 def unsupported_reason(graph: Graph, node: Node, options: Options, target: Kernels, opset: int) -> str | None:
     """Return why the node could not be 16-bit if the model had this opset, or ``None`` if it could."""
+    if target.stores_only:
+        has_weights = any(_is_storable(graph, value, options) for value in node.inputs)
+        return _why_no_cast(options, opset) if has_weights else "--target cpu computes in FP32"
     if node.proto is None:
         return _why_interface_stays(graph, node, options, opset)
     if node.is_tensorrt_quantizer:
@@ -136,10 +147,34 @@ def _why_interface_stays(graph: Graph, node: Node, options: Options, opset: int)
         return "it is a constant"
     if options.keep_io_types:
         return "--keep_io_types is given"
+    return _why_no_cast(options, opset)
+
+
+def _why_no_cast(options: Options, opset: int) -> str | None:
     cast = signature("", "Cast", opset)
     if cast is None or options.precision.schema_type not in cast.types(cast.output(0)):
         return f"Cast has no {options.precision.label} form at opset {opset}"
     return None
+
+
+def _is_storable(graph: Graph, value: str, options: Options) -> bool:
+    """Whether the value is a weight that may be stored in 16 bits for FP32 nodes. A Q/DQ scale must stay a constant."""
+    if value not in graph.constants or graph.types[value] != FLOAT:
+        return False
+    tensor, limit = graph.constants[value], options.init_conversion_max_bytes
+    if math.prod(tensor.dims) < _FEWEST_TO_STORE or (limit is not None and graph.weights.length(tensor) > limit):
+        return False
+    uses = graph.uses(value)
+    return not any(node.op == OUTPUT or (node.effect in QUANTIZING and position == SCALE) for node, position in uses)
+
+
+def _of_weights(graph: Graph, node: Node, options: Options, target: Kernels) -> Constraints:
+    """Return the constraints of a node that computes in FP32, and that only its weights follow."""
+    reason = unsupported_reason(graph, node, options, target, graph.opset)
+    if reason is not None:
+        return _uniform(graph, node, Constraint.FP32, reason)
+    inputs = [Constraint.FOLLOWS if _is_storable(graph, value, options) else Constraint.FP32 for value in node.inputs]
+    return _for_floats(graph, node, inputs, [Constraint.FP32] * len(node.outputs))
 
 
 def _of_node(graph: Graph, node: Node, options: Options, target: Kernels) -> Constraints:

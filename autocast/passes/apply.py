@@ -23,6 +23,7 @@ from autocast.passes.casts import (
     fold_integer_biases,
     insert_casts,
     restore_infinities,
+    store_weights_low,
     with_fp32_arithmetic,
 )
 from autocast.passes.norms import spell_out
@@ -67,7 +68,10 @@ def apply(source: Graph, plan: Plan) -> Applied:
 
     target = target_of(options)
     constraints = type_constraints(clamped, options, target)
-    converted = insert_casts(clamped, constraints, plan.fp32, options)
+    if target.stores_only:
+        converted = store_weights_low(clamped, constraints, plan.fp32, options.precision)
+    else:
+        converted = insert_casts(clamped, constraints, plan.fp32, options)
     converted = fold_integer_biases(converted, options.precision.onnx_type)
     converted = without_redundant_casts(converted, options.precision.onnx_type)
     converted = protect_biases(converted)

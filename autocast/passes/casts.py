@@ -135,6 +135,23 @@ class _CastInserter:
         self._graph.weights.change(tensor, Retype(self._low_type))
 
 
+def store_weights_low(graph: Graph, constraints: NodeConstraints, fp32: Container[str], precision: Format) -> Graph:
+    """Return the graph with its weights in 16 bits, each followed by a Cast to FP32. No node changes its type.
+
+    A weight stays FP32 if a node that is named in ``fp32`` reads it.
+    """
+    editor = Editor(graph)
+    for value in graph.fp32_among(graph.constants):
+        uses = graph.uses(value)
+        if uses and all(is_low(constraints[node].inputs[at], not node.is_among(fp32)) for node, at in uses):
+            graph.weights.change(editor.tensor(value), Retype(precision.onnx_type))
+            editor.set_type(value, precision.onnx_type)
+            widened = editor.add("Cast", [value], editor.name(f"{value}_fp32"), FLOAT, to=FLOAT)
+            for consumer, position in uses:
+                editor.rewire(consumer, position, widened)
+    return editor.to_graph()
+
+
 # Smaller passes that run before or after the Casts are inserted
 
 

@@ -111,7 +111,8 @@ def _opset_for_gelus(graph: Graph, options: Options) -> int | None:
 
     ONNX Runtime 1.32 does not fuse a decomposed GELU in BF16. TensorRT does, at any opset.
     """
-    is_needed = options.precision == BF16 and not target_of(options).includes_tensorrt
+    target = target_of(options)
+    is_needed = options.precision == BF16 and not target.includes_tensorrt and not target.stores_only
     return _FIRST_OPSET_WITH_GELU if is_needed and spelled_out_gelus(graph) else None
 
 

@@ -123,6 +123,8 @@ class Facts:
 
     @cached_property
     def masks(self) -> list[Mask]:
+        if self.target.stores_only:
+            return []  # a mask is then a weight like any other, which stays FP32 if it does not fit
         return find_masks(self.graph, self.ranges_with_masks, self.options.precision, self.computed)
 
     @cached_property

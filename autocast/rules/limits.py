@@ -41,7 +41,7 @@ def large_scores(facts: Facts) -> Iterator[Pin]:
     """Pin a fused attention node whose scores would keep a MatMul in FP32, if they were a tensor of the graph."""
     for node in facts.constraints:
         seen = facts.inner_ranges.get(scores_name(node))
-        if seen is None:
+        if seen is None or facts.target.stores_only:
             continue
         if seen.peak > facts.activation_limit:
             yield Pin(node, Heading.TOO_LARGE, f"its scores reach {seen.peak:.3g}, above {facts.activation_limit:.5g}")

@@ -46,9 +46,12 @@ def same_type_groups(facts: Facts) -> list[_SameTypeGroup]:
     """Return the groups of nodes that a Cast must not separate. The groups may overlap.
 
     A Cast would break the fusion of an activation or of a quantized operator, and could turn a mask into -inf. A cache
-    needs one type so that the caller can feed it back.
+    needs one type so that the caller can feed it back. Where only weights become 16-bit, the groups are their readers.
     """
     graph = facts.graph
+    if facts.target.stores_only:
+        weights = dict.fromkeys(value for _, value in facts.convertible_operands())
+        return [_SameTypeGroup(graph.consumers(weight), "a weight") for weight in weights]
     # One mask feeds many attention blocks, and each block may take its own type.
     in_attention = {node for block in attention_blocks(graph) for node in block}
     groups = [
@@ -226,7 +229,7 @@ def outside_the_backbone(facts: Facts) -> set[Node]:
     """
     graph = facts.graph
     compute_bound = [node for node in graph.nodes if node.effect in HEAVY]
-    if not compute_bound:
+    if not compute_bound or facts.target.stores_only:
         return set()
     learned = learned_values(graph)
     lookups = [node for node in graph.nodes if node.effect is Effect.SELECT and graph.is_weight(node.inputs[0])]

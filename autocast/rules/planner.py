@@ -6,7 +6,8 @@ The first of these that applies decides a node's type:
 2. A node that the user includes is 16-bit.
 3. A node that the user excludes, or that a rule pins, is FP32.
 4. A node that must share its type with an FP32 node is FP32.
-5. A compute-bound node, a Q or DQ node, and an input or output of the model is 16-bit.
+5. A compute-bound node, a Q or DQ node, and an input or output of the model is 16-bit. With ``--target cpu``,
+   where a node's type is only that of its weights, every node is.
 6. The partition gives each remaining node the faster type.
 
 The rules run once, when the ``Planner`` is made. If their plan misses the tolerance, the search asks the same planner
@@ -107,8 +108,9 @@ class Planner:
         reasons |= self._tied_to(reasons)
         fp32 = self._unsupported.union(reasons)
         low: set[Node] = set()  # these are 16-bit whatever the Casts around them cost
+        stores_only = self.facts.target.stores_only
         for group in self.groups:
-            if any(node in self.forced or node.effect in _ALWAYS_WORTH_LOWERING for node in group):
+            if stores_only or any(node in self.forced or node.effect in _ALWAYS_WORTH_LOWERING for node in group):
                 low.update(node for node in group if node not in fp32)
         for node in Partition(self.facts, self._risky, self.groups, low, fp32, self.facts.costs, {}).fp32_nodes():
             reasons[node] = _TOO_RISKY if node in self._risky else _FEWER_BYTES

@@ -126,6 +126,8 @@ class Sources:
         Casts around a product would split its Q/DQ group, so a quantized product is not marked as a sum.
         """
         facts = self._facts
+        if facts.target.stores_only:
+            return
         quantized = [group for group in self._planner.groups if any(node.effect in QUANTIZING for node in group)]
         in_quantized = set().union(*quantized)
         for node in self._low:
@@ -168,7 +170,7 @@ def _rounded_edges(facts: Facts, node: Node, kind: Constraint) -> list[Edge]:
     for value, constraint in zip(node.inputs, constraints.inputs, strict=True):
         # Rounding what is taken from a weight is the same as rounding the weight, and far cheaper.
         is_rounded_later = node.effect in MOVING and value in graph.constants and not facts.is_mask(value)
-        if constraint is kind and not is_rounded_later:
+        if constraint is kind and (facts.target.stores_only or not is_rounded_later):
             edges.append(Edge(value, node.name))
     for value, constraint in zip(node.outputs, constraints.outputs, strict=True):
         if constraint is kind:

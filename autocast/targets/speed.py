@@ -161,6 +161,7 @@ class Costs:
         self._per_byte: dict[Work, float] = defaultdict(float)  # by batch size: the cost of a byte that a Cast moves
         self._blocks: dict[Node, _Block] = {}  # by their first nodes
         self.launch = 0.0  # the cost of launching one Cast
+        self._size_price = 1.0 if target.stores_only else _SIZE_AGAINST_TIME  # without a time, the size is the unit
         self._weight_elements = max(sum(map(work.elements, graph.fp32_among(graph.constants))), 1.0)
 
         sizes = [options.batch_size] if options.batch_size else _USUAL_BATCH_SIZES
@@ -189,7 +190,7 @@ class Costs:
 
     def of_weight(self, weight: str) -> float:
         """Return the cost of the larger file, if this weight is FP32."""
-        return _SIZE_AGAINST_TIME * self._work.elements(weight) / self._weight_elements
+        return self._size_price * self._work.elements(weight) / self._weight_elements
 
     def of_fp32_arithmetic(self, products: Collection[Node]) -> float:
         """Return the cost of computing these 16-bit products in FP32, with Casts around each."""
@@ -217,7 +218,7 @@ class Costs:
         for runtime, batch, per_second in self._scenarios:
             cost += estimate(converted, work.at_batch_size(batch.batch_size), runtime).seconds * per_second
         fp32_elements = sum(map(work.elements, converted.fp32_among(converted.constants)))
-        return cost + _SIZE_AGAINST_TIME * fp32_elements / self._weight_elements
+        return cost + self._size_price * fp32_elements / self._weight_elements
 
     def _blocks_around(self, nodes: Collection[Node]) -> list[_Block]:
         """Return the attention blocks that hold any of these nodes, in the graph's order."""

@@ -6,7 +6,8 @@ the speedup need to know what a kernel costs.
 
 Each JSON file in this folder answers that for one runtime, and says where its facts come from. Together with a GPU from
 the table below it gives a ``Runtime``. A ``Target`` is what ``--target`` names: one runtime, or for ``any`` both
-TensorRT and ONNX Runtime's CUDA provider, whose limits then both apply.
+TensorRT and ONNX Runtime's CUDA provider, whose limits then both apply. The target ``cpu`` has no such runtime, because
+it computes nothing in 16 bits. So no kernel rounds, and there is no time to estimate.
 """
 
 from __future__ import annotations
@@ -58,7 +59,7 @@ _IN_ANY = ("tensorrt", "cuda")
 # TensorRT fuses elementwise nodes, so most plans for them cost it the same. This much of CUDA's time breaks the tie.
 _TIE_BREAK = 0.02
 _FOLDER = resources.files("autocast.targets")
-_CPU = "cpu"  # not a target to choose: it says what `any` must also load on, and what can be measured
+_CPU = "cpu"  # its table says what `any` must also load on, and what can be measured
 _GAIN_OF_FP16_SUMS = 1.6  # on a GeForce. An RTX 5090 was measured at 290 TFLOPS, against 180 with FP32 sums
 
 
@@ -136,7 +137,7 @@ def _has_feature(node: Node, feature: int | str) -> bool:
 
 @dataclass(frozen=True)
 class Target:
-    """One runtime, or for ``any`` several."""
+    """One runtime that computes in 16 bits, or for ``any`` several, or for ``cpu`` none."""
 
     name: str
     runtimes: tuple[Runtime, ...]
@@ -156,6 +157,11 @@ class Target:
         if self.name != "tensorrt":
             return tuple((runtime, 1.0) for runtime in self.runtimes)
         return (self.runtimes[0], 1.0), (runtime_named("cuda", self.gpu, self.arithmetic.tf32), _TIE_BREAK)
+
+    @property
+    def stores_only(self) -> bool:
+        """Whether only weights become 16-bit. A node then counts as 16-bit in a plan if its weights are stored so."""
+        return not self.runtimes
 
     @property
     def includes_tensorrt(self) -> bool:
@@ -194,11 +200,10 @@ def target_named(name: str, gpu: str = _DEFAULT_GPU, tf32: bool = True) -> Targe
     """Return the target of this name on this GPU, and refuse a name that is unknown."""
     files = sorted(file.name for file in _FOLDER.iterdir() if file.name.endswith(".json"))
     known = [ANY, *(file.removesuffix(".json") for file in files)]
-    known.remove(_CPU)
     for flag, given, names in (("--target", name, known), ("--gpu", gpu, _GPUS)):
         if given not in names:
             raise UsageError(f"{flag} must be one of {', '.join(names)}, not '{given}'.{suggestion(given, names)}")
-    runtimes = _IN_ANY if name == ANY else [name]
+    runtimes = {ANY: _IN_ANY, _CPU: ()}.get(name, [name])
     return Target(name, tuple(runtime_named(each, gpu, tf32) for each in runtimes), gpu)
 
 

@@ -72,6 +72,8 @@ def choose_runner(options: Options) -> Runner:
         require_tensorrt()
     else:
         select([device])
+    if target_of(options).stores_only:
+        return Runner(Arithmetic(), device, plugin_paths(options.trt_plugins))
     terms_per_rounding = None if device.kind == "cuda" else 1  # only the CUDA provider is known to sum in FP32
     arithmetic = Arithmetic(terms_per_rounding=terms_per_rounding, tf32=device.kind in ("cuda", "trt"))
     return Runner(arithmetic, device, plugin_paths(options.trt_plugins))
