@@ -111,6 +111,7 @@ def convert(
         metric: Another error than the built-in one: "top1", "cosine", "ranking", "log_mel", "script.py:function", or
             a function of ``(expected, actual, feed)``, each a dict of arrays. Its mean over the feeds is judged.
         target: Whose kernels and arithmetic count: "any" (the default), "cuda", "tensorrt" or "webgpu".
+            "cpu" stores the weights in 16 bits, and computes in FP32.
         gpu: Whose rates and arithmetic count: "t4", "l4", "a100", "h100", "rtx3060", "rtx3090" or "rtx4090", which
             is the default and has the least accurate arithmetic.
         batch_size: The size of a free batch axis in use. It sets the prices, the estimate and ``--optShapes``.

@@ -127,7 +127,8 @@ class Options:
     force_io_types: bool = _result(_SWITCH, "make the float inputs and outputs 16-bit, or exit with code 3")
     target: str = _result(
         Kind(parsing.text, "NAME", default="any"),
-        "whose kernels and arithmetic count: any (the default: cuda and tensorrt), cuda, tensorrt or webgpu",
+        "whose kernels and arithmetic count: any (the default: cuda and tensorrt), cuda, tensorrt or webgpu; "
+        "cpu only stores the weights in 16 bits",
         _BINDING,
         commands=(*_JUDGING, EMULATE),
     )

@@ -53,13 +53,13 @@ def warnings_about(record: ModelRecord, request: Request, measured: Measurements
             "covered only the nodes that do not depend on that."
         )
 
-    graph, keep_io_types = request.source, request.options.keep_io_types
+    graph, keep_io_types = request.source, request.options.keep_io_types or request.options.target == "cpu"
     kept = [node for node in record.nodes if node.op_type in ("Input", "Output") and node.reason]
     if kept and not keep_io_types:
         yield f"{listing(node.name for node in kept)} stays FP32 ({kept[0].reason})."
     defaults = graph.fp32_among(graph.defaults)
     if keep_io_types and len(defaults) > 1:
-        yield f"The weights {listing(defaults, 3)} are also inputs, so --keep_io_types stores them in FP32."
+        yield f"The weights {listing(defaults, 3)} are also inputs, so they stay FP32 as the other inputs do."
     ranges = measured.statistics.ranges if measured.statistics else {}
     if graph.inputs and all(name in ranges and ranges[name].peak == 0 for name in graph.inputs):
         yield "The calibration data is all zeros, so it says little about real inputs."
@@ -76,6 +76,12 @@ def _little_converted(record: ModelRecord) -> str | None:
     """Return a warning if less than half of the work is in 16 bits."""
     totals, label = record.totals, record.format_limits.name.upper()
     remedy = _remedy(sorted(record.reasons, key=lambda reason: -reason.work))
+    if record.options.get("target") == "cpu":
+        saved = 1 - totals.weight_bytes.after / max(totals.weight_bytes.before, 1)
+        is_little = 2 * saved < _LITTLE_OF_THE_WORK
+        return (
+            f"Few weights went to {label}, so they are only {max(saved, 0):.0%} smaller.{remedy}" if is_little else None
+        )
     if not record.nodes and totals.low_share:
         return "The model has no FP32 node, so it is converted already. Give the original."
     if all(node.precision == "fp32" for node in record.nodes) and not totals.low_share:

@@ -90,6 +90,8 @@ def conversion_record(
     record.other_targets = estimator.target_gains(outcome.by_target, outcome.tf32)
     at_best = record.speed if outcome.all_low is None else estimator.speeds(outcome.all_low, outcome.tf32)
     reasons = {node: _why_fp32(node, constraints, plan) for node, constraints in facts.constraints.items()}
+    if facts.target.stores_only:  # every node is FP32, so only the reasons for FP32 weights say anything
+        reasons = {node: reason for node, reason in reasons.items() if facts.constraints[node].is_convertible}
     headings = {node: reason.heading for node, reason in reasons.items() if reason is not None}
     record.reasons = reason_costs(facts, headings, record, at_best)
     return record
@@ -236,6 +238,11 @@ def _planned_nodes(outcome: Outcome) -> list[NodeRow]:
             row = _node_row(node, plan.options.precision.name, ranges, work)
             if (reason := _why_fp32(node, constraints, plan)) is not None:
                 row.precision, row.reason = "fp32", str(reason)
+            elif outcome.facts.target.stores_only:
+                detail = (
+                    f"--target cpu computes in FP32, from weights that are stored in {plan.options.precision.label}"
+                )
+                row.precision, row.reason = "fp32", str(Reason(Heading.UNSUPPORTED, detail))
             elif node.name in plan.fp32_arithmetic:
                 row.fp32_arithmetic = str(plan.fp32_arithmetic[node.name]) or str(Heading.BY_PLAN)
             rows.append(row)

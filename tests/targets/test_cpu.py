@@ -42,6 +42,14 @@ def test_only_casts_read_the_16_bit_weights(precision, opset):
     assert 0 < error(model, result, data) < 0.01
 
 
+def test_the_report_claims_no_speed_and_no_16_bit_node():
+    report = convert(dense(64), rows(width=64)).report.to_dict()
+    assert report["passed"] and report["speed"] == [] and report["warnings"] == [] and report["trtexec"] is None
+    assert (report["verification"]["tf32"], report["verification"]["accumulation"]) == (False, "fp32")
+    assert {node["precision"] for node in report["nodes"]} == {"fp32"}
+    assert report["reasons"] == []
+
+
 def test_activations_beyond_fp16_keep_no_weight_in_fp32():
     model, data = two_layers(scale=1000), rows(width=64, scale=1000)
     result = convert(model, data)
@@ -99,6 +107,11 @@ def test_the_search_keeps_the_sensitive_weight_and_a_plan_replays_that(reader, t
 
     result.plan.save(tmp_path / "plan.json")
     assert autocast.convert(model, plan=tmp_path / "plan.json").to_proto() == result.to_proto()
+
+
+def test_a_tolerance_that_no_rounding_meets_gives_fp32_and_a_warning():
+    result = convert(two_layers(), rows(width=64), tolerance=1e-5)
+    assert fp32_weights(result) == {"a", "b"} and "Few weights" in result.report.to_dict()["warnings"][0]
 
 
 @pytest.mark.parametrize("option", [{"fuse": True}, {"force_io_types": True}, {"min_speedup": 1.2}])
