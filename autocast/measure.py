@@ -20,7 +20,6 @@ from pathlib import Path
 from typing import Any
 
 from autocast.calibration.calibrate import calibrate
-from autocast.calibration.probes import unexercised
 from autocast.calibration.statistics import Statistics, attributes_fingerprint, data_fingerprint, model_fingerprint
 from autocast.config import Options
 from autocast.data.feeds import Feeds, no_samples_error
@@ -159,9 +158,6 @@ def _measure(request: Request, criteria: Criteria, reference: Reference, runner:
         statistics = calibrate(reference.original, all_feeds, None if options.verify_samples == 0 else reference)
     else:
         _check_statistics_cover(feeds, statistics)
-    untested = unexercised(source, statistics)
-    if untested:
-        warn(f"The data does not exercise all of the model: {'; '.join(untested[:4])}. Add samples that do.")
 
     if options.verify_samples == 0:
         return Measurements(criteria, statistics, None, "--verify_samples is 0", reference)

@@ -82,7 +82,7 @@ def test_flags_work_with_hyphens(tmp_path):
         (["-t", "fp8"], "fp16 or bf16"),
         (["--providers", "gpu"], "not a provider"),
         (["--opset", "99"], "does not exist"),
-        (["--report", "r.txt"], ".json or .html"),
+        (["--report", "r.txt"], ".json, .html or .md"),
         (["--verify_samples", "many"], "--verify_samples"),
         (["--log_level", "LOUD"], "DEBUG"),
         (["--statistics", "absent.json"], "absent.json"),

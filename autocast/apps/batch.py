@@ -19,13 +19,15 @@ from msgspec.structs import asdict
 
 from autocast import api, stored
 from autocast.apps.jobs import Figures, Job, figures_if_unchanged, inputs_digest, write_stamp
-from autocast.errors import EXIT_FAULT, ProviderError, brief, explain
+from autocast.errors import EXIT_FAULT, AutocastError, ProviderError, brief, explain
 from autocast.log import configure_logging, logger
+from autocast.report import Report
+from autocast.report.summary import size_in_words
 from autocast.runtime import cluster
 from autocast.runtime.child import Child, ChildCrashError
 
 _VERSION = 1
-_HEADINGS = ("Job", "Output", "Status", "Error", "16-bit", "Seconds")
+_HEADINGS = ("Job", "Output", "Status", "Error", "Est. speed-up", "Weights", "16-bit", "Seconds")
 # An interrupted job must first return from ONNX Runtime, and then removes its temporary files.
 _SECONDS_TO_CLEAN_UP = 10
 
@@ -63,15 +65,28 @@ def _convert(job: Job) -> Outcome:
     configure_logging(arguments.pop("log_level", "WARNING"))
     try:
         inputs = inputs_digest(job)
-        report = api.convert(arguments.pop("onnx_path"), **arguments).report
-        record = report.to_dict()
-        low_share = record["totals"]["low_share"] if "totals" in record else None  # a folder has no totals
-        figures = Figures(report.passed, report.error, low_share, record["warnings"])
+        figures = _figures(api.convert(arguments.pop("onnx_path"), **arguments).report)
         write_stamp(job, inputs, figures)
     except Exception as error:
         exit_code, message = explain(error)
-        return Outcome(job, FAILED, exit_code=exit_code, message=message)
+        refused = error.report if isinstance(error, AutocastError) else None
+        figures = Figures() if refused is None else _figures(refused)
+        return Outcome(job, FAILED, figures=figures, exit_code=exit_code, message=message)
     return Outcome(job, DONE, figures=figures)
+
+
+def _figures(report: Report) -> Figures:
+    """Return the main figures of a model's or a folder's report."""
+    record = report.to_dict()
+    models = [part["report"] for part in record["parts"]] if record["kind"] == "folder" else [record]
+    return Figures(
+        passed=report.passed,
+        error=report.error,
+        low_share=None if record["kind"] == "folder" else record["totals"]["low_share"],
+        warnings=record["warnings"],
+        estimated_speedups={speed["runtime"]: speed["estimated_speedup"] for speed in record["speed"]},
+        weight_bytes=sum(model["totals"]["weight_bytes"]["after"] for model in models),
+    )
 
 
 def _crash_message(return_code: int) -> str:
@@ -140,7 +155,9 @@ def _row(outcome: Outcome) -> tuple[str, ...]:
     error = no_error if figures.error is None else f"{figures.error:.2g}"
     share = "" if figures.low_share is None else f"{figures.low_share:.1%}"
     seconds = "" if outcome.status == SKIPPED else f"{outcome.seconds:.1f}"
-    return str(outcome.job.number), output, outcome.status, error, share, seconds
+    speedups = " and ".join(f"{speedup:.2f}x" for speedup in figures.estimated_speedups.values())
+    size = "" if figures.weight_bytes is None else size_in_words(figures.weight_bytes)
+    return str(outcome.job.number), output, outcome.status, error, speedups, size, share, seconds
 
 
 def summary_table(outcomes: Sequence[Outcome]) -> str:

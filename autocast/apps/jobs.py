@@ -61,7 +61,7 @@ class Job:
         texts: list[str] = []
         for key in keys:
             value = self.arguments.get(key, [])
-            if not _names_a_recipe(key, value):
+            if not _is_built_in(key, value):
                 texts += [value] if isinstance(value, str) else value
         return texts
 
@@ -70,9 +70,10 @@ class Job:
         return [self.folder / _without_function(text) for text in self.texts(*keys)]
 
 
-def _names_a_recipe(key: str, value: object) -> bool:
-    """Return whether this is a built-in preprocessing, such as "imagenet", in the place of a path."""
-    return key == "preprocess" and isinstance(value, str) and value.lower() in parsing.PREPROCESSINGS
+def _is_built_in(key: str, value: object) -> bool:
+    """Return whether this is the name of something built in, such as "imagenet" or "top1", in the place of a path."""
+    names = {"preprocess": parsing.PREPROCESSINGS, "metric": parsing.METRIC_NAMES}
+    return isinstance(value, str) and value.lower() in names.get(key, ())
 
 
 def _without_function(path: str) -> str:
@@ -148,7 +149,7 @@ def _job(number: int, folder: Path, arguments: dict[str, Any]) -> Job:
     """Check a job's options, against its plan too, and name its output if the file does not."""
     source = folder / arguments["onnx_path"]
     checked = dict(arguments)
-    if "preprocess" in arguments and not _names_a_recipe("preprocess", arguments["preprocess"]):
+    if "preprocess" in arguments and not _is_built_in("preprocess", arguments["preprocess"]):
         checked["preprocess"] = folder / arguments["preprocess"]  # this option's check looks for the file
     options = Options.among(checked)
     if "plan" in arguments and source.is_dir():
@@ -192,12 +193,14 @@ _UNREADABLE = (AutocastError, OSError, ValueError)
 
 
 class Figures(Struct):
-    """What the summary of a batch shows of a job's report. A failed job has the defaults."""
+    """What the summary of a batch shows of a job's report. A job that failed before it had one has the defaults."""
 
     passed: bool | None = None
     error: float | None = None
     low_share: float | None = None
     warnings: list[str] = []
+    estimated_speedups: dict[str, float] = {}  # by runtime
+    weight_bytes: int | None = None
 
 
 class _Stamp(Struct):

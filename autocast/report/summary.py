@@ -274,12 +274,19 @@ def _data(record: ModelRecord) -> _Rows:
         yield "Data", f"{samples} in {counted(seen.feeds, 'feed')}{unseen}"
 
 
+def _stores_only(record: ModelRecord) -> bool:
+    return isinstance(record, ConversionRecord) and record.options.get("target") == "cpu"
+
+
 def _totals(record: ModelRecord) -> _Rows:
     totals, precision = record.totals, record.format_limits.name
     lowered = sum(node.precision == precision for node in record.nodes)
     share = "" if totals.low_share is None else f"{totals.low_share:.1%} of multiply-adds, "
     nodes = f"{lowered:,} of {counted(len(record.nodes), 'float node')}"
-    yield precision.upper(), f"{share}{nodes}, with {counted(totals.casts, 'Cast')}"
+    if _stores_only(record):
+        yield precision.upper(), "only the stored weights; all arithmetic stays FP32, so a run is no faster"
+    else:
+        yield precision.upper(), f"{share}{nodes}, with {counted(totals.casts, 'Cast')}"
     if widened := sum(bool(node.fp32_arithmetic) for node in record.nodes):
         work = f"{totals.fp32_arithmetic_share:.1%} of multiply-adds"
         yield "", f"{widened:,} of those nodes ({work}) compute in FP32 on 16-bit tensors and weights"
@@ -288,7 +295,7 @@ def _totals(record: ModelRecord) -> _Rows:
     changes = [f"{verb} {listing(own, 1)}" for verb, own in (("give", low_inputs), ("read", low_outputs)) if own]
     if changes and isinstance(record, ConversionRecord):
         yield "Your code", f"must now {' and '.join(changes)} in {precision.upper()}; --keep_io_types avoids that"
-    yield "Weights", f"{_size(totals.weight_bytes.before)} -> {_size(totals.weight_bytes.after)}"
+    yield "Weights", f"{size_in_words(totals.weight_bytes.before)} -> {size_in_words(totals.weight_bytes.after)}"
     if totals.opset.before != totals.opset.after:
         yield "Opset", f"{totals.opset.before} -> {totals.opset.after}"
     if (scaled := record.rescaling) and scaled.tensors:
@@ -320,10 +327,12 @@ def _reasons(record: ModelRecord) -> _Rows:
     has_advised = False
     for entry in record.reasons:
         own = [(node, reason) for node, reason in reasons if reason.heading == entry.heading]
-        if not own or (entry.cost is not None and entry.cost < NOTICEABLE):
+        # Where only the weights are converted, a reason costs bytes and no time. Its share of the work stands for that.
+        share = entry.work if _stores_only(record) else entry.cost
+        if not own or (share is not None and share < NOTICEABLE):
             continue
         example, reason = max(own, key=lambda pair: pair[0].work)
-        cost = "" if entry.cost is None else f", at {entry.cost:.1%} of the time"
+        cost = "" if not entry.cost else f", at {entry.cost:.1%} of the time"
         text = f"{counted(len(own), 'node')} for '{entry.heading}'{cost}."
         if reason.detail:
             text += f" For '{example.name}': {reason.detail}."
@@ -339,7 +348,9 @@ def _choices(record: ModelRecord) -> _Rows:
         if not choice.is_chosen and is_useful(choice.tolerance, record):
             error = f"{'' if choice.is_verified else 'about '}{choice.error:.2g}"
             gains = [f"{gain.estimated_speedup:.2f}x" for gain in choice.speed]
-            figures = ", ".join(filter(None, (f"error {error}", " and ".join(gains), _size(choice.weight_bytes))))
+            figures = ", ".join(
+                filter(None, (f"error {error}", " and ".join(gains), size_in_words(choice.weight_bytes)))
+            )
             yield "Other", f"--tolerance {choice.tolerance:g} gives {figures}"
 
 
@@ -354,7 +365,7 @@ def _trtexec(record: ModelRecord) -> Iterator[str]:
         yield f"  {note}." if command else f"{note}."
 
 
-def _size(count: int) -> str:
+def size_in_words(count: int) -> str:
     for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= scale:
             return f"{count / scale:.3g} {unit}"

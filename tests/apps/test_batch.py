@@ -175,3 +175,19 @@ def test_no_job_replaces_the_folder_that_the_batch_runs_in(here, monkeypatch):
     (here / "jobs.toml").write_text('[[job]]\nonnx_path = "export"\noutput_path = "out"')
     monkeypatch.chdir("out")
     assert "the current folder" in refusal("batch", "../jobs.toml")
+
+
+def test_a_refused_job_keeps_its_figures_and_a_metric_may_be_a_name(here):
+    write_dense(here)
+    (here / "jobs.toml").write_text(
+        """[defaults]\nonnx_path = "m.onnx"\ncalibration_data = "c.npz"\nmetric = "cosine"
+        [[job]]\noutput_path = "new/a.onnx"
+        [[job]]\noutput_path = "new/b.onnx"\nmin_speedup = 100\n"""
+    )
+    for status in ("done", "skipped"):
+        ended = cli("batch", "jobs.toml", "--report", "summary.json")
+        first, refused = json.loads((here / "summary.json").read_text())["jobs"]
+        assert (first["status"], refused["status"]) == (status, "failed")
+    for key in ("error", "estimated_speedups", "weight_bytes"):
+        assert refused[key] == first[key] and first[key]
+    assert ended.out.count(f"{first['estimated_speedups']['TensorRT']:.2f}x and") == 2

@@ -211,7 +211,7 @@ def test_rare_outputs_are_kept_although_their_inputs_are_no_larger():
 
 def test_a_score_that_never_fired_is_named():
     model = parse("g (float[1,16] x) => (float[1,16] y) <float c = {9}> { h = Sub (x, c)  y = Sigmoid (h) }")
-    assert "the score 'y' never rose above" in str(autocast.convert(model, rows()).report)
+    assert "the score 'y' never rose above" in str(autocast.convert(model, rows()).report.to_dict()["warnings"][0])
 
 
 def test_a_session_that_is_not_hashable_is_recorded():

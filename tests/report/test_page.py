@@ -75,7 +75,7 @@ def test_ten_thousand_nodes_make_a_small_table_that_still_finds_each_one(tmp_pat
 def test_a_failed_comparison_says_where_it_breaks(tmp_path):
     report = autocast.compare(dense(), autocast.convert(dense(), rows()), rows(scale=1e6))
     headline, why = evaluate(report, tmp_path, "[text('headline'), text('explanation')]")
-    assert headline.startswith("Failed: error ∞") and "first overflows at 'h'" in why
+    assert headline.startswith("Failed: error ∞") and "first gives inf or NaN at 'h'" in why
 
 
 def test_the_page_leads_with_the_estimate_and_prices_each_reason(tmp_path):

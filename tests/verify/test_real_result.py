@@ -175,7 +175,11 @@ def test_a_branch_that_the_data_never_took_is_named(caplog):
         then_branch = a () => (float[1,16] later) { later = MatMul (x, w) }, else_branch = b () => (float[1,16] first) { first = Tanh (x) }> }"""
     model = parse(text, {"w": Draw().matrix()})
     summary = str(autocast.convert(model, {**rows(), "use_cache_branch": np.zeros(8, bool)}).report)
-    assert "'use_cache_branch' was never true" in summary and "never took its then branch" in caplog.text
+    assert (
+        "'use_cache_branch' was never true" in caplog.text
+        and "warning" in summary
+        and "never took its then branch" in caplog.text
+    )
     assert "exercise" not in str(
         autocast.convert(model, {**rows(), "use_cache_branch": np.arange(8) > 3}).report.to_dict()["warnings"]
     )
