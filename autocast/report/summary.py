@@ -327,7 +327,7 @@ def _reasons(record: ModelRecord) -> _Rows:
     has_advised = False
     for entry in record.reasons:
         own = [(node, reason) for node, reason in reasons if reason.heading == entry.heading]
-        # Where only the weights are converted, a reason costs bytes and no time. Its share of the work stands for that.
+        # With --target cpu a reason costs bytes and no time. Its share of the work stands for those bytes.
         share = entry.work if _stores_only(record) else entry.cost
         if not own or (share is not None and share < NOTICEABLE):
             continue
@@ -348,10 +348,8 @@ def _choices(record: ModelRecord) -> _Rows:
         if not choice.is_chosen and is_useful(choice.tolerance, record):
             error = f"{'' if choice.is_verified else 'about '}{choice.error:.2g}"
             gains = [f"{gain.estimated_speedup:.2f}x" for gain in choice.speed]
-            figures = ", ".join(
-                filter(None, (f"error {error}", " and ".join(gains), size_in_words(choice.weight_bytes)))
-            )
-            yield "Other", f"--tolerance {choice.tolerance:g} gives {figures}"
+            figures = filter(None, (f"error {error}", " and ".join(gains), size_in_words(choice.weight_bytes)))
+            yield "Other", f"--tolerance {choice.tolerance:g} gives {', '.join(figures)}"
 
 
 def _trtexec(record: ModelRecord) -> Iterator[str]:
