@@ -26,7 +26,7 @@ from autocast.verify.checks import with_last_checks
 from autocast.verify.divergence import conclude, first_divergence
 from autocast.verify.emulation import emulate
 from autocast.verify.verdict import Criteria
-from autocast.verify.verifier import settle
+from autocast.verify.verifier import initial_verdict
 
 
 def compare_models(request: Request, converted: Graph) -> ComparisonRecord:
@@ -42,9 +42,9 @@ def compare_models(request: Request, converted: Graph) -> ComparisonRecord:
 
     conclusion, tf32 = None, True
     if measured.verifier is not None:
-        settled = settle(measured.verifier, converted)
-        verifier, tf32 = settled.final.verifier, not settled.turns_tf32_off
-        verdict = with_last_checks(verifier, converted, settled.final.verdict, as_written=True)
+        initial = initial_verdict(measured.verifier, converted)
+        verifier, tf32 = initial.final.verifier, not initial.turns_tf32_off
+        verdict = with_last_checks(verifier, converted, initial.final.verdict, as_written=True)
         for graph in (original, converted):
             graph.weights.check_unchanged()
         conclusion = conclude(verifier, converted, verdict, options)

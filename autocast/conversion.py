@@ -4,7 +4,7 @@
 
 1. It checks the options against the model, and prepares the graph. Bad input fails here, before anything slow.
 2. It runs the original on the feeds, for the range of every tensor and for the outputs to compare with.
-3. It finds a plan, or replays the user's. The plan's model is verified, and a search mends it if it fails.
+3. It finds a plan, or replays the user's. The plan's model is verified, and a search changes it if it fails.
 4. It renames the tensors whose values changed, and runs ONNX's checker.
 5. It builds the report, and decides whether the result must be refused.
 
@@ -75,8 +75,8 @@ def convert_model(request: Request) -> Conversion:
     result, renamed = with_changed_tensors_renamed(converted, source, outcome.applied.rescaled.origins)
     check(result.proto, source.proto)
     conclusion = None
-    if outcome.settled is not None and outcome.verdict is not None:
-        conclusion = conclude(outcome.settled.final.verifier, converted, outcome.verdict, options)
+    if outcome.initial is not None and outcome.verdict is not None:
+        conclusion = conclude(outcome.initial.final.verifier, converted, outcome.verdict, options)
     source.weights.free_scratch()
 
     # Report.

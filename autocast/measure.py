@@ -36,7 +36,7 @@ from autocast.graph.graph import Graph
 from autocast.graph.load import ModelSource
 from autocast.graph.sessions import on_runtime
 from autocast.log import warn
-from autocast.passes.norms import spell_out
+from autocast.passes.norms import decompose
 from autocast.passes.retype import load_original
 from autocast.plan import Plan, Reason
 from autocast.runtime import cluster, session
@@ -98,7 +98,7 @@ class Measurements:
         if (reference := self.reference) is None:
             return self.statistics
         feeds = reference.feeds
-        part = runnable_part(spell_out(graph), reference.missing)
+        part = runnable_part(decompose(graph), reference.missing)
         runnable = measurable(part, feeds, reference.backend, reference.seed)
         return calibrate(runnable, range(len(feeds)) if indices is None else indices)
 

@@ -49,7 +49,7 @@ class Heading(StrEnum):
     QUANTIZATION_SCALE = "quantization scale"
     TOLERANCE = "tolerance"
     TIED = "tied"
-    FEWER_BYTES = "fewer bytes"
+    NO_GAIN = "no gain"
     BY_PLAN = "by plan"
 
 

@@ -3,7 +3,7 @@
 ``Planning`` is the entry point. It works in three steps:
 
 1. It prepares the graph: it raises the opset if need be, folds constants, and makes one node of each norm.
-   With ``--fuse``, each fuser's graph is a further candidate, and the quickest one that passes wins.
+   With ``--fuse``, each fuser's graph is a further candidate, and the fastest one that passes wins.
 2. The rules propose a plan, and ``search/`` changes it until its model is within the tolerance.
    That model must then load in ONNX Runtime, and with ``--check_build`` it must build with TensorRT.
    If a runtime refuses it, the nodes to blame stay FP32, and the search starts again.
@@ -33,7 +33,7 @@ from autocast.log import logger, warn
 from autocast.measure import Measurements, Request
 from autocast.passes import opset
 from autocast.passes.apply import Applied, apply
-from autocast.passes.norms import spell_out
+from autocast.passes.norms import decompose
 from autocast.passes.prepare import Prepared, contrib_operators, fused_by, prepare, prepare_as_planned, promising_fusers
 from autocast.plan import Plan
 from autocast.rules import overrides
@@ -54,7 +54,7 @@ from autocast.verify.checks import (
     with_last_checks,
 )
 from autocast.verify.verdict import Verdict, margin
-from autocast.verify.verifier import Settled, Verifier, settle
+from autocast.verify.verifier import InitialVerdict, Verifier, initial_verdict
 
 _MOST_SEARCHES = 4
 _FEEDS_TO_SCREEN = 2  # enough to see that a fuser broke the model
@@ -83,7 +83,7 @@ class Outcome(NamedTuple):
     applied: Applied
     facts: Facts
     verdict: Verdict | None = None
-    settled: Settled | None = None
+    initial: InitialVerdict | None = None
     build: Build | None = None
     planner: Planner | None = None  # a replay has none
     search: Search | None = None
@@ -97,7 +97,7 @@ class Outcome(NamedTuple):
     @property
     def tf32(self) -> bool:
         """False if the model must run with TF32 off."""
-        return self.settled is None or not self.settled.turns_tf32_off
+        return self.initial is None or not self.initial.turns_tf32_off
 
 
 class Planning:
@@ -134,7 +134,7 @@ class Planning:
             plan = replace(request.plan, options=request.options)
             if plan.fuser is not None and measured.verifier is not None:
                 with _blaming_the_fuser(plan):
-                    _require_masks_to_work(measured.verifier, spell_out(prepared.graph))
+                    _require_masks_to_work(measured.verifier, decompose(prepared.graph))
             return _replay(plan, prepared.graph, statistics, measured.verifier, build_check)
 
         planner = self._planner(prepared, None, statistics)
@@ -182,7 +182,7 @@ class Planning:
             if outcome.verdict is None or not outcome.verdict.passed:
                 remarks.append(f"with {fuser} the result fails verification")
             elif _seconds_on_each_runtime(outcome.facts, outcome.applied.converted) >= to_beat:
-                remarks.append(f"with {fuser} the result is no quicker")
+                remarks.append(f"with {fuser} the result is no faster")
             else:
                 return outcome
         warn(f"Nothing was fused: {'; '.join(remarks)}.")
@@ -275,12 +275,12 @@ def _replay(
 ) -> Outcome:
     applied = apply(graph, plan)
     facts = Facts.gather(graph, plan.options, statistics).after_rescaling(applied.rescaled)
-    verdict = settled = None
+    verdict = initial = None
     if verifier is not None:
-        settled = settle(verifier, applied.converted)
-        verdict = with_last_checks(settled.final.verifier, applied.converted, settled.final.verdict)
+        initial = initial_verdict(verifier, applied.converted)
+        verdict = with_last_checks(initial.final.verifier, applied.converted, initial.final.verdict)
     build = None if build_check is None else build_check.build(applied.converted)
-    return Outcome(plan, applied, facts, verdict, settled, build)
+    return Outcome(plan, applied, facts, verdict, initial, build)
 
 
 def _checked_search(planner: Planner, verifier: Verifier | None, build_check: BuildCheck | None) -> Outcome:
@@ -288,8 +288,8 @@ def _checked_search(planner: Planner, verifier: Verifier | None, build_check: Bu
     for searches_left in reversed(range(_MOST_SEARCHES)):
         outcome = _search(planner, verifier)
         verdict = outcome.verdict
-        if outcome.settled is not None and verdict is not None and verdict.run_failure:
-            gate = Gate("the runtime", partial(_run_refusal, outcome.settled.final.verifier, verdict))
+        if outcome.initial is not None and verdict is not None and verdict.run_failure:
+            gate = Gate("the runtime", partial(_run_refusal, outcome.initial.final.verifier, verdict))
             refusal = Refusal(verdict.run_failure)
         elif build_check is not None:
             build = build_check.build(outcome.applied.converted)
@@ -312,12 +312,12 @@ def _search(planner: Planner, verifier: Verifier | None) -> Outcome:
     applied = apply(planner.graph, plan)
     if verifier is None:
         return Outcome(plan, applied, planner.facts, planner=planner)
-    settled = settle(verifier, applied.converted, will_search=True)
-    verifier, verdict = settled.final
+    initial = initial_verdict(verifier, applied.converted, will_search=True)
+    verifier, verdict = initial.final
     search = Search(planner, verifier, Candidate(plan, applied, verdict))
     best = search.solve(verdict.tolerance)
     verdict = with_last_checks(verifier, best.applied.converted, best.verdict)
-    return Outcome(best.plan, best.applied, planner.facts, verdict, settled, None, planner, search)
+    return Outcome(best.plan, best.applied, planner.facts, verdict, initial, None, planner, search)
 
 
 def _run_refusal(verifier: Verifier, failed: Verdict, converted: Graph) -> Refusal | None:
@@ -338,17 +338,17 @@ def _with_alternatives(outcome: Outcome) -> Outcome:
     if plan.fp32 or plan.fp32_arithmetic:
         all_low = apply(outcome.applied.source, replace(plan, fp32={}, fp32_arithmetic={}))
         outcome = outcome._replace(all_low=all_low.converted)
-    if search is None or outcome.settled is None or outcome.verdict is None or plan == search.rules.plan:
+    if search is None or outcome.initial is None or outcome.verdict is None or plan == search.rules.plan:
         return outcome
     chosen = Candidate(plan, outcome.applied, outcome.verdict)
     return outcome._replace(
         of_rules=search.rules.applied.converted,
-        choices=_other_tolerances(search, outcome.settled, chosen),
+        choices=_other_tolerances(search, outcome.initial, chosen),
         by_target=_other_targets(search, chosen),
     )
 
 
-def _other_tolerances(search: Search, settled: Settled, chosen: Candidate) -> list[Choice]:
+def _other_tolerances(search: Search, initial: InitialVerdict, chosen: Candidate) -> list[Choice]:
     """Return the chosen plan and faster ones, the fastest first, each with a ``--tolerance`` that gives exactly it.
 
     Each row comes from running the search's own loop at that tolerance. A row that would need many more runs is left
@@ -356,22 +356,22 @@ def _other_tolerances(search: Search, settled: Settled, chosen: Candidate) -> li
     """
     options, tolerance = search.planner.facts.options, chosen.verdict.tolerance
     has_one_limit = options.atol is None and options.rtol is None and isinstance(options.tolerance, float | None)
-    if _least_tolerance(settled.by_default.verdict) <= tolerance or not has_one_limit or not chosen.verdict.passed:
+    if _least_tolerance(initial.by_default.verdict) <= tolerance or not has_one_limit or not chosen.verdict.passed:
         return []
-    first, tf32 = settled.by_default, not settled.turns_tf32_off
+    first, tf32 = initial.by_default, not initial.turns_tf32_off
     by_default = search
-    if settled.final is not first:
+    if initial.final is not first:
         by_default = Search(search.planner, first.verifier, search.rules._replace(verdict=first.verdict))
     by_default.runs_left = 1
 
     # From the first of these tolerances on, there is no search. From the second on, no output's tail is FP32 either.
     rules_pass_at = _least_tolerance(first.verdict)
-    no_doubts_at = max([rules_pass_at, *(part.severity * tolerance for part in first.verdict.weakest_parts)])
-    without_a_search = [rounded_up(each) for each in (rules_pass_at, no_doubts_at) if each < math.inf]
+    no_warnings_at = max([rules_pass_at, *(part.severity * tolerance for part in first.verdict.weakest_parts)])
+    without_a_search = [rounded_up(each) for each in (rules_pass_at, no_warnings_at) if each < math.inf]
     of_rules = list(_solutions(by_default, without_a_search, tf32=True))
 
     search.runs_left = _RUNS_FOR_CHOICES if search.is_cheap else 0
-    end = min(rules_pass_at, settled.holds_below)
+    end = min(rules_pass_at, initial.holds_below)
     tolerances = [_least_tolerance(each.verdict) for each in search.verified.values()]
     if end < math.inf:
         tolerances += np.geomspace(tolerance, end, _STEPS)[1:-1].tolist()

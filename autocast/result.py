@@ -75,5 +75,5 @@ def converted_graph(model: ModelSource | Result) -> tuple[Graph, str]:
     if isinstance(model, FolderResult):
         raise UsageError("A folder holds several models. Save it, and give its path.")
     if isinstance(model, Result):
-        return Graph(model._model, model._weights), "the model"
-    return load_graph(model), name_of(model)
+        return Graph(model._model, model._weights), "the result"
+    return load_graph(model), "the result" if isinstance(model, ModelProto) else name_of(model)

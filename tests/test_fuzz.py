@@ -7,13 +7,14 @@ import copy
 import io
 import json
 import os
+import re
 import shutil
 from contextlib import suppress
 
 import numpy as np
 import onnx
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from safetensors.numpy import save as safetensors_bytes
@@ -164,7 +165,19 @@ def test_images(folder, kind, edits):
 @given(data=st.data(), size=st.sampled_from([8, {"shortest_edge": 8, "longest_edge": 9}, {"height": 8, "width": 9}]))
 def test_processor_files(folder, data, size):
     config = {"size": copy.copy(size), "crop_pct": 0.9, "resample": 3, "do_center_crop": False, "crop_size": 8}
-    config |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "rescale_factor": 0.1, "image_processor_type": "CLIP"}
-    (folder / "p.json").write_text(json.dumps(with_one_value_changed(config, data)))
+    config |= {
+        "image_mean": [0.5] * 3,
+        "image_std": [0.5] * 3,
+        "rescale_factor": 0.1,
+        "image_processor_type": "CLIPImageProcessor",
+    }
     (folder / "b.png").write_bytes(image_bytes("png"))
-    only_our_errors(lambda: read_feeds(load_graph(taking()), folder / "b.png", preprocess=folder / "p.json").check([0]))
+
+    def read_with(settings):
+        (folder / "p.json").write_text(json.dumps(settings))
+        read_feeds(load_graph(taking()), folder / "b.png", preprocess=folder / "p.json").check([0])
+
+    read_with(config)  # the undamaged file is accepted, so a refusal comes from the damage
+    changed = with_one_value_changed(config, data)
+    assume(not re.search(r"\d{4}|e\+", json.dumps(changed)))  # the processor would really make so large an image
+    only_our_errors(lambda: read_with(changed))

@@ -33,7 +33,7 @@ from autocast.data.columns import show
 from autocast.data.feeds import Feeds
 from autocast.errors import ModelError, RunError
 from autocast.graph import protos
-from autocast.graph.dataflow import downstream, inputs_that_steer, reads_values, unlabelled
+from autocast.graph.dataflow import downstream, reads_values, shape_or_index_inputs, unlabelled
 from autocast.graph.editor import Editor
 from autocast.graph.graph import Graph
 from autocast.graph.ranges import HEADROOM, FeedId, Range, Response
@@ -108,7 +108,7 @@ def calibrate(original: Original, indices: Sequence[int], observer: Observer | N
     """Return the statistics of these feeds, without the fingerprints of the model and the data."""
     graph, feeds = original.graph, original.feeds
     inputs = InputTally(original.shape_inputs)
-    variable = set(graph.inputs) - inputs_that_steer(graph)
+    variable = set(graph.inputs) - shape_or_index_inputs(graph)
     can_be_varied = []  # for each feed
 
     def inspect(feed: Feed) -> None:

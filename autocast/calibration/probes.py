@@ -31,7 +31,7 @@ from autocast.graph.dataflow import origins, unlabelled, upstream
 from autocast.graph.editor import BranchBuilder, Editor, NodeBuilder
 from autocast.graph.graph import Graph
 from autocast.graph.node import Node
-from autocast.graph.operators import HEAVY, PASSING, REARRANGING
+from autocast.graph.operators import PASSING, REARRANGING
 from autocast.graph.weights import Array
 from autocast.graph.work import ATTENTION
 
@@ -415,7 +415,7 @@ def _describe_unrun(graph: Graph, owner: Node, scope: int) -> str:
     assert owner.proto is not None
     branches = [attribute.name for attribute in owner.proto.attribute if attribute.HasField("g")]
     branch = branches[owner.bodies.index(scope)].removesuffix("_branch")
-    causes = upstream(graph, unlabelled(owner.inputs[:1]), lambda node: node.effect not in HEAVY).values
+    causes = upstream(graph, unlabelled(owner.inputs[:1]), lambda node: not node.is_compute_bound).values
     deciding = [name for name in graph.inputs if name in causes]
     reason = f", which depends on {listing(deciding, 2)}," if deciding else ""
     return f"the If '{owner.name}'{reason} never took its {branch} branch"

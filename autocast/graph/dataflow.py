@@ -22,7 +22,7 @@ from typing import Generic, TypeVar
 
 from autocast.graph.graph import Graph
 from autocast.graph.node import Node
-from autocast.graph.operators import COPYING, HEAVY, Effect
+from autocast.graph.operators import COPYING, Effect
 
 T = TypeVar("T")
 
@@ -192,14 +192,14 @@ def reads_values(node: Node) -> bool:
 
 def computed_values(graph: Graph) -> set[str]:
     """Return the values that depend on the output of a compute-bound operator, such as MatMul or Conv."""
-    heavy = [node for node in graph.nodes if node.effect in HEAVY]
-    return set(downstream(graph, outputs_of(heavy), reads_values).values)
+    products = [node for node in graph.nodes if node.is_compute_bound]
+    return set(downstream(graph, outputs_of(products), reads_values).values)
 
 
-def feeding_heavy_operators(graph: Graph) -> set[Node]:
+def backbone_nodes(graph: Graph) -> set[Node]:
     """Return the backbone: the nodes that feed a compute-bound operator. The rest is post-processing."""
-    heavy = [node for node in graph.nodes if node.effect in HEAVY]
-    return set(upstream(graph, float_inputs_of(graph, heavy), reads_values, Along.FLOATS).nodes)
+    products = [node for node in graph.nodes if node.is_compute_bound]
+    return set(upstream(graph, float_inputs_of(graph, products), reads_values, Along.FLOATS).nodes)
 
 
 def learned_values(graph: Graph) -> set[str]:
@@ -214,13 +214,13 @@ def size_setters(graph: Graph, ignored: Container[str] = ()) -> set[str]:
     sizes = [value for node in graph.nodes if node.operator.sizes for value in node.inputs_at(node.operator.sizes)]
 
     def is_shape_arithmetic(node: Node) -> bool:
-        return reads_values(node) and node.effect not in HEAVY and not node.operator.is_filter
+        return reads_values(node) and not node.is_compute_bound and not node.operator.is_filter
 
     sinks = unlabelled(value for value in sizes if value not in ignored)
     return set(upstream(graph, sinks, is_shape_arithmetic).values)
 
 
-def inputs_that_steer(graph: Graph) -> set[str]:
+def shape_or_index_inputs(graph: Graph) -> set[str]:
     """Return the inputs whose values act as indices or sizes, or may change a Loop's trip count."""
     if any(node.op == "Loop" for node in graph.nodes):
         return set(graph.inputs)

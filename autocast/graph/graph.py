@@ -36,7 +36,7 @@ from autocast.errors import AutocastError, ModelError
 from autocast.files import AnyPath
 from autocast.graph import protos, save
 from autocast.graph.node import Node, Use, is_loop, split_off_carries
-from autocast.graph.operators import CARRY, COMPOSITE, HEAVY, INPUT, OUTPUT, REARRANGING, Effect
+from autocast.graph.operators import CARRY, COMPOSITE, INPUT, OUTPUT, REARRANGING, Effect
 from autocast.graph.protos import DeclaredShape, Names
 from autocast.graph.weights import SMALLEST_ON_DISK, Array, Weights, is_on_disk, numpy_type
 from autocast.runtime.providers import Backend
@@ -350,7 +350,7 @@ class Graph:
             shape = self.static_shape(value)
             is_cheap = shape is not None and math.prod(shape) <= _MAX_SMALL_ELEMENTS
         else:
-            is_cheap = node.effect is not Effect.OTHER and node.effect not in HEAVY and bool(self.types.get(value))
+            is_cheap = node.effect is not Effect.OTHER and not node.is_compute_bound and bool(self.types.get(value))
         needed = _needed_inputs(node)
         arrays = {name: array for name in needed if (array := self._small_values[name]) is not None}
         if not is_cheap or len(arrays) < len(set(needed)):

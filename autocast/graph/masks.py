@@ -29,7 +29,7 @@ from autocast.arrays import Format
 from autocast.graph.dataflow import Along, Direction, downstream, solve, unlabelled, upstream
 from autocast.graph.graph import Graph
 from autocast.graph.node import Node, Use
-from autocast.graph.operators import ADDING, DIVISOR, HEAVY, INPUT, NUMERATOR, PASSING, SCALING, Effect
+from autocast.graph.operators import ADDING, DIVISOR, INPUT, NUMERATOR, PASSING, SCALING, Effect
 from autocast.graph.ranges import Ranges
 
 _MAX_SHRINKING = 128  # a clamped mask can be divided by this and still give a Softmax weight of exactly zero
@@ -154,7 +154,7 @@ class _Tracer:
             return None
         addends = [value for node in mask.nodes if node.effect is Effect.ADD for value in node.inputs]
         meets_scores = any(value in computed and value not in mask.signs for value in addends)
-        enters_attention = any(node.effect in HEAVY for node in mask.nodes)
+        enters_attention = any(node.is_compute_bound for node in mask.nodes)
         has_finite_fill = seen is not None and -_LARGEST < seen.min < -self._huge
         if not has_finite_fill and all(_zeroes_masked_rows(node) for node in mask.nodes if node.operator.masks):
             mask = replace(mask, needs_clamp=False)

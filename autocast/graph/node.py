@@ -18,7 +18,17 @@ from typing import Any, NamedTuple
 from onnx import GraphProto, NodeProto, helper
 
 from autocast.graph import protos
-from autocast.graph.operators import CARRY, COMPOSITE, INPUT, OUTPUT, QUANTIZING, Effect, Operator, operator
+from autocast.graph.operators import (
+    CARRY,
+    COMPOSITE,
+    COMPUTE_BOUND,
+    INPUT,
+    OUTPUT,
+    QUANTIZING,
+    Effect,
+    Operator,
+    operator,
+)
 
 
 class Slot(NamedTuple):
@@ -51,6 +61,11 @@ class Node:
     @property
     def is_boundary(self) -> bool:
         return self.op in (INPUT, OUTPUT, CARRY)
+
+    @property
+    def is_compute_bound(self) -> bool:
+        """Whether the node's cost is its multiply-adds, as that of a MatMul, a Conv or an Attention is."""
+        return self.effect in COMPUTE_BOUND
 
     @property
     def is_composite(self) -> bool:

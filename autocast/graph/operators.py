@@ -58,7 +58,7 @@ class Effect(StrEnum):
     NORMALIZE = auto()
 
     LINEAR = auto()  # a matrix product or convolution of its first two inputs, plus a bias
-    HEAVY = auto()  # any other operator whose cost is its multiply-adds
+    MULTIPLY_ADD = auto()  # any other operator whose cost is its multiply-adds
 
     COMPARE = auto()
     ROUND = auto()
@@ -70,7 +70,7 @@ class Effect(StrEnum):
     OTHER = auto()
 
 
-HEAVY = frozenset({Effect.LINEAR, Effect.HEAVY})  # the compute-bound operators
+COMPUTE_BOUND = frozenset({Effect.LINEAR, Effect.MULTIPLY_ADD})
 REARRANGING = frozenset({Effect.VIEW, Effect.REARRANGE})
 MOVING = REARRANGING | {Effect.SELECT}
 COPYING = MOVING | {Effect.CAST}  # each output value is an input value, apart from rounding
@@ -206,24 +206,28 @@ _row("EmbedLayerNormalization", Effect.NORMALIZE, tables=(2, 3, 4))
 _row("MeanVarianceNormalization", Effect.OTHER, has_narrow_intermediates=True)
 
 _row("MatMul Gemm Conv ConvTranspose", Effect.LINEAR)
-_row("Einsum DeformConv FusedMatMul FusedGemm FusedConv NhwcConv MatMulNBits MatMulBnb4", Effect.HEAVY)
-_row("TransposeMatMul MatMulPacked MatMulBlockQuantizedFp4Weight MatMulBlockQuantizedFp8Weight", Effect.HEAVY)
-_row("GemmFloat8", Effect.HEAVY, type_attribute="dtype")
-_row("MoE QMoE MoEPacked", Effect.HEAVY)
-_row("LinearAttention CausalConvWithState", Effect.HEAVY, states={3: 1})
-_row("VarlenCausalConvWithState", Effect.HEAVY, states={4: 1})
-_row("GatedDeltaNet", Effect.HEAVY, states={6: 1})
-_row("LSTM", Effect.HEAVY, states={5: 1, 6: 2})
-_row("GRU RNN", Effect.HEAVY, states={5: 1})
-_row("Attention", Effect.HEAVY, masks=(3,), states={4: 1, 5: 2})
-_row("com.microsoft.Attention", Effect.HEAVY, masks=(5,), states={4: 1})
-_row("MultiHeadAttention", Effect.HEAVY, masks=(5,), states={6: 1, 7: 2})
-_row("GroupQueryAttention", Effect.HEAVY, masks=(10,), states={3: 1, 4: 2})
-_row("PagedAttention SparseAttention SparsePagedAttention DynamicSparseAttention", Effect.HEAVY, states={3: 1, 4: 2})
-_row("DecoderMaskedSelfAttention PackedAttention", Effect.HEAVY, masks=(5,))
-_row("DecoderMaskedMultiHeadAttention", Effect.HEAVY, masks=(4,), states={5: 1, 6: 2})
-_row("PackedMultiHeadAttention", Effect.HEAVY, masks=(6,))
-_row("LongformerAttention DecoderAttention QAttention", Effect.HEAVY)
+_row("Einsum DeformConv FusedMatMul FusedGemm FusedConv NhwcConv MatMulNBits MatMulBnb4", Effect.MULTIPLY_ADD)
+_row("TransposeMatMul MatMulPacked MatMulBlockQuantizedFp4Weight MatMulBlockQuantizedFp8Weight", Effect.MULTIPLY_ADD)
+_row("GemmFloat8", Effect.MULTIPLY_ADD, type_attribute="dtype")
+_row("MoE QMoE MoEPacked", Effect.MULTIPLY_ADD)
+_row("LinearAttention CausalConvWithState", Effect.MULTIPLY_ADD, states={3: 1})
+_row("VarlenCausalConvWithState", Effect.MULTIPLY_ADD, states={4: 1})
+_row("GatedDeltaNet", Effect.MULTIPLY_ADD, states={6: 1})
+_row("LSTM", Effect.MULTIPLY_ADD, states={5: 1, 6: 2})
+_row("GRU RNN", Effect.MULTIPLY_ADD, states={5: 1})
+_row("Attention", Effect.MULTIPLY_ADD, masks=(3,), states={4: 1, 5: 2})
+_row("com.microsoft.Attention", Effect.MULTIPLY_ADD, masks=(5,), states={4: 1})
+_row("MultiHeadAttention", Effect.MULTIPLY_ADD, masks=(5,), states={6: 1, 7: 2})
+_row("GroupQueryAttention", Effect.MULTIPLY_ADD, masks=(10,), states={3: 1, 4: 2})
+_row(
+    "PagedAttention SparseAttention SparsePagedAttention DynamicSparseAttention",
+    Effect.MULTIPLY_ADD,
+    states={3: 1, 4: 2},
+)
+_row("DecoderMaskedSelfAttention PackedAttention", Effect.MULTIPLY_ADD, masks=(5,))
+_row("DecoderMaskedMultiHeadAttention", Effect.MULTIPLY_ADD, masks=(4,), states={5: 1, 6: 2})
+_row("PackedMultiHeadAttention", Effect.MULTIPLY_ADD, masks=(6,))
+_row("LongformerAttention DecoderAttention QAttention", Effect.MULTIPLY_ADD)
 _row("GatherPacked", Effect.OTHER, tables=(0,), type_attribute="output_dtype")
 _row("DequantizeWithOrder", Effect.OTHER, type_attribute="to")
 _row("GatherBlockQuantized", Effect.OTHER, tables=(0, 2, 3))

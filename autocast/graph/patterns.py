@@ -9,7 +9,7 @@ know where the groups are. There are four kinds:
   or as Flax writes it, ``(x - mean(x)) * (gain / sqrt(max(0, mean(x * x) - mean(x) ** 2) + epsilon)) + bias``;
 - quantized operators, with the QuantizeLinear and DequantizeLinear nodes around them.
 
-"Spelled out" means written as primitive operators, and exporters do that in many ways. So the code follows dataflow
+"Decomposed" means written as primitive operators, and exporters do that in many ways. So the code follows dataflow
 where it can, and matches no fixed sequence of nodes. A GELU, for example, is recognised by evaluating it at 25 points.
 """
 
@@ -62,7 +62,7 @@ _SAME_FUNCTION = 5e-5  # the absolute difference allowed: a tenth of that betwee
 
 
 class Gelu(NamedTuple):
-    """A spelled-out GELU, with the input and the attribute of the Gelu node that could replace it."""
+    """A decomposed GELU, with the input and the attribute of the Gelu node that could replace it."""
 
     argument: str
     approximate: str
@@ -91,7 +91,7 @@ def gated_activations(graph: Graph) -> Iterator[list[Node]]:
 
 
 @once_per_graph
-def spelled_out_gelus(graph: Graph) -> Iterator[Gelu]:
+def decomposed_gelus(graph: Graph) -> Iterator[Gelu]:
     """Yield the gated activations that give the same numbers as an exact GELU or as its tanh approximation."""
     for formula in gated_activations(graph):
         nodes = sorted(formula, key=lambda node: node.index)
@@ -213,7 +213,7 @@ def applies_attention_weights(graph: Graph, node: Node) -> bool:
 
 @dataclass(frozen=True)
 class Norm:
-    """A spelled-out LayerNorm or RMSNorm. ``gain`` and ``bias`` say where a Mul and an Add read those parameters."""
+    """A decomposed LayerNorm or RMSNorm. ``gain`` and ``bias`` say where a Mul and an Add read those parameters."""
 
     inputs: list[str]  # the tensors that its first nodes read. Each is x or a Cast of x
     axes: list[int]  # the normalized axes, as negative numbers in rising order
@@ -240,7 +240,7 @@ class Norm:
 
     @property
     def is_fused_by_onnx_runtime(self) -> bool:
-        """Whether ONNX Runtime's optimiser recognises this spelling: it needs a Pow, a Sqrt, a Div and a gain."""
+        """Whether ONNX Runtime's optimiser recognises this form: it needs a Pow, a Sqrt, a Div and a gain."""
         ops = {node.op for node in self.core}
         divides = self.core[-1].op == "Div" or (not self.is_centred and "Div" in ops)
         return self.is_plain and {"Pow", "Sqrt"} <= ops and divides and self.gain is not None
@@ -255,7 +255,7 @@ class _Mean(NamedTuple):
 
 
 @once_per_graph
-def spelled_out_norms(graph: Graph) -> Iterator[Norm]:
+def decomposed_norms(graph: Graph) -> Iterator[Norm]:
     """Yield the graph's norms. The search looks through Casts, because ONNX Runtime fuses a norm across them too."""
     for node in graph.nodes:
         if node.effect is Effect.POWER and graph.power(node) in (0.5, -0.5):

@@ -20,7 +20,7 @@ from onnx import GraphProto, ModelProto, NodeProto, helper
 from autocast.arrays import FLOAT, Feed, Outputs
 from autocast.errors import RunError
 from autocast.graph import protos, save
-from autocast.graph.operators import HEAVY, QUANTIZING, Effect, operator
+from autocast.graph.operators import COMPUTE_BOUND, QUANTIZING, Effect, operator
 from autocast.graph.weights import Weights
 from autocast.runtime.providers import CPU, Backend, signature
 from autocast.runtime.session import Session, Tuning
@@ -94,7 +94,7 @@ def is_worth_optimising(model: ModelProto, runs: int) -> bool:
     large = {name for name, shape in shapes.items() if math.prod(shape) >= _LARGE_WEIGHT}
     # Any other reader of a large weight, such as a Transpose, is folded once instead of running on every call.
     readers = [node for node in nodes if not large.isdisjoint(node.input)]
-    return any(operator(node.op_type).effect not in {*HEAVY, Effect.SELECT} for node in readers)
+    return any(operator(node.op_type).effect not in {*COMPUTE_BOUND, Effect.SELECT} for node in readers)
 
 
 def _gets_a_faster_kernel(node: NodeProto, shapes: dict[str, tuple[int, ...]]) -> bool:

@@ -20,7 +20,7 @@ from functools import cached_property
 from autocast.arrays import Shape
 from autocast.graph.graph import Graph
 from autocast.graph.node import Node
-from autocast.graph.operators import HEAVY, WEIGHT, Effect
+from autocast.graph.operators import WEIGHT, Effect
 
 _GUESSED_CHANNELS = 64  # the elements assumed for a tensor of unknown rank
 _MAX_UPSAMPLING = 1e6  # bounds the guess for a long chain of ConvTranspose nodes
@@ -95,7 +95,7 @@ class Work:
 
     def multiply_adds(self, node: Node) -> float:
         """Return the multiply-adds of a compute-bound node, and 0 for any other."""
-        if node.effect not in HEAVY:
+        if not node.is_compute_bound:
             return 0.0
         if node not in self._multiply_adds:
             self._multiply_adds[node] = self._count_multiply_adds(node)
@@ -168,7 +168,7 @@ class Work:
         first = self._sizes(node.input(0))
         second = self._sizes(node.input(1))
         match node.op:
-            case op if "MatMul" in op and node.effect in HEAVY:
+            case op if "MatMul" in op and node.is_compute_bound:
                 return [node.attribute("K") or _at(first, -1) or _at(second, -2)]
             case "Gemm" | "FusedGemm" | "GemmFloat8":
                 return [_at(first, -1 - node.attribute("transA", 0)) or _at(second, node.attribute("transB", 0))]

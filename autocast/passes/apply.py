@@ -17,7 +17,7 @@ from autocast.arrays import BF16
 from autocast.errors import UsageError, suggestion
 from autocast.graph.constraints import NodeConstraints, type_constraints
 from autocast.graph.graph import Graph
-from autocast.graph.operators import HEAVY, TOTALLING
+from autocast.graph.operators import TOTALLING
 from autocast.passes.casts import (
     clamp_masks,
     fold_integer_biases,
@@ -26,7 +26,7 @@ from autocast.passes.casts import (
     store_weights_low,
     with_fp32_arithmetic,
 )
-from autocast.passes.norms import spell_out
+from autocast.passes.norms import decompose
 from autocast.passes.opset import with_an_ir_for_bf16
 from autocast.passes.rescale import Rescaled, rescale
 from autocast.passes.workarounds import (
@@ -61,7 +61,7 @@ def apply(source: Graph, plan: Plan) -> Applied:
         plan, "masks", plan.masks, {*graph.literals(), *graph.fp32_among(graph.inputs)}, "FP32 constant or input"
     )
     _require_names(plan, "fp32", plan.fp32, graph.by_name, "node")
-    accumulating = [node.name for node in graph.nodes if node.effect in HEAVY or node.effect in TOTALLING]
+    accumulating = [node.name for node in graph.nodes if node.is_compute_bound or node.effect in TOTALLING]
     _require_names(plan, "fp32_arithmetic", plan.fp32_arithmetic, accumulating, "product or sum")
     limit = options.precision.mask_limit
     clamped = clamp_masks(restore_infinities(graph, plan.masks, limit), plan.masks, limit)
@@ -80,7 +80,7 @@ def apply(source: Graph, plan: Plan) -> Applied:
         converted = separate_casts_from_recurrences(converted)
     if options.precision is BF16:
         converted = with_an_ir_for_bf16(converted)
-    return Applied(source, rescaled, clamped, constraints, block_broken_fusions(spell_out(converted)))
+    return Applied(source, rescaled, clamped, constraints, block_broken_fusions(decompose(converted)))
 
 
 def _require_names(plan: Plan, key: str, names: Iterable[str], known: Collection[str], noun: str) -> None:

@@ -23,7 +23,7 @@ import numpy as np
 from onnx import TensorProto, numpy_helper
 
 from autocast.arrays import LOW_TYPES
-from autocast.graph.dataflow import feeding_heavy_operators, outputs_of, unlabelled, upstream
+from autocast.graph.dataflow import backbone_nodes, outputs_of, unlabelled, upstream
 from autocast.graph.editor import Editor
 from autocast.graph.graph import Graph
 from autocast.graph.node import Node
@@ -147,7 +147,7 @@ class _Affine(NamedTuple):
 def channel_arithmetic(graph: Graph) -> Iterator[Rewrite]:
     """Yield a rewrite for each Conv or Gemm that is followed by arithmetic that folds into its weights."""
     layers = [node for node in graph.nodes if _has_foldable_weights(graph, node)]
-    backbone = feeding_heavy_operators(graph) if layers else set()
+    backbone = backbone_nodes(graph) if layers else set()
     for layer in layers:
         chain, total = [layer], _Affine(np.ones(1), np.zeros(1))
         while len(consumers := graph.consumers(chain[-1].outputs[0])) == 1 and consumers[0].scope == layer.scope:

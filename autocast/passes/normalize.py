@@ -1,6 +1,6 @@
 """Brings any valid model into the one form that all later stages assume.
 
-ONNX allows many spellings of one model, and exporters leave out or misstate much. After ``normalize``:
+ONNX allows many ways to write one model, and exporters leave out or misstate much. After ``normalize``:
 
 - Local functions are inlined, sparse tensors are dense, and each Constant holds a tensor.
 - Nodes are in topological order.

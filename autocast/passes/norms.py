@@ -5,7 +5,7 @@ from fusing them into one kernel, and the squares inside a norm overflow in FP16
 of each before planning.
 
 That node is ONNX's own operator where the model's opset and the target have it. Otherwise it is a *composite operator*:
-the same name in the private domain ``COMPOSITE``. After conversion, ``spell_out`` decomposes each composite in the one
+the same name in the private domain ``COMPOSITE``. After conversion, ``decompose`` rewrites each composite in the one
 form that ONNX Runtime 1.32 fuses again. A decomposed norm computes in FP32 between Casts of its own. The fusion absorbs
 those Casts, and without the fusion the result is still right. ONNX's operators normalize only the last axes, so a norm
 over other axes is always a composite, which lists them in its attribute ``axes``.
@@ -26,7 +26,7 @@ from autocast.graph.editor import Editor, NodeBuilder
 from autocast.graph.graph import Graph
 from autocast.graph.node import Node
 from autocast.graph.operators import COMPOSITE
-from autocast.graph.patterns import Gelu, Norm, spelled_out_gelus, spelled_out_norms
+from autocast.graph.patterns import Gelu, Norm, decomposed_gelus, decomposed_norms
 from autocast.graph.weights import numpy_type
 from autocast.passes.fold import Rewrite
 
@@ -43,11 +43,11 @@ def norms_and_gelus(has_kernel: Callable[[str, int], bool], graph: Graph) -> Ite
     def domain_of(op: str) -> str:
         return "" if onnx.defs.has(op, graph.opset) and has_kernel(op, graph.opset) else COMPOSITE
 
-    for norm in spelled_out_norms(graph):
+    for norm in decomposed_norms(graph):
         if _is_self_contained(graph, norm.nodes):
             op = "LayerNormalization" if norm.is_centred else "RMSNormalization"
             yield Rewrite(norm.nodes[-1].name, norm.nodes, partial(_write_norm, norm, op, domain_of(op)))
-    for gelu in spelled_out_gelus(graph):
+    for gelu in decomposed_gelus(graph):
         if _is_self_contained(graph, gelu.nodes):
             yield Rewrite(gelu.nodes[-1].name, gelu.nodes, partial(_write_gelu, gelu, domain_of("Gelu")))
 
@@ -97,7 +97,7 @@ def _without_leading_axes(editor: Editor, value: str, axis: int) -> str:
 _FIRST_OPSET_WITH_MEAN_AXES_INPUT = 18
 
 
-def spell_out(graph: Graph) -> Graph:
+def decompose(graph: Graph) -> Graph:
     """Return the graph with each composite decomposed. The last node of each formula keeps the composite's name."""
     composites = [node for node in graph.nodes if node.is_composite]
     if not composites:

@@ -22,14 +22,14 @@ from autocast.errors import ModelError, UsageError, brief, counted, listing
 from autocast.graph import constraints, protos
 from autocast.graph.graph import FIRST_IR_WITH_OVERRIDES, Graph
 from autocast.graph.node import Node
-from autocast.graph.operators import HEAVY, QUANTIZING, Effect
+from autocast.graph.operators import COMPUTE_BOUND, QUANTIZING, Effect
 from autocast.log import logger, warn
 from autocast.passes.normalize import normalize
 from autocast.targets.target import target_of
 
 # The opsets that brought BF16, Q/DQ with 16-bit scales, and BF16 convolutions.
 _MILESTONES = (13, 19, 22)
-_WORTH_RAISING_FOR = HEAVY | QUANTIZING | {Effect.INTERFACE}
+_WORTH_RAISING_FOR = COMPUTE_BOUND | QUANTIZING | {Effect.INTERFACE}
 _FIRST_IR_WITH_BF16 = 4
 _SET_ASIDE = "autocast.set_aside"
 # The version converter of onnx 1.21 to 1.24 changes what these operators compute when it raises them to these opsets.

@@ -33,7 +33,7 @@ from autocast.graph.editor import Editor, NodeBuilder
 from autocast.graph.graph import FIRST_IR_WITH_OVERRIDES, Graph
 from autocast.graph.load import read_model
 from autocast.graph.node import Node
-from autocast.graph.patterns import attention_blocks, spelled_out_gelus
+from autocast.graph.patterns import attention_blocks, decomposed_gelus
 from autocast.graph.save import new_fault
 from autocast.graph.work import ATTENTION
 from autocast.passes import opset
@@ -113,7 +113,7 @@ def _opset_for_gelus(graph: Graph, options: Options) -> int | None:
     """
     target = target_of(options)
     is_needed = options.precision == BF16 and not target.includes_tensorrt and not target.stores_only
-    return _FIRST_OPSET_WITH_GELU if is_needed and spelled_out_gelus(graph) else None
+    return _FIRST_OPSET_WITH_GELU if is_needed and decomposed_gelus(graph) else None
 
 
 # Unfusing

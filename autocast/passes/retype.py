@@ -24,7 +24,7 @@ from autocast.graph.editor import Editor
 from autocast.graph.graph import Graph
 from autocast.graph.load import ModelSource
 from autocast.graph.node import Node
-from autocast.graph.operators import CARRY, HEAVY, OUTPUT, type_attributes
+from autocast.graph.operators import CARRY, OUTPUT, type_attributes
 from autocast.graph.weights import Retype
 from autocast.log import logger, warn
 from autocast.passes.normalize import load_graph, normalize
@@ -47,7 +47,7 @@ def load_original(source: ModelSource) -> Graph:
             repairer.repair(node)
     if not repairer.mixed:
         return graph
-    warn(f"The model is not valid: {listing(repairer.mixed, 3)} mixes 16-bit and FP32 operands. Casts settle that.")
+    warn(f"The model is not valid: {listing(repairer.mixed, 3)} mixes 16-bit and FP32 operands. Casts repair that.")
     repairer.restore_outputs()
     return Graph(normalize(repairer.editor.finish(), graph.weights), graph.weights, source)
 
@@ -89,7 +89,7 @@ class _TypeRepairer:
             if declared in _REPAIRED_TYPES and self._types.get(value) not in (declared, None):
                 owner = carry.slot(position).owner
                 scope = owner if isinstance(owner, int) else carry.scope
-                name = self.editor.name(f"{value}_settled")
+                name = self.editor.name(f"{value}_repaired")
                 self.editor.add("Cast", [value], name, declared, scope, to=declared)
                 self.editor.rewire(carry, position, name)
 
@@ -98,7 +98,7 @@ class _TypeRepairer:
         for value in dict.fromkeys(self._graph.outputs):
             declared = self._graph.types.get(value)
             if declared in _REPAIRED_TYPES and self._types[value] != declared:
-                inner = self.editor.detach(value, "settled")
+                inner = self.editor.detach(value, "repaired")
                 for node in self.editor.nodes.values():
                     node.input[:] = [inner if name == value else name for name in node.input]
                 self.editor.add("Cast", [inner], value, to=declared)
@@ -135,7 +135,7 @@ def widen(editor: Editor, low_types: Container[int]) -> None:
 def without_the_other_format(graph: Graph, wanted: Format) -> Graph:
     """Return the graph widened to FP32, if its compute-bound operators use the other 16-bit format."""
     (other,) = (precision for precision in FORMATS.values() if precision != wanted)
-    if not any(node.effect in HEAVY and graph.float_type(node) == other.onnx_type for node in graph.nodes):
+    if not any(node.is_compute_bound and graph.float_type(node) == other.onnx_type for node in graph.nodes):
         return graph
     logger.info("The model is in %s, so that is converted to %s too.", other.label, wanted.label)
     editor = Editor(graph)

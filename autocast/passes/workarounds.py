@@ -20,7 +20,7 @@ from autocast.graph.editor import Editor
 from autocast.graph.graph import Graph
 from autocast.graph.node import Node, Use
 from autocast.graph.operators import BIAS, MOVING, SCALE, WEIGHT, Effect
-from autocast.graph.patterns import Norm, spelled_out_norms
+from autocast.graph.patterns import Norm, decomposed_norms
 from autocast.graph.weights import Array
 
 # ONNX Runtime: overflow of a quantized bias
@@ -181,7 +181,7 @@ def block_broken_fusions(graph: Graph) -> Graph:
       and FP32 was fixed in https://github.com/microsoft/onnxruntime/pull/12975.
     - It fuses a Concat between Q/DQ nodes into QLinearConcat, which takes only FP32 scales. No report is known.
     """
-    values = [_value_to_block(graph, norm) for norm in spelled_out_norms(graph) if _mixes_types(graph, norm)]
+    values = [_value_to_block(graph, norm) for norm in decomposed_norms(graph) if _mixes_types(graph, norm)]
     values += [node.outputs[0] for node in graph.nodes if node.op == "Concat" and _is_quantized_in_fp16(graph, node)]
     if not values:
         return graph

@@ -37,8 +37,8 @@ def accuracy_warnings(record: ModelRecord) -> Iterator[str]:
     if record.calibration and (untested := record.calibration.unexercised):
         yield f"The data does not exercise all of the model: {'; '.join(untested[:4])}. Add samples that do."
     if record.passed and record.verification:
-        for doubt in record.verification.doubts[:1]:
-            yield f"The result passes, but {describe(asdict(doubt))}. If your task reads that, judge it with --metric."
+        for part in record.verification.doubts[:1]:
+            yield f"The result passes, but {describe(asdict(part))}. If your task reads that, judge it with --metric."
 
 
 def warnings_about(record: ModelRecord, request: Request, measured: Measurements) -> Iterator[str]:
@@ -75,20 +75,20 @@ def warnings_about(record: ModelRecord, request: Request, measured: Measurements
 def _little_converted(record: ModelRecord) -> str | None:
     """Return a warning if less than half of the work is in 16 bits."""
     totals, label = record.totals, record.format_limits.name.upper()
-    remedy = _remedy(sorted(record.reasons, key=lambda reason: -reason.work))
+    advice = _advice_on(sorted(record.reasons, key=lambda reason: -reason.work))
     if record.options.get("target") == "cpu":
         saved = 1 - totals.weight_bytes.after / max(totals.weight_bytes.before, 1)
         is_little = 2 * saved < _LITTLE_OF_THE_WORK
         return (
-            f"Few weights went to {label}, so they are only {max(saved, 0):.0%} smaller.{remedy}" if is_little else None
+            f"Few weights went to {label}, so they are only {max(saved, 0):.0%} smaller.{advice}" if is_little else None
         )
     if not record.nodes and totals.low_share:
         return "The model has no FP32 node, so it is converted already. Give the original."
     if all(node.precision == "fp32" for node in record.nodes) and not totals.low_share:
-        return f"No node went to {label}: the result computes what the original does.{remedy}"
+        return f"No node went to {label}: the result computes what the original does.{advice}"
     share = 1.0 if totals.low_share is None else totals.low_share + totals.fp32_arithmetic_share
     if share < _LITTLE_OF_THE_WORK:
-        return f"Only {share:.0%} of the multiply-adds went to {label}, so expect little gain.{remedy}"
+        return f"Only {share:.0%} of the multiply-adds went to {label}, so expect little gain.{advice}"
     return None
 
 
@@ -97,12 +97,12 @@ def _little_gain(speeds: Sequence[Speed], reasons: Sequence[ReasonCost]) -> str 
     if best >= CLEARLY_FASTER:
         return None
     is_small = all(speed.launch_share > _MOSTLY_LAUNCHES for speed in speeds)
-    why = " At these sizes, launching the kernels takes most of the time." if is_small else _remedy(reasons)
+    why = " At these sizes, launching the kernels takes most of the time." if is_small else _advice_on(reasons)
     return f"The estimated speed-up over FP32 is only {best:.2f}.{why}"
 
 
-def _remedy(reasons: Sequence[ReasonCost]) -> str:
-    """Return two sentences about the first of these reasons that the user can lift, or nothing."""
+def _advice_on(reasons: Sequence[ReasonCost]) -> str:
+    """Return two sentences about the first of these reasons that the user can override, or nothing."""
     for reason in reasons:
         if reason.lift and max(reason.cost or 0, reason.work) >= NOTICEABLE:
             return f" The costliest reason for FP32 is '{reason.heading}'. {reason.lift}."
@@ -175,8 +175,8 @@ def too_slow(record: ModelRecord | FolderRecord, least: float | None) -> Speedup
     speedup, runtime = min((speed.estimated_speedup, speed.runtime) for speed in record.speed)
     if speedup >= least:
         return None
-    remedy = _remedy(record.reasons) if isinstance(record, ModelRecord) else ""
+    advice = _advice_on(record.reasons) if isinstance(record, ModelRecord) else ""
     return SpeedupError(
         f"{record.original}: the estimated speed-up on {runtime} is {math.floor(speedup * 100) / 100:.2f}, "
-        f"below --min_speedup {least:g}.{remedy}"
+        f"below --min_speedup {least:g}.{advice}"
     )

@@ -304,7 +304,7 @@ def _verification(conclusion: Conclusion, options: Options) -> schema.Verificati
         run_failure=verdict.run_failure,
         not_loaded=verdict.why_not_loaded,
         findings=_finding_rows(verdict.findings),
-        doubts=_finding_rows(verdict.doubts),
+        doubts=_finding_rows(verdict.accuracy_warnings),
         outputs=[_output_row(name, output, verdict, feeds) for name, output in verdict.outputs.items()],
         decisions=[
             schema.DecisionRow(name, round(each.flipped), each.total, each.error)

@@ -126,7 +126,7 @@ function showFolder() {
 function showReasons() {
   const reasons = report.reasons;
   byId("costs").hidden = reasons.length === 0;
-  fillTable("reasons", ["Reason", "Nodes", "Time", "What would lift it"],
+  fillTable("reasons", ["Reason", "Nodes", "Time", "How to override it"],
     reasons.map((r) => [r.heading, r.nodes.toLocaleString("en"), percent(r.cost), [r.lift ?? "It follows from the others", "text"]]));
 }
 

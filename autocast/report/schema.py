@@ -55,7 +55,7 @@ class ReasonCost(Struct):
     nodes: int
     cost: float | None  # None in a report of version 1
     work: float
-    lift: str | None
+    lift: str | None  # how the user can override this reason
 
 
 class ChoiceRow(Struct):
@@ -134,7 +134,7 @@ class Verification(Struct):
     run_failure: str | None = None
     not_loaded: str | None = None
     findings: list[FindingRow] = []
-    doubts: list[FindingRow] = []
+    doubts: list[FindingRow] = []  # the accuracy warnings
     state: list[dict[str, str]] = []
     longest_run: int | None = None
 

@@ -322,7 +322,7 @@ def _build(record: ModelRecord) -> _Rows:
 
 
 def _reasons(record: ModelRecord) -> _Rows:
-    """Yield each reason for FP32 that costs noticeable time, with its busiest node. The costliest gets its remedy."""
+    """Yield each reason for FP32 that costs noticeable time, with its busiest node. The costliest gets advice."""
     reasons = [(node, Reason.from_stored(node.reason)) for node in record.nodes if node.reason]
     has_advised = False
     for entry in record.reasons:

@@ -39,9 +39,9 @@ from autocast.graph.node import Node
 from autocast.graph.operators import (
     ADDING,
     BIAS,
+    COMPUTE_BOUND,
     COPYING,
     DIVISOR,
-    HEAVY,
     INPUT,
     NUMERATOR,
     OUTPUT,
@@ -109,7 +109,7 @@ def _products_with_inverses(graph: Graph, singular: Iterable[Node]) -> dict[Node
 
     def transforms_the_inverse(node: Node) -> bool:
         varying = [value for value in graph.fp32_among(node.inputs) if not graph.is_foldable(value)]
-        return len(varying) == 1 and node.effect not in _ENDING_A_PATH | HEAVY | ADDING
+        return len(varying) == 1 and node.effect not in _ENDING_A_PATH | COMPUTE_BOUND | ADDING
 
     inverses = downstream(graph, outputs_of(filter(inverts, singular)), transforms_the_inverse, Along.FLOATS)
     users = {node: inverse for value, inverse in inverses.values.items() for node in graph.consumers(value)}
@@ -141,18 +141,20 @@ def _paths_to(facts: Facts, consumers: Mapping[Node, Node]) -> dict[Node, _Path]
 
 def _belongs_to_a_layer(graph: Graph, node: Node, other_readers: list[Node]) -> bool:
     """Whether the node is compute-bound, feeds a compute-bound node too, adds a bias, or adds to a residual stream."""
-    if node.effect in HEAVY or any(reader.effect in HEAVY for reader in other_readers):
+    if node.is_compute_bound or any(reader.is_compute_bound for reader in other_readers):
         return True
     if node.effect is not Effect.ADD or any(graph.scalar(value) is not None for value in node.inputs):
         return False
     producers = [graph.producers[value] for value in node.inputs if not graph.is_foldable(value)]
-    is_bias = len(producers) == 1 and producers[0].effect in HEAVY
+    is_bias = len(producers) == 1 and producers[0].is_compute_bound
     return is_bias or any(reader.op != OUTPUT for reader in other_readers)
 
 
 # Singularities behind a MatMul or Conv
 
-_AVERAGING = PASSING | TOTALLING | HEAVY | {Effect.ADD, Effect.MULTIPLY, Effect.BOUND, Effect.EXTREME, Effect.REDUCE}
+_AVERAGING = (
+    PASSING | TOTALLING | COMPUTE_BOUND | {Effect.ADD, Effect.MULTIPLY, Effect.BOUND, Effect.EXTREME, Effect.REDUCE}
+)
 _ENDING_A_LAYER = frozenset({*_CHANGING_SCALE, Effect.ACTIVATE, Effect.BOUND, Effect.NORMALIZE, Effect.LOG})
 _SUBTRACTING_A_MAXIMUM = COPYING | {Effect.SUBTRACT, Effect.BOUND}
 _MIN_TAPS = 32  # chosen: shorter filters separate no bands, and the kernels of image models are shorter
@@ -164,7 +166,7 @@ def _front_ends(facts: Facts, steep: Mapping[str, Node]) -> Iterator[Pin]:
     """Pin each front end, such as a log-mel spectrum, from the model's input on and whatever it costs.
 
     A front end squares the results of a Fourier transform, and takes that energy to one of the ``steep`` operands. The
-    rounding of loud bands leaks into the empty ones, such as those above 4 kHz in a telephone call, and a logarithm
+    rounding of strong bands leaks into the empty ones, such as those above 4 kHz in a telephone call, and a logarithm
     makes that noise as large as the signal. Energy that a filter bank takes to a Log counts too, whatever its source.
     Nothing behind a layer's activation is a front end, since its input is rounded already.
     """
@@ -175,7 +177,7 @@ def _front_ends(facts: Facts, steep: Mapping[str, Node]) -> Iterator[Pin]:
     squares = [node for node in graph.nodes if _gives_energy(graph, node) and node not in in_network]
 
     def carries_energy(node: Node) -> bool:
-        if node.effect in HEAVY:
+        if node.is_compute_bound:
             return all(_is_never_negative(facts, value) for value in node.inputs if graph.is_foldable(value))
         return node.effect in _AVERAGING | SCALING | {Effect.POWER}
 
@@ -184,7 +186,7 @@ def _front_ends(facts: Facts, steep: Mapping[str, Node]) -> Iterator[Pin]:
         if operand not in energy.values:
             continue
         before = upstream(graph, unlabelled([operand]), reads_values).nodes
-        products = [node for node in before if node.effect in HEAVY or node.op in ("STFT", "DFT")]
+        products = [node for node in before if node.is_compute_bound or node.op in ("STFT", "DFT")]
         layers = [node for node in products if node not in energy.nodes]
         if any(node in in_network for node in layers):
             continue
@@ -207,7 +209,7 @@ def _is_never_negative(facts: Facts, value: str) -> bool:
 
 def _separates_bands(graph: Graph, product: Node) -> bool:
     """Whether most of the node's filters pass a narrow band, as a Fourier basis does and a learned layer does not."""
-    if product.effect not in HEAVY:
+    if not product.is_compute_bound:
         return True
     constants = [value for value in product.inputs[:BIAS] if graph.is_foldable(value)]
     for name in (name for value in constants for name in origins(graph, value, lambda node: node.effect in COPYING)):
@@ -241,7 +243,7 @@ def _fading_sums(facts: Facts, steep: Mapping[str, Node], consumers: Mapping[Nod
         if fading.keys().isdisjoint(node.data_inputs):
             return {}
         others = [value for value in graph.fp32_among(node.data_inputs) if value not in fading]
-        if node.effect in HEAVY:  # a weighted mean does not fade, and nor does a layer with a bias or with signs
+        if node.is_compute_bound:  # a weighted mean does not fade, and nor does a layer with a bias or with signs
             are_weights = all(graph.is_foldable(value) and _is_never_negative(facts, value) for value in others)
             takes_mean = any(graph.producers[value].op == "Softmax" for value in node.inputs if value in fading)
             fades = are_weights and not takes_mean and not node.input(BIAS)

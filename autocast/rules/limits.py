@@ -15,7 +15,7 @@ from autocast.graph.constraints import signature_of
 from autocast.graph.dataflow import downstream, unlabelled, upstream
 from autocast.graph.graph import Graph
 from autocast.graph.node import Node
-from autocast.graph.operators import BIAS, HEAVY, QUANTIZING, SCALE, WEIGHT, Effect
+from autocast.graph.operators import BIAS, QUANTIZING, SCALE, WEIGHT, Effect
 from autocast.graph.ranges import HEADROOM
 from autocast.graph.state import accumulators
 from autocast.graph.work import reduced_axes
@@ -71,7 +71,7 @@ def possible_overflows(facts: Facts) -> Iterator[Pin]:
     # A speculative overflow does not justify FP32 for a MatMul or Conv with weights. Such a node then rounds its
     # operands anyway, so FP32 would gain nothing for the overflowing nodes before it either.
     speculative = {value for value in overflowing if peaks[value].is_speculative}
-    weighted = [node for node in graph.nodes if node.effect in HEAVY and any(map(graph.is_foldable, node.inputs))]
+    weighted = [node for node in graph.nodes if node.is_compute_bound and any(map(graph.is_foldable, node.inputs))]
     operands = unlabelled(value for node in weighted for value in node.inputs if value in speculative)
     spared = {*weighted, *upstream(graph, operands, lambda node: not speculative.isdisjoint(node.outputs)).nodes}
     for node, value in facts.convertible_operands():

@@ -44,7 +44,7 @@ from autocast.graph.dataflow import (
 )
 from autocast.graph.graph import Graph
 from autocast.graph.node import Node, Use
-from autocast.graph.operators import BIAS, DIVISOR, HEAVY, NUMERATOR, PASSING, TOTALLING, Effect
+from autocast.graph.operators import BIAS, DIVISOR, NUMERATOR, PASSING, TOTALLING, Effect
 from autocast.graph.patterns import IN_ATTENTION, applies_attention_weights
 from autocast.graph.ranges import HEADROOM, Range, Ranges
 from autocast.graph.work import Work, reduced_axes
@@ -56,7 +56,7 @@ _LONG_SEQUENCE = 32_768  # tokens, or steps of a recurrence
 LARGE_IMAGE = 1 << 20  # pixels, or samples of audio
 
 _RANGE_LIMIT = 1  # the position of Range's input `limit`
-_IN_A_SOFTMAX = IN_ATTENTION | {Effect.CARRY, Effect.EXP}  # including one that is spelled out with Exp and Div
+_IN_A_SOFTMAX = IN_ATTENTION | {Effect.CARRY, Effect.EXP}  # including one that is decomposed with Exp and Div
 
 
 def growing_values(graph: Graph) -> dict[str, Node]:
@@ -105,7 +105,7 @@ def unnormalized_matmuls(graph: Graph) -> Iterator[Node]:
     def in_softmax(node: Node) -> bool:
         return node.effect in _IN_A_SOFTMAX
 
-    # An Exp counts as a Softmax here, because it may be the core of a spelled-out one.
+    # An Exp counts as a Softmax here, because it may be the core of a decomposed one.
     softmaxes = [node for node in graph.nodes if node.effect in (Effect.SOFTMAX, Effect.EXP)]
     scores = upstream(graph, unlabelled(node.inputs[0] for node in softmaxes), in_softmax, Along.DATA).values
     weights = downstream(graph, outputs_of(softmaxes), in_softmax, Along.DATA).values
@@ -139,7 +139,11 @@ def _long_sums(graph: Graph) -> Iterator[tuple[Node, int]]:
     learned = learned_values(graph)
     declared = Work(graph, {})  # without measured shapes, it knows a node's depth only if the model fixes that
     for node in graph.nodes:
-        if node.effect not in HEAVY or any(map(graph.is_foldable, node.inputs[:2])) or declared.depth(node) is not None:
+        if (
+            not node.is_compute_bound
+            or any(map(graph.is_foldable, node.inputs[:2]))
+            or declared.depth(node) is not None
+        ):
             continue
         # Attention's scores usually sum over a head's features, whose number inference may merely have lost.
         # They sum over positions in two cases: in attention between channels, whose scores have a fixed size,
@@ -263,7 +267,7 @@ class Extrapolation:
             return None
         epsilon = max(graph.scalar(value) or 0 for value in guard.inputs[:2])
         sources = origins(graph, guard.outputs[0], lambda each: each.effect in _IN_A_PREDICTION)
-        is_predicted = any(graph.producers[value].effect in HEAVY for value in sources if value in graph.producers)
+        is_predicted = any(graph.producers[value].is_compute_bound for value in sources if value in graph.producers)
         numerator = self._ranges.get(node.inputs[NUMERATOR]) if is_division else Range(1, 1)
         if epsilon <= 0 or not is_predicted or numerator is None:
             return None
@@ -340,7 +344,7 @@ def saturation_points(graph: Graph, ranges: Ranges) -> dict[str, float]:
         for value in graph.fp32_among(node.inputs):
             producer = graph.real_producer(value)
             # A MatMul or Conv must not overflow: a partial sum could end at the wrong infinity, or at NaN.
-            if producer is not None and producer.effect not in HEAVY:
+            if producer is not None and not producer.is_compute_bound:
                 found[value] = max(point_for(use, points) for use in graph.uses(value))
         return {value: point for value, point in found.items() if point < math.inf}
 

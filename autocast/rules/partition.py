@@ -24,10 +24,10 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from autocast.graph.constraints import Constraint
-from autocast.graph.dataflow import Along, downstream, feeding_heavy_operators, learned_values, outputs_of, reads_values
+from autocast.graph.dataflow import Along, backbone_nodes, downstream, learned_values, outputs_of, reads_values
 from autocast.graph.graph import Graph
 from autocast.graph.node import Node
-from autocast.graph.operators import EXACT, HEAVY, OUTPUT, QUANTIZING, Effect
+from autocast.graph.operators import EXACT, OUTPUT, QUANTIZING, Effect
 from autocast.graph.patterns import attention_blocks, gated_activations, quantized_operators
 from autocast.rules.facts import Facts
 from autocast.targets.speed import Costs
@@ -228,14 +228,14 @@ def outside_the_backbone(facts: Facts) -> set[Node]:
     anything, and no list of rules covers all their idioms. But 16 bits gain little there, so FP32 is the default.
     """
     graph = facts.graph
-    compute_bound = [node for node in graph.nodes if node.effect in HEAVY]
+    compute_bound = [node for node in graph.nodes if node.is_compute_bound]
     if not compute_bound or facts.target.stores_only:
         return set()
     learned = learned_values(graph)
     lookups = [node for node in graph.nodes if node.effect is Effect.SELECT and graph.is_weight(node.inputs[0])]
     sources = [*compute_bound, *(node for node in lookups if node.inputs[0] in learned)]
     computed = downstream(graph, outputs_of(sources), reads_values)
-    backbone = {*sources, *feeding_heavy_operators(graph).intersection(computed.nodes)}
+    backbone = {*sources, *backbone_nodes(graph).intersection(computed.nodes)}
     for node in graph.nodes:
         varying = [value for value in graph.fp32_among(node.data_inputs) if not graph.is_foldable(value)]
         if node.effect in _ENDING_A_LAYER and varying and all(graph.producers[value] in backbone for value in varying):

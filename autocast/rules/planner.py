@@ -23,10 +23,10 @@ from dataclasses import replace
 from autocast.arrays import FLOAT
 from autocast.calibration.statistics import Statistics
 from autocast.errors import listing
-from autocast.graph.dataflow import Along, feeding_heavy_operators, unlabelled, upstream
+from autocast.graph.dataflow import Along, backbone_nodes, unlabelled, upstream
 from autocast.graph.graph import Graph
 from autocast.graph.node import Node
-from autocast.graph.operators import EXACT, HEAVY, INPUT, OUTPUT, QUANTIZING, Effect
+from autocast.graph.operators import COMPUTE_BOUND, EXACT, INPUT, OUTPUT, QUANTIZING, Effect
 from autocast.log import warn
 from autocast.plan import Heading, Plan, Reason
 from autocast.rules import digits, limits, overrides, quantization, roles
@@ -58,9 +58,9 @@ _RULES = (
     limits.unobserved,
 )
 
-_ALWAYS_WORTH_LOWERING = HEAVY | QUANTIZING | {Effect.INTERFACE}
-_FEWER_BYTES = Reason(Heading.FEWER_BYTES, "with the Casts around it, 16 bits would gain no time")
-_TOO_RISKY = Reason(Heading.FEWER_BYTES, "outside the network's layers, 16 bits gain too little for their risk")
+_ALWAYS_WORTH_LOWERING = COMPUTE_BOUND | QUANTIZING | {Effect.INTERFACE}
+_NO_GAIN = Reason(Heading.NO_GAIN, "the Casts would cost more than 16 bits save")
+_TOO_RISKY = Reason(Heading.NO_GAIN, "outside the network's layers, 16 bits gain too little for their risk")
 
 
 class Planner:
@@ -113,7 +113,7 @@ class Planner:
             if stores_only or any(node in self.forced or node.effect in _ALWAYS_WORTH_LOWERING for node in group):
                 low.update(node for node in group if node not in fp32)
         for node in Partition(self.facts, self._risky, self.groups, low, fp32, self.facts.costs, {}).fp32_nodes():
-            reasons[node] = _TOO_RISKY if node in self._risky else _FEWER_BYTES
+            reasons[node] = _TOO_RISKY if node in self._risky else _NO_GAIN
         return self._plan_with(reasons)
 
     def promotion(self, start: Plan, costs: Costs, surcharges: Mapping[Node, float]) -> Partition:
@@ -156,8 +156,8 @@ class Planner:
         Moving them to FP32 costs next to nothing, and keeps the outputs' fine differences.
         """
         graph = self.facts.graph
-        stops = feeding_heavy_operators(graph)
-        stops.update(node for node in graph.nodes if node.effect in HEAVY or node.op == INPUT)
+        stops = backbone_nodes(graph)
+        stops.update(node for node in graph.nodes if node.is_compute_bound or node.op == INPUT)
         reach = upstream(graph, unlabelled(outputs), lambda node: node not in stops, Along.FLOATS)
         tail = {*reach.nodes, *(node for name in outputs for node in graph.consumers(name) if node.op == OUTPUT)}
         low = set(self.low_nodes(plan))

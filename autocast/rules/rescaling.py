@@ -19,7 +19,7 @@ import math
 from collections.abc import Container, Sequence
 
 from autocast.graph.node import Node
-from autocast.graph.operators import COPYING, HEAVY, Effect
+from autocast.graph.operators import COPYING, Effect
 from autocast.graph.patterns import quantized_operators
 from autocast.passes.rescale import (
     Scaling,
@@ -60,7 +60,7 @@ def rescale_where_useful(facts: Facts, custom_exclusions: Container[str]) -> tup
 def _frozen_nodes(facts: Facts, custom_exclusions: Container[str]) -> set[Node]:
     """Return the nodes whose operands must keep their true values."""
     frozen = {pin.node for pin in overrides.user_pins(facts, custom_exclusions)}
-    frozen |= {node for node, allowed in facts.constraints.items() if allowed.unsupported and node.effect in HEAVY}
+    frozen |= {node for node, allowed in facts.constraints.items() if allowed.unsupported and node.is_compute_bound}
     frozen |= facts.in_masks
     frozen |= {node for group in quantized_operators(facts.graph) for node in group}
     return frozen

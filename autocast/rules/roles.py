@@ -35,7 +35,7 @@ from autocast.graph.dataflow import (
 )
 from autocast.graph.graph import WHOLE_TYPES, Graph
 from autocast.graph.node import Node
-from autocast.graph.operators import ADDING, EXACT, HEAVY, OUTPUT, PASSING, Effect
+from autocast.graph.operators import ADDING, EXACT, OUTPUT, PASSING, Effect
 from autocast.graph.ranges import HEADROOM, Ranges
 from autocast.graph.state import accumulators
 from autocast.graph.weights import numpy_type
@@ -71,7 +71,7 @@ def exact_values(facts: Facts) -> Iterator[Pin]:
         if node in facts.in_masks or node.effect is Effect.NORMALIZE:
             return False
         # Positions times frequencies may be written as a MatMul, but that is not a layer.
-        return node.effect not in HEAVY or facts.work.depth(node) == 1 or learned.isdisjoint(node.inputs)
+        return not node.is_compute_bound or facts.work.depth(node) == 1 or learned.isdisjoint(node.inputs)
 
     before = upstream(graph, sinks, is_cheap_arithmetic, Along.FLOATS).nodes
     for node, consumer in (before | _outputs_of_the_same_values(graph, before)).items():
@@ -155,7 +155,7 @@ def _length_decisions(graph: Graph) -> list[Node]:
     conditions: list[str] = []
     for node in filters:
         conditions += [node.inputs[_COMPRESS_CONDITION]] if node.op == "Compress" else node.inputs
-    logic = upstream(graph, unlabelled(conditions), lambda node: reads_values(node) and node.effect not in HEAVY)
+    logic = upstream(graph, unlabelled(conditions), lambda node: reads_values(node) and not node.is_compute_bound)
     setters = size_setters(graph).union(outputs_of([*filters, *logic.nodes]))
     return [node for node in decisions if not setters.isdisjoint(node.outputs)]
 

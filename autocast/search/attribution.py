@@ -25,11 +25,11 @@ import numpy as np
 from autocast.arrays import FP16
 from autocast.graph.constraints import Constraint
 from autocast.graph.node import Node
-from autocast.graph.operators import ADDING, EXACT, HEAVY, MOVING, QUANTIZING, Effect
+from autocast.graph.operators import ADDING, COMPUTE_BOUND, EXACT, MOVING, QUANTIZING, Effect
 from autocast.graph.sessions import on_runtime
 from autocast.graph.weights import Array
 from autocast.passes.apply import apply
-from autocast.passes.norms import spell_out
+from autocast.passes.norms import decompose
 from autocast.plan import Heading, Plan, Reason
 from autocast.rules.facts import Facts
 from autocast.rules.partition import merge_groups
@@ -88,7 +88,7 @@ class Sources:
         roundings = [*self._always_on, *(each for kind in self.kinds for source in kind for each in source.roundings)]
         arithmetic, precision = verifier.runner.arithmetic, facts.options.precision
         model, inputs_for = switched(facts.graph, arithmetic, reference.seed, precision, roundings, self._plan.masks)
-        graph, replays = verifier.replaying(spell_out(model))
+        graph, replays = verifier.replaying(decompose(model))
         with on_runtime(graph.proto, graph.weights, reference.backend, len(feeds)) as loaded:
 
             def trial(on: Collection[Source]) -> Verdict:
@@ -150,7 +150,7 @@ class Sources:
             return "sum with a weight" if any(map(self._facts.graph.is_foldable, source.nodes[0].inputs)) else "sum"
         if Effect.INTERFACE in effects:
             return "interface"
-        if not effects.isdisjoint(HEAVY) and any(self._facts.graph.is_foldable(edge.value) for edge in edges):
+        if not effects.isdisjoint(COMPUTE_BOUND) and any(self._facts.graph.is_foldable(edge.value) for edge in edges):
             return "weight"
         return "residual stream" if effects <= ADDING | EXACT and len(source.nodes) > 1 else "layer"
 

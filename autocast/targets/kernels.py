@@ -19,13 +19,13 @@ from autocast.arrays import BFLOAT16, FLOAT, LOW_TYPES
 from autocast.graph.dataflow import downstream, once_per_graph, outputs_of, reads_values, unlabelled
 from autocast.graph.graph import Graph
 from autocast.graph.node import Node
-from autocast.graph.operators import ADDING, HEAVY, QUANTIZING, SCALING, WEIGHT, Effect
+from autocast.graph.operators import ADDING, QUANTIZING, SCALING, WEIGHT, Effect
 from autocast.graph.patterns import (
     attention_blocks,
     before_casts,
+    decomposed_gelus,
+    decomposed_norms,
     gated_activations,
-    spelled_out_gelus,
-    spelled_out_norms,
 )
 
 # The fusions of ONNX Runtime's optimiser
@@ -48,7 +48,7 @@ def _optimiser_fusions(graph: Graph) -> Iterator[list[Node]]:
             yield [node, *_skip_before(graph, node.inputs[0], [node])]
         elif node.op == "Gelu":
             yield [node, *_bias_before(graph, node.inputs[0], [node])]
-    for norm in spelled_out_norms(graph):
+    for norm in decomposed_norms(graph):
         if norm.is_fused_by_onnx_runtime:
             casts = [graph.producers.get(value) for node in norm.nodes for value in node.inputs]
             own = [node for node in casts if node and node.op == "Cast" and _feeds_only(graph, node, norm.nodes)]
@@ -58,7 +58,7 @@ def _optimiser_fusions(graph: Graph) -> Iterator[list[Node]]:
         if any(node.op == "Sigmoid" for node in nodes):  # SiLU, with the product that it gates
             gated = graph.real_consumers(nodes[0].outputs[0])
             yield nodes + (gated if [node.op for node in gated] == ["Mul"] else [])
-    for gelu in spelled_out_gelus(graph):
+    for gelu in decomposed_gelus(graph):
         if graph.float_type(gelu.nodes[0]) != BFLOAT16:
             yield gelu.nodes + _bias_before(graph, gelu.argument, gelu.nodes)
 
@@ -66,9 +66,9 @@ def _optimiser_fusions(graph: Graph) -> Iterator[list[Node]]:
 def skip_norms(graph: Graph) -> Iterator[list[Node]]:
     """Yield each norm with the residual Add and the bias before it, which ``--fuse`` makes one node at any shape."""
     single = [([node], node.inputs[0]) for node in graph.nodes if node.op in ("LayerNormalization", "RMSNormalization")]
-    spelled_out = [(norm.nodes, before_casts(graph, norm.inputs[0])) for norm in spelled_out_norms(graph)]
+    decomposed = [(norm.nodes, before_casts(graph, norm.inputs[0])) for norm in decomposed_norms(graph)]
     group_of = {node: group for group in _optimiser_fusions(graph) for node in group}
-    for nodes, value in (*single, *spelled_out):
+    for nodes, value in (*single, *decomposed):
         skip = graph.real_producer(value)
         if skip is not None and skip.op == "Add":
             biases = [bias for summand in skip.inputs for bias in _bias_before(graph, summand, [skip])]
@@ -166,7 +166,7 @@ class Kernel:
 
     @property
     def is_compute_bound(self) -> bool:
-        return self.nodes[0].effect in HEAVY
+        return self.nodes[0].is_compute_bound
 
 
 def separate_kernels(graph: Graph, fused_attention: Iterable[Sequence[Node]] = ()) -> Sequence[Kernel]:
@@ -196,7 +196,7 @@ def has_fp32_arithmetic(graph: Graph, node: Node) -> bool:
 
     TensorRT runs that as one 16-bit kernel that accumulates in FP32.
     """
-    if node.effect not in HEAVY or graph.float_type(node) != FLOAT:
+    if not node.is_compute_bound or graph.float_type(node) != FLOAT:
         return False
     sources = [graph.producers.get(value) for value in graph.fp32_among(node.inputs)]
     readers = graph.consumers(node.outputs[0])
@@ -223,7 +223,7 @@ def _compiled(graph: Graph, fused_attention: Iterable[Sequence[Node]]) -> list[K
         elif node.op == "MatMul" and graph.is_foldable(node.inputs[1]):
             operand = grouping.buffer(node.inputs[0]), graph.float_type(node)
             by_operand[operand] = grouping.put(node, by_operand.get(operand))
-        elif node.effect in HEAVY:
+        elif node.is_compute_bound:
             grouping.put(node, None)
         else:
             previous = grouping.latest_kernel_before(node)

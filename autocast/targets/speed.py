@@ -23,7 +23,7 @@ from autocast.arrays import FLOAT, LOW_TYPES, TYPE_NAMES
 from autocast.config import Options
 from autocast.graph.graph import Graph
 from autocast.graph.node import Node
-from autocast.graph.operators import HEAVY, WEIGHT, Effect
+from autocast.graph.operators import COMPUTE_BOUND, WEIGHT, Effect
 from autocast.graph.patterns import attention_blocks, with_projections
 from autocast.graph.weights import numpy_type
 from autocast.graph.work import ATTENTION, Work
@@ -72,7 +72,7 @@ def estimate(graph: Graph, work: Work, runtime: Runtime, as_if_fused: bool = Fal
             continue
         launches = 1
         if first.op in ATTENTION or first in in_attention:
-            weights = [node.input(WEIGHT) for node in kernel.nodes if node.effect in HEAVY]
+            weights = [node.input(WEIGHT) for node in kernel.nodes if node.is_compute_bound]
             has_projections = any(map(graph.is_foldable, weights))
             launches = rates.launches_in_attention + has_projections * rates.launches_in_projections
         seconds += launches * rates.launch + rates.roofline(read + wrote, multiply_adds, element_type, fp32_sums)
@@ -238,7 +238,7 @@ class Costs:
                 slowdown = _seconds_on_the_cpu(FP32_BYTES * elements, work.multiply_adds(node)) * per_second
                 self._fp32[node] += slowdown
                 self._fp32_sums[node] += slowdown
-            elif node.effect in HEAVY:
+            elif node.is_compute_bound:
                 slowdown = self._slowdown(work, node, runtime.rates) * per_second
                 self._fp32[node] += slowdown
                 self._fp32_sums[node] += slowdown  # between the Casts it is an ordinary FP32 product
@@ -260,12 +260,12 @@ class Costs:
         blocks = list(attention_blocks(graph))
         for kernel in compiled_kernels(graph, blocks):
             for node in kernel.nodes:
-                if node.effect in HEAVY:
+                if node.is_compute_bound:
                     self._fp32[node] += self._slowdown(work, node, rates) * per_second
                     self._fp32_sums[node] += self._slowdown(work, node, rates, only_the_sums=True) * per_second
             for value in sorted(kernel.writes):
-                is_read_by_elementwise = any(node.effect not in HEAVY for node in graph.consumers(value))
-                if is_read_by_elementwise and graph.producers[value].effect not in HEAVY:
+                is_read_by_elementwise = any(not node.is_compute_bound for node in graph.consumers(value))
+                if is_read_by_elementwise and graph.producers[value].effect not in COMPUTE_BOUND:
                     self._charge_for_writing(work, graph.producers[value], value, per_byte)
         for nodes in blocks:
             scores = work.elements(nodes[0].outputs[0]) * _LOW_BYTES * _PASSES_OVER_SCORES

@@ -37,7 +37,7 @@ from autocast.graph.dataflow import origins
 from autocast.graph.editor import BranchBuilder, Editor, NodeBuilder
 from autocast.graph.graph import WHOLE_TYPES, Graph
 from autocast.graph.node import Node
-from autocast.graph.operators import BIAS, COPYING, HEAVY, REARRANGING, WEIGHT, Effect
+from autocast.graph.operators import BIAS, COPYING, REARRANGING, WEIGHT, Effect
 from autocast.graph.patterns import applies_attention_weights
 from autocast.graph.weights import Array, RoundToTF32
 
@@ -295,7 +295,7 @@ def tf32_operands(graph: Graph, node: Node) -> list[int]:
 
     Grouped convolutions are assumed to run without tensor cores. A value that was cast from 16 bits is exact already.
     """
-    if node.effect not in HEAVY or node.attribute("group", 1) > 1:
+    if not node.is_compute_bound or node.attribute("group", 1) > 1:
         return []
     factors = 3 if node.operator.states else 2  # attention and recurrent operators multiply a third input too
     positions = []

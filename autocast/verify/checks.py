@@ -32,7 +32,7 @@ from autocast.graph.dataflow import reads_values, unlabelled, upstream
 from autocast.graph.graph import Graph
 from autocast.graph.load import read_as_written
 from autocast.graph.node import Node
-from autocast.graph.operators import HEAVY, operator
+from autocast.graph.operators import COMPUTE_BOUND, operator
 from autocast.graph.sessions import on_runtime
 from autocast.graph.weights import Array, Weights
 from autocast.log import logger, warn
@@ -190,7 +190,7 @@ def _widen_just_in_time(model: ModelProto, narrow: set[str]) -> None:
     detours: list[NodeProto] = []
     for node in graph.node:
         for position, weight in enumerate(node.input):
-            if weight in narrow and operator(node.op_type).effect in HEAVY:
+            if weight in narrow and operator(node.op_type).effect in COMPUTE_BOUND:
                 wide, kept, narrowed = (names.fresh(weight) for _ in range(3))
                 detours.append(helper.make_node("Cast", [weight], [wide], to=FLOAT))
                 detours.append(helper.make_node("Sum", [wide], [kept]))  # or the two Casts would cancel
@@ -337,7 +337,7 @@ def error_on_other_masks(verifier: Verifier, fused: Graph) -> float:
 def _mask_inputs(graph: Graph) -> list[str]:
     """Return the inputs that reach a Softmax or an attention operator's mask without passing a MatMul or a Conv."""
     masked = [value for node in graph.nodes for value in node.inputs_at(node.operator.masks)]
-    sources = upstream(graph, unlabelled(masked), lambda node: reads_values(node) and node.effect not in HEAVY)
+    sources = upstream(graph, unlabelled(masked), lambda node: reads_values(node) and not node.is_compute_bound)
     return [name for name in graph.inputs if name in sources.values]
 
 

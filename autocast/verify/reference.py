@@ -50,7 +50,7 @@ BUDGET = 2e11  # for verifying one model
 _GREAT_WORK = 5e12  # above this, fewer feeds are tried first
 _WORK_OF_A_RUN = 5e7  # the fixed cost of one run
 _WORK_OF_A_NODE = 5e5
-_WORK_OF_AN_ELEMENT = 100  # of writing and rounding one element
+_WORK_OF_AN_ELEMENT = 100  # of writing and rounding one activation, or of reading one weight from a mapped file
 _GUESSED_TRIPS = 100  # of a loop
 
 
@@ -68,12 +68,16 @@ def feeds_for_a_first_look(graph: Graph, statistics: Statistics) -> int | None:
 
 
 def work_of_a_run(graph: Graph, work: Work) -> float:
-    """Estimate the time of one emulated run on a CPU, in multiply-adds."""
+    """Estimate the time of one emulated run on a CPU, in multiply-adds.
+
+    At batch size 1 a large MatMul spends far longer on reading its weight than on multiplying by it.
+    """
     total = _WORK_OF_A_RUN
     for node in graph.nodes:
-        written = sum(map(work.elements, graph.fp32_among(node.outputs)))
+        weights = filter(graph.is_foldable, node.inputs if node.is_compute_bound else ())
+        elements = sum(map(work.elements, graph.fp32_among([*weights, *node.outputs])))
         is_in_a_loop = any(map(graph.is_loop, graph.owners_of(node.scope)))
-        once = _WORK_OF_A_NODE + work.multiply_adds(node) + _WORK_OF_AN_ELEMENT * written
+        once = _WORK_OF_A_NODE + work.multiply_adds(node) + _WORK_OF_AN_ELEMENT * elements
         total += once * _GUESSED_TRIPS if is_in_a_loop else once
     return total
 

@@ -128,8 +128,8 @@ class Verdict:
         return self.run_failure is None and self.worst.severity <= 1 + 1e-9
 
     @property
-    def doubts(self) -> list[Finding]:
-        """The accuracy warnings: parts that are off by more than the tolerance, and ties among the highest scores."""
+    def accuracy_warnings(self) -> list[Finding]:
+        """The parts that are off by more than the tolerance, and the ties among the highest scores."""
         return [finding for finding in self.weakest_parts if finding.severity > 1]
 
     def at(self, tolerance: float) -> Verdict:

@@ -3,11 +3,11 @@
 A ``Verifier`` joins the original's outputs (``Reference``), the way to run (``Runner``) and the limits (``Criteria``):
 
     verifier = Verifier.of(reference, indices, choose_runner(options), criteria)
-    verifier, verdict = settle(verifier, converted).final
+    verifier, verdict = initial_verdict(verifier, converted).final
     another_verdict = verifier.verify(another_converted)
 
 ``verify`` rewires the model to follow the original's decisions, loads it, and hands each feed's outputs to a ``Judge``.
-``settle`` gives the first verdict, and replaces the verifier if that shows it to be unsuitable for this model.
+``initial_verdict`` gives the first verdict, and replaces the verifier if that shows it to be unsuitable for this model.
 """
 
 from __future__ import annotations
@@ -216,19 +216,19 @@ class Judged(NamedTuple):
     verdict: Verdict
 
 
-class Settled(NamedTuple):
-    """The result of ``settle``."""
+class InitialVerdict(NamedTuple):
+    """The result of ``initial_verdict``."""
 
     final: Judged
     by_default: Judged  # with optimisations and TF32, as at any tolerance that the model passes
-    holds_below: float  # at a larger tolerance than this, `settle` could choose another verifier
+    holds_below: float  # at a larger tolerance than this, `initial_verdict` could choose another verifier
 
     @property
     def turns_tf32_off(self) -> bool:
         return self.by_default.verifier.runner.tf32 and not self.final.verifier.runner.tf32
 
 
-def settle(verifier: Verifier, converted: Graph, will_search: bool = False) -> Settled:
+def initial_verdict(verifier: Verifier, converted: Graph, will_search: bool = False) -> InitialVerdict:
     """Verify the first converted model, and return its verdict with the verifier that later models should get.
 
     Three things can change, each at most once:
@@ -244,7 +244,7 @@ def settle(verifier: Verifier, converted: Graph, will_search: bool = False) -> S
         verdict = verifier.verify(converted)
     by_default = Judged(verifier, verdict)
     if verdict.passed or verdict.run_failure:
-        return Settled(by_default, by_default, math.inf)
+        return InitialVerdict(by_default, by_default, math.inf)
 
     holds_below = math.inf
     drift = verifier.reference.optimiser_drift(verdict.worst_first[0])
@@ -267,7 +267,7 @@ def settle(verifier: Verifier, converted: Graph, will_search: bool = False) -> S
             verifier = replace(verifier, runner=verifier.runner.without_tf32())
             verdict = verifier.verify(converted) if has_fp32_products else verdict
             holds_below = min(holds_below, of_the_original.needed_tolerance, by_default.verdict.needed_tolerance)
-    return Settled(Judged(verifier, verdict), by_default, holds_below)
+    return InitialVerdict(Judged(verifier, verdict), by_default, holds_below)
 
 
 def _failure_from_tf32(verifier: Verifier) -> Verdict | None:

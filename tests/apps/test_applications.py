@@ -278,7 +278,7 @@ def save_decoder(margin, changes=()):
 def test_text_that_parts_at_a_near_tie_passes_and_the_margin_is_given(here):
     save_decoder(margin=0.0005)
     ended, report = compared(GENERATOR)
-    assert ended.code == 0 and "near tie" in ended.out and "margin of 0.0005" in ended.out
+    assert ended.code == 0 and "near tie" in ended.out and "margin of 0.0005" in " ".join(ended.out.split())
     assert [tie["margin"] for tie in report["near_ties"]] == pytest.approx([0.0005, 0.0005], rel=0.01)
 
 

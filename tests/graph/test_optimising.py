@@ -28,5 +28,5 @@ def test_a_long_graph_is_optimised_only_for_many_runs():
         ("t = Transpose (w)  h0 = MatMul (x, t)", (1024, 1024)),
     ],
 )
-def test_it_is_optimised_where_a_node_gets_much_quicker(first_node, weight_shape):
+def test_it_is_optimised_where_a_node_gets_much_faster(first_node, weight_shape):
     assert is_worth_optimising(chain(first_node, 1000, weight_shape), runs=32)

@@ -93,7 +93,7 @@ def test_no_input_is_overwritten_whatever_it_is_called(tmp_path):
 def test_an_unwritable_output_is_refused_before_the_data_is_read(tmp_path):
     model, data = write_dense(tmp_path)
     data.write_bytes(b"never read")
-    assert "does not exist" in refusal("--onnx_path", model, "-d", data, "--output_path", tmp_path / "no" / "o.onnx")
+    assert "o.onnx" in refusal("--onnx_path", model, "-d", data, "--output_path", data / "o.onnx")
     assert "is a folder" in refusal("--onnx_path", model, "-d", data, "--output_path", tmp_path)
     assert "two outputs" in refusal(
         "--onnx_path", model, "--save_plan", tmp_path / "a.json", "--report", tmp_path / "a.json"
@@ -181,4 +181,4 @@ def test_thousands_of_weight_files_work_under_a_limit_on_open_files(tmp_path):
     flags = ["--onnx_path", tmp_path / "m.onnx", "-d", tmp_path / "c.npy", "--external_data"]
     ended = process(*flags, preexec_fn=limiting("RLIMIT_NOFILE", 256))
     assert ended.code == 0, ended.err
-    assert "tolerance, such as" in ended.out  # the search ran too
+    assert "for 'tolerance'" in ended.out  # the search ran too

@@ -169,7 +169,7 @@ def test_tensorrts_own_quantizers_follow_their_product(body, kind):
 
 @pytest.mark.parametrize("kind", ["fp16", "bf16"])
 @pytest.mark.parametrize("keep_io_types", [False, True])
-def test_a_half_converted_model_is_settled(kind, keep_io_types):
+def test_a_half_converted_model_is_repaired(kind, keep_io_types):
     text = """g (float[4,16] x) => (float[4,16] y) {
         xh = Cast <to = 10> (x)  [dense] p = MatMul (xh, w)  a = Add (p, bias)  r = Relu (a)  [next] q = MatMul (r, w)  y = Add (q, bias) }"""
     model = parse(text, {"w": Draw().matrix().astype(np.float16), "bias": Draw().normal(16)})

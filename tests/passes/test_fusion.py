@@ -30,7 +30,7 @@ def speedup(result):
     return result.report.to_dict()["speed"][-1]["estimated_speedup"]
 
 
-def test_a_fused_result_is_quicker_and_true_to_the_unfused_original():
+def test_a_fused_result_is_faster_and_true_to_the_unfused_original():
     plain, fused = autocast.convert(encoder(), BLOCK_TOKENS), fuse()
     assert "Fused " in str(fused.report)
     assert any("Attention" in op for op in ops(fused)) and speedup(fused) > 1.1 * speedup(plain)

@@ -96,7 +96,7 @@ def test_every_plan_gives_a_valid_model_that_runs(model, data, keep_io_types, lo
 @given(models(), st.data())
 def test_every_rescaling_gives_the_outputs_of_the_original(model, data):
     graph = load_graph(model)
-    activations = st.sampled_from(graph.floats(graph.producers))
+    activations = st.sampled_from(graph.fp32_among(graph.producers))
     exponents = data.draw(st.dictionaries(activations, st.integers(-3, 3).filter(bool), min_size=1))
     rescaled = to_proto(rescale(graph, exponents).graph.proto, graph.weights)
     onnx.checker.check_model(rescaled, full_check=True)

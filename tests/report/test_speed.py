@@ -35,7 +35,7 @@ def test_reasons_are_ranked_by_their_time_and_not_by_their_number_of_nodes():
         ("deep reduction", 2),
         ("excluded", 3),
     ]
-    assert "'deep reduction'. A larger --max_depth_of_reduction lifts it" in " ".join(found["warnings"])
+    assert "'deep reduction'. A larger --max_depth_of_reduction would convert" in " ".join(found["warnings"])
 
 
 def test_next_to_no_gain_gives_a_warning_that_says_why():
@@ -70,7 +70,7 @@ def test_the_summary_says_what_the_sample_can_vouch_for(feeds, share):
     assert f"up to {share} of inputs like these" in str(autocast.convert(dense(), rows(feeds)).report)
 
 
-def test_a_spelled_out_layer_norm_is_one_kernel_with_its_casts():
+def test_a_decomposed_layer_norm_is_one_kernel_with_its_casts():
     text = """g (float[1,16] x) => (float[1,16] y) <float two = {2}, float eps = {1e-5}> {
         h = MatMul (x, w)  m = ReduceMean <axes = [-1]> (h)  z = Sub (h, m)  p = Pow (z, two)  v = ReduceMean <axes = [-1]> (p)
         g = Add (v, eps)  r = Sqrt (g)  n = Div (z, r)  s = Mul (n, gain)  t = Add (s, gain)  y = MatMul (t, w) }"""

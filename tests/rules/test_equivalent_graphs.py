@@ -15,7 +15,7 @@ from tests.cases.kit import CASES, graphs
 from tests.support import sequences as unseen
 from tests.support.models import low_nodes, reasons
 
-NOT_PROTECTIONS = ("fewer bytes", "interface", "cannot be low")
+NOT_PROTECTIONS = ("no gain", "interface", "cannot be low")
 FROM_CASES = [
     "epsilon_guards_zero_row",
     "variance_by_subtraction",

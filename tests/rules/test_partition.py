@@ -13,7 +13,7 @@ W = {"w": Draw().matrix()}
 def test_a_light_node_between_fp32_neighbours_is_not_worth_two_casts():
     text = "g (float[1,16] x) => (float[1,16] y) { [a] h = MatMul (x, w)  [light] t = Tanh (h)  [b] y = MatMul (t, w) }"
     result = autocast.convert(parse(text, W), rows(), nodes_to_exclude=["a", "b"])
-    assert reasons(result)["light"].startswith("fewer bytes")
+    assert reasons(result)["light"].startswith("no gain")
 
 
 def test_the_cast_goes_where_the_tensor_is_smallest():

@@ -176,7 +176,7 @@ def test_a_mean_over_an_image_with_more_pixels_than_fp16_can_count():
     assert report.passed and "dense" in low_nodes(result)
 
 
-def test_a_spelled_out_softmax_over_many_flat_scores():
+def test_a_decomposed_softmax_over_many_flat_scores():
     body = """top = ReduceMax (h, time)  d = Sub (h, top)  e = Exp (d)  total = ReduceSum (e, time)  p = Div (e, total)
         weighted = Mul (p, x)  pooled = ReduceSum (weighted, time)  head = MatMul (pooled, v)  y = Add (head, h)"""
     flat = {"x": np.ones((1, 100_000, 16), np.float32)}
@@ -218,7 +218,7 @@ def test_an_input_stays_16_bit_although_the_arithmetic_behind_it_is_fp32():
     assert set(reasons(result)) == {"scale"} and "risk" in reasons(result)["scale"]
 
 
-def test_light_arithmetic_outside_the_trunk_is_16_bit_where_it_is_a_real_share_of_the_time():
+def test_light_arithmetic_outside_the_backbone_is_16_bit_where_it_is_a_real_share_of_the_time():
     text = """g (float[1,16] x) => (float[1,16,1000,1000] y) <int64[4] shape = {1,16,1,1}> {
         h = MatMul (x, w)  r = Reshape (h, shape)  [paint] y = Mul (r, canvas) }"""
     source = parse(text, {"w": CONSTANTS["w"], "canvas": Draw().normal(1000, 1000)})

@@ -118,6 +118,10 @@ def halved(model, **replaced):
     return result
 
 
+def warnings(report):
+    return "\n".join(report.to_dict()["warnings"])
+
+
 def worst_finding(report):
     return report.to_dict()["verification"]["findings"][0]
 

@@ -15,7 +15,7 @@ from autocast.passes.normalize import load_graph
 from autocast.runtime.providers import Backend
 from autocast.runtime.session import Session
 from autocast.verify import reference as feed_choice
-from tests.support.models import dense, rows
+from tests.support.models import dense, parse, rows
 
 
 def test_one_more_feed_costs_two_more_runs(monkeypatch):
@@ -33,6 +33,16 @@ def test_one_more_feed_costs_two_more_runs(monkeypatch):
 def test_a_costly_model_is_verified_on_few_feeds_only_if_it_is_far_below_its_limit(monkeypatch, tolerance, verified):
     monkeypatch.setattr(feed_choice, "_GREAT_WORK", 1)
     assert f"on {verified} of 40 feeds" in str(autocast.convert(dense(), rows(40), tolerance=tolerance).report)
+
+
+def test_a_model_of_gigabytes_gets_few_feeds_at_first_although_it_multiplies_little():
+    layers, width = 384, 2048  # 6 GiB of weights, of which a run at batch size 1 uses each once
+    body = " ".join(f"x{i + 1} = MatMul (x{i}, w)" for i in range(layers))
+    model = parse(
+        f"g (float[1,{width}] x0) => (float[1,{width}] x{layers}) {{ {body} }}", {"w": np.eye(width, dtype="f")}
+    )
+    statistics = autocast.calibrate(model, {"x0": np.ones((1, width), np.float32)})
+    assert feed_choice.feeds_for_a_first_look(load_graph(model), statistics) <= 32
 
 
 def test_one_form_of_large_weights_makes_way_for_the_next(here, monkeypatch):

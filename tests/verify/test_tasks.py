@@ -5,16 +5,16 @@ import pytest
 
 import autocast
 from tests.cases.kit import Draw
-from tests.support.models import halved, low_nodes, outputs, parse, reasons, split, worst_finding
+from tests.support.models import halved, low_nodes, outputs, parse, reasons, split, warnings, worst_finding
 
 F = np.float32
 
 
 def head(body, outputs="float[1,K] y", width=1, gain=1, bias=0, rows=1, seed=0, **more):
-    """A small trunk, a last layer that gives ``z``, and the body after it."""
+    """A small backbone, a last layer that gives ``z``, and the body after it."""
     d = Draw(seed)
     text = f"""g (float[{rows},32] x) => ({outputs}) {{
-        [trunk] h = MatMul (x, w)  a = Tanh (h)  [last] p = MatMul (a, v)  z = Add (p, b)  {body} }}"""
+        [backbone] h = MatMul (x, w)  a = Tanh (h)  [last] p = MatMul (a, v)  z = Add (p, b)  {body} }}"""
     weights = {"w": d.matrix(32, 64), "v": d.matrix(64, width, gain), "b": np.zeros(width, F) + F(bias)}
     return parse(text.replace("[1,K]", f"[{rows},K]"), weights | more)
 
@@ -56,7 +56,7 @@ def last_output(model, feeds):
 )
 def test_a_sound_model_passes_and_keeps_its_products_in_16_bits(model):
     assert autocast.compare(model, halved(model), samples()).passed
-    assert {"trunk", "last"} <= low_nodes(autocast.convert(model, samples()))
+    assert {"backbone", "last"} <= low_nodes(autocast.convert(model, samples()))
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_a_sound_model_passes_and_keeps_its_products_in_16_bits(model):
 def test_a_broken_model_fails_and_is_mended_at_its_end(model):
     assert autocast.compare(model, halved(model), samples()).passed is False
     result = autocast.convert(model, samples())
-    assert result.report.passed and "trunk" in low_nodes(result)
+    assert result.report.passed and "backbone" in low_nodes(result)
 
 
 def test_a_ranking_in_the_wrong_order_fails_although_its_picks_and_scores_are_right():
@@ -90,27 +90,24 @@ def test_the_riskiest_rows_stay_the_riskiest(body, bias, rows):
         return set(np.argsort(-last_output(each, feeds)[:, -1], kind="stable")[:20])
 
     assert len(riskiest(model) & riskiest(halved(model))) < 15
-    assert "highest scores become ties" in str(autocast.compare(model, halved(model), data))
+    assert "highest scores become ties" in warnings(autocast.compare(model, halved(model), data))
     result = autocast.convert(model, data)
-    assert len(riskiest(model) & riskiest(result)) >= 19 and {"trunk", "last"} <= low_nodes(result)
+    assert len(riskiest(model) & riskiest(result)) >= 19 and {"backbone", "last"} <= low_nodes(result)
 
 
-def test_ties_from_the_last_digit_of_fp32_are_no_doubt():
+def test_ties_from_the_last_digit_of_fp32_give_no_warning():
     model = head("y = Sigmoid (z)", gain=3, bias=13, rows=50)
     respelled = head("s = Sigmoid (z)  t = Add (s, k)  y = Sub (t, k)", gain=3, bias=13, rows=50, k=F(2))
-    assert "ties" not in str(autocast.compare(model, respelled, samples(500)))
-    assert "ties" in str(autocast.compare(model, halved(model), samples(500)))
+    assert "ties" not in warnings(autocast.compare(model, respelled, samples(500)))
+    assert "ties" in warnings(autocast.compare(model, halved(model), samples(500)))
 
 
-def test_a_doubt_that_the_cheap_remedy_cannot_lift_is_a_remark_and_costs_nothing():
+def test_an_accuracy_warning_that_an_fp32_tail_cannot_remove_costs_no_speed():
     text = "g (float[1,32] x) => (float[1,8] y) { [dense] z = Gemm (x, w, b)  [end] y = Abs (z) }"
     model = parse(text, {"w": Draw().matrix(32, 8), "b": np.full(8, 200, F)})
     result = autocast.convert(model, samples())
-    assert (
-        result.report.passed
-        and not reasons(result)
-        and "The result passes, but" in str(result.report.to_dict()["warnings"])
-    )
+    assert result.report.passed and not reasons(result)
+    assert "The result passes, but" in warnings(result.report)
 
 
 def test_indices_that_are_empty_on_some_feeds_are_verified():
