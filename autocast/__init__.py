@@ -24,7 +24,7 @@ if _TYPE_CHECKING:
     from autocast.report import Report
     from autocast.result import Result
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "AutocastError",

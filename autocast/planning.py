@@ -64,6 +64,7 @@ _MOST_CHOICES = 6
 _STEPS = 5  # tolerances from the user's to that of the rules' plan, evenly spaced on a logarithmic axis
 _RUNS_FOR_CHOICES = 10  # how many more plans of a cheap model may be verified, only to list them
 _CUTS_FOR_A_PREDICTION = 32
+_COST_WORTH_A_PREDICTION = 0.025  # of the estimated time: 5% on one of two runtimes, the least that a summary mentions
 _OTHER_TARGETS = {"any": ("tensorrt", "cuda"), "tensorrt": ("cuda",)}
 
 
@@ -390,8 +391,11 @@ def _other_tolerances(search: Search, initial: InitialVerdict, chosen: Candidate
 
 
 def _other_targets(search: Search, chosen: Candidate) -> dict[str, Graph]:
-    """Return the model that the search predicts for each narrower ``--target``. These are not verified."""
-    if not search.attributions:
+    """Return the model that the search predicts for each narrower ``--target``. These are not verified.
+
+    Another target can win back only what the search has cost, so there is no prediction if that is little.
+    """
+    if not search.attributions or search.cost_of(chosen) - search.cost_of(search.rules) < _COST_WORTH_A_PREDICTION:
         return {}
     attribution, points = next(iter(search.attributions.values()))
     planner, rules, tolerance = search.planner, search.rules, chosen.verdict.tolerance

@@ -24,7 +24,7 @@ def run(space: Workspace, models: Sequence[str]) -> str:
         by_rules = autocast.convert(source, calibration, target="webgpu", keep_io_types=True, verify_samples=0)
         errors = [
             autocast.compare(source, by_rules, unseen, tolerance=1, **how).error
-            for how in ({"target": "tensorrt"}, {"target": "webgpu"}, {"verify_on": "webgpu"})
+            for how in ({"target": "cuda"}, {"target": "webgpu"}, {"verify_on": "webgpu"})
         ]
         searched = autocast.convert(source, calibration, target="webgpu", keep_io_types=True, tolerance=_TOLERANCE)
         errors.append(autocast.compare(source, searched, unseen, tolerance=1, verify_on="webgpu").error)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+import math
 import subprocess
 import sys
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
+from typing import Any
 
 from benchmarks.process import Cost, measure
 from benchmarks.workspace import HERE, Workspace, data
@@ -29,24 +31,62 @@ OnnxModel(convert_float_to_float16(onnx.load(sys.argv[1]), keep_io_types=True)).
 """
 
 
+_FEEDS_WITH_FP16_SUMS = 4  # really rounding every partial sum takes seconds for each feed
+_RUINED = 0.1  # FP16 sums cannot help a model with this error, so they are not tried
+
+
 @dataclass(frozen=True)
 class Run:
-    """``quality`` holds the judge's figures, and ``fault`` says why there are none."""
+    """One converter's run on one model. The result is judged only when a table asks, so that timing comes first."""
 
-    converter: str
-    model: str
+    home: Path
     output: Path
     cost: Cost
-    quality: dict[str, float]
-    fault: str | None
-    task: str = ""
+
+    @cached_property
+    def verdict(self) -> dict[str, Any] | None:
+        """The figures of ``tests/support/judge.py``, or ``None`` if there is no valid model to judge."""
+        return None if self.cost.failure else self._judged_by("tests.support.judge", _TASKS[self.home.name])
+
+    @property
+    def fault(self) -> str | None:
+        """Why the result has no error to show."""
+        if self.verdict is None:
+            return self.cost.failure or "invalid model"
+        if self.verdict["mismatched"]:
+            return "wrong length"
+        return "not finite" if self.verdict["error"] == math.inf else None
+
+    @property
+    def report(self) -> dict[str, Any]:
+        """autocast's own report."""
+        return json.loads(self.output.with_suffix(".json").read_bytes())
+
+    def error(self) -> str:
+        """The error with FP32 sums and exact FP32 products."""
+        return self.fault or f"{self.verdict['error']:.2g}"
+
+    def error_on_tensorrt(self) -> str:
+        """The error with TensorRT's FP16 sums, and with TF32 unless autocast's report says to turn that off."""
+        if self.fault or self.verdict["error"] > _RUINED:
+            return ""
+        has_tf32 = not self.output.with_suffix(".json").exists() or self.report["verification"]["tf32"]
+        found = self._judged_by("benchmarks.fp16_sums", str(_FEEDS_WITH_FP16_SUMS), "tf32" if has_tf32 else "exact")
+        return "not judged" if found is None else f"{found['error']:.2g}"
 
     def cells(self) -> list[str]:
-        """Error, task-level figure, multiply-adds, traffic and size, for a table."""
-        error, figures = self.fault or f"{self.quality['error']:.2g}", self.quality
-        if not figures:
-            return [error, "", "", "", ""]
-        return [error, self.task, f"{figures['low_macs']:.1%}", f"{figures['traffic']:.2f}", f"{figures['size']:.2f}"]
+        """The task's figure, the multiply-adds, the traffic and the size, for a table."""
+        figures = self.verdict
+        if figures is None:
+            return ["", "", "", ""]
+        task = "" if self.fault else figures["task"]
+        return [task, f"{figures['low_macs']:.1%}", f"{figures['traffic']:.2f}", f"{figures['size']:.2f}"]
+
+    def _judged_by(self, module: str, *arguments: str) -> dict[str, Any] | None:
+        files = [self.home / "model.onnx", self.output, data(self.home, "eval")]
+        command = [sys.executable, "-m", module, *files, *arguments]
+        judged = subprocess.run(command, capture_output=True, text=True, cwd=HERE.parent)
+        return None if judged.returncode else json.loads(judged.stdout)
 
 
 def flags(home: Path, output: Path, samples: Path | None = None) -> list[str | Path]:
@@ -70,21 +110,4 @@ def convert(space: Workspace, converter: str, model: str, *more: str) -> Run:
         command = [space.python("onnxruntime"), "-c", _FLOAT16_SCRIPT, home / "model.onnx", output]
     print(f"Running {converter} on {model}", *more, file=sys.stderr)
     output.unlink(missing_ok=True)
-    cost = measure(command, space.scratch(f"{model}.{converter}.log"))
-    if cost.failure:
-        return Run(converter, model, output, cost, {}, cost.failure)
-    return Run(converter, model, output, cost, *_judge(home, output))
-
-
-def _judge(home: Path, converted: Path) -> tuple[dict[str, float], str | None, str]:
-    command = [sys.executable, "-m", "tests.support.judge", home / "model.onnx", converted, data(home, "eval")]
-    judged = subprocess.run([*command, _TASKS[home.name]], capture_output=True, text=True, cwd=HERE.parent)
-    if judged.returncode:
-        return {}, "invalid model", ""
-    verdict = json.loads(judged.stdout)
-    quality = {key: verdict[key] for key in ("error", "low_macs", "traffic", "size")}
-    if verdict["mismatched"]:
-        return quality, "wrong length", ""
-    if verdict["error"] == float("inf"):
-        return quality, "not finite", ""
-    return quality, None, verdict["task"]
+    return Run(home, output, measure(command, space.scratch(f"{model}.{converter}.log")))

@@ -44,7 +44,7 @@ def _row(measure: str, figure: str, against: str, ratio: float) -> list[str]:
 
 
 def _one_more_sample(space: Workspace, model: str) -> list[str]:
-    """The slope between few and many samples, from the quickest of some runs of each."""
+    """The slope between few and many samples, from the fastest of some runs of each."""
     print(f"Timing one more sample of {model}", file=sys.stderr)
     home, (few, many), log = space.model(model), _SAMPLE_COUNTS[model], space.scratch("samples.log")
 

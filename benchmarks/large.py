@@ -15,7 +15,7 @@ from benchmarks.converters import ours
 from benchmarks.tables import gibibytes, table
 from benchmarks.workspace import Workspace
 
-_GIB = 12
+_GIB = 6
 
 
 def run(space: Workspace, models: Sequence[str]) -> str:

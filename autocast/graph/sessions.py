@@ -108,8 +108,8 @@ def _gets_a_faster_kernel(node: NodeProto, shapes: dict[str, tuple[int, ...]]) -
 
 _PLUGIN_DOMAIN = "trt.plugins"
 
-# Packing weights for the CPU copies them, and pays off only over several runs.
-_FEWEST_RUNS_TO_PACK, _MOST_BYTES_TO_PACK = 8, 1 << 30
+# Prepacking the weights doubles their memory. Measured on four transformers: at 32 runs it saves no time yet.
+_FEWEST_RUNS_TO_PACK, _MOST_BYTES_TO_PACK = 48, 1 << 30
 
 
 class LoadedModel:

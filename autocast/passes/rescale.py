@@ -31,7 +31,7 @@ from autocast.graph.editor import Editor
 from autocast.graph.graph import Graph
 from autocast.graph.node import Node
 from autocast.graph.operators import BIAS, DIVISOR, OUTPUT, SCALING, SKIP_SUM, Effect
-from autocast.graph.weights import MAX_ELEMENTS_TO_COPY, Scale, Weights, as_bytes
+from autocast.graph.weights import MAX_ELEMENTS_TO_COPY, Array, Scale, Weights, as_bytes
 
 
 class Scaling(Enum):
@@ -281,10 +281,17 @@ def _has_same_values(weights: Weights, original: TensorProto, converted: TensorP
         return False
     if weights.is_only_retyped(original, converted):
         return True
-    actual = weights.values(converted)
+    # A rescaled or folded weight differs from its start on, so a large one seldom has to be read whole.
+    exact, actual = next(weights.chunks(original)), next(weights.chunks(converted))
+    if not _is_rounded_form(exact[: len(actual)], actual[: len(exact)], converted.data_type):
+        return False
+    return _is_rounded_form(weights.values(original), weights.values(converted), converted.data_type)
+
+
+def _is_rounded_form(exact: Array, actual: Array, onnx_type: int) -> bool:
     with np.errstate(over="ignore"):
-        expected = weights.values(original).astype(actual.dtype)
-    if converted.data_type in LOW_TYPES:
+        expected = exact.astype(actual.dtype)
+    if onnx_type in LOW_TYPES:
         # A tiny quantization scale is rounded up to the least positive number, and not to zero.
         least = np.uint16(1).view(actual.dtype)
         actual = np.where((expected == 0) & (actual == least), expected, actual)
