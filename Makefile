@@ -6,6 +6,7 @@ MESA := $(CURDIR)/.venv-mesa
 SOFTWARE_DRIVER := $(MESA)/share/vulkan/icd.d/lvp_icd.$(shell uname -m).json
 VK_DRIVER_FILES ?= $(SOFTWARE_DRIVER)
 STAND_INS := $(CURDIR)/$(VENV)/stand-ins
+LOWEST := .venv-lowest
 WINDOWS := $(CURDIR)/.venv-windows
 # pip reads environment markers for the host, so the dependencies on Windows are named here.
 # Later wheels of safetensors need a library that Wine 8 lacks.
@@ -14,7 +15,7 @@ WINDOWS_WHEELS := colorama distributed filelock hypothesis 'ml_dtypes!=0.7.0' ms
 WINDOWS_TESTS ?= tests/apps tests/recorder tests/graph/test_save.py
 WINE := WINEPREFIX=$(WINDOWS)/prefix WINEDEBUG=-all WINEDLLOVERRIDES="mscoree,mshtml=;ucrtbase=n,b;winedbg.exe=d" wine
 
-.PHONY: demo test lint test-webgpu test-tensorrt test-cuda test-windows benchmark
+.PHONY: demo test lint test-webgpu test-tensorrt test-cuda test-lowest test-windows benchmark
 
 demo: $(VENV)/installed
 	$(BIN)/python -m autocast --onnx_path calib_samples/digits.onnx --calibration_data calib_samples/digits.npz
@@ -34,10 +35,13 @@ test-webgpu: $(VENV)/installed-webgpu $(VK_DRIVER_FILES)
 test-tensorrt: $(VENV)/installed-tensorrt
 	$(BIN)/pytest -q -n auto --maxprocesses 4 -m tensorrt
 
-# ONNX Runtime's real CUDA provider, on stand-ins for NVIDIA's libraries. It needs Linux on x86-64, gcc and binutils.
+# ONNX Runtime's real CUDA provider, on stubs of NVIDIA's libraries. It needs Linux on x86-64, gcc and binutils.
 test-cuda: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks.stand_ins $(STAND_INS)
 	LD_LIBRARY_PATH=$(STAND_INS) $(BIN)/pytest -q -n auto --maxprocesses 4 -m cuda
+
+test-lowest: $(LOWEST)/installed
+	$(LOWEST)/bin/pytest -q -n auto --maxprocesses 4 -m "not webgpu and not tensorrt and not cuda"
 
 # Windows' Python and wheels under Wine. It needs Linux on x86-64, wine and micromamba.
 test-windows: $(WINDOWS)/installed
@@ -61,6 +65,15 @@ $(VENV)/installed-webgpu: $(VENV)/installed-dev
 
 $(VENV)/installed-tensorrt: $(VENV)/installed-dev
 	$(BIN)/python -m pip install --quiet --editable ".[tensorrt]"
+	touch $@
+
+# pip cannot choose the lowest versions, so uv installs them.
+$(LOWEST)/installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/python -m pip install --quiet uv
+	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct --requirement pyproject.toml \
+		$(addprefix --extra=,audio cluster fuse images text)
+	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --editable . hypothesis psutil pytest pytest-xdist
 	touch $@
 
 $(SOFTWARE_DRIVER):

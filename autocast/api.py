@@ -110,17 +110,17 @@ def convert(
         rtol: The relative limit of that check.
         metric: Another error than the built-in one: "top1", "cosine", "ranking", "log_mel", "script.py:function", or
             a function of ``(expected, actual, feed)``, each a dict of arrays. Its mean over the feeds is judged.
-        target: Whose kernels and arithmetic count: "any" (the default), "cuda", "tensorrt" or "webgpu".
+        target: The runtime that will run the result: "tensorrt", "cuda", "webgpu" or "any" (the default).
             "cpu" stores the weights in 16 bits, and computes in FP32.
-        gpu: Whose rates and arithmetic count: "t4", "l4", "a100", "h100", "rtx3060", "rtx3090" or "rtx4090", which
+        gpu: The GPU that will run the result: "t4", "l4", "a100", "h100", "rtx3060", "rtx3090" or "rtx4090", which
             is the default and has the least accurate arithmetic.
-        batch_size: The size of a free batch axis in use. It sets the prices, the estimate and ``--optShapes``.
+        batch_size: The batch size that you will run. It affects the plan, the estimate and ``--optShapes``.
         fuse: Also fuse attention, skip norms and the like into ONNX Runtime's own operators. It needs the extra "fuse",
             and the target "cuda" or "webgpu".
         min_speedup: Raise ``SpeedupError`` if the estimated speed-up is less on any of the target's runtimes.
         opset: Raise the opset to at least this.
         nodes_to_exclude: Keep in FP32 the nodes whose names start with a match of these regular expressions.
-        nodes_to_include: Force such nodes to 16 bits. Include beats exclude.
+        nodes_to_include: Force such nodes to 16 bits. This overrides an exclusion.
         op_types_to_exclude: Keep these operator types in FP32.
         op_types_to_include: Force these operator types to 16 bits.
         custom_rule: An object whose ``check(node)`` says whether an ``onnx.NodeProto`` must stay in FP32.
@@ -269,10 +269,10 @@ def compare(
         rtol: The relative limit of that check.
         metric: Another error than the built-in one: "top1", "cosine", "ranking", "log_mel", "script.py:function", or
             a function of ``(expected, actual, feed)``, each a dict of arrays. Its mean over the feeds is judged.
-        target: Whose arithmetic is emulated: "any" (the default), "cuda", "tensorrt" or "webgpu".
-        gpu: Whose rates and arithmetic count: "t4", "l4", "a100", "h100", "rtx3060", "rtx3090" or "rtx4090", which
+        target: The runtime to emulate: "tensorrt", "cuda", "webgpu" or "any" (the default).
+        gpu: The GPU that will run the result: "t4", "l4", "a100", "h100", "rtx3060", "rtx3090" or "rtx4090", which
             is the default and has the least accurate arithmetic.
-        batch_size: The size of a free batch axis in use, for the estimate.
+        batch_size: The batch size that you will run, for the estimate.
         verify_samples: The most feeds to verify on. By default a budget of work decides.
         verify_on: A real device to verify on, in place of emulation: "cuda[:N]", "trt", "dml[:N]" or "webgpu".
         providers: Where the FP32 model runs: "cpu" (the default), "cuda[:N]", "trt", "dml[:N]" or "webgpu".
@@ -317,8 +317,8 @@ def emulate(
     Args:
         model: Any converter's result, as a path, an ``onnx.ModelProto`` or a ``Result``; or a folder of them.
         output_path: Where to write the model, or the folder.
-        target: Whose arithmetic is emulated: "any" (the default), "cuda", "tensorrt" or "webgpu".
-        gpu: Whose rates and arithmetic count: "t4", "l4", "a100", "h100", "rtx3060", "rtx3090" or "rtx4090", which
+        target: The runtime to emulate: "tensorrt", "cuda", "webgpu" or "any" (the default).
+        gpu: The GPU that will run the result: "t4", "l4", "a100", "h100", "rtx3060", "rtx3090" or "rtx4090", which
             is the default and has the least accurate arithmetic.
 
     Returns:

@@ -79,7 +79,7 @@ _COMMANDS = {
 }
 _EPILOG = (
     "Flags also work with hyphens. "
-    "Exit codes: 0 done, 1 a fault of ours or a failed job, 2 bad usage or input, 3 tolerance not met, 4 too slow."
+    "Exit codes: 0 done, 1 a bug in autocast or a failed job, 2 bad usage or input, 3 tolerance not met, 4 too slow."
 )
 
 

@@ -50,7 +50,7 @@ class Section(StrEnum):
     ACCURACY = "accuracy"
     NODES = "choosing nodes"
     DEVICES = "devices"
-    DATA = "images and state"
+    DATA = "text, audio, images and state"
     RANDOM = "random inputs, without calibration data"
     WORKERS = "sharing the work"
     OTHER = "other"
@@ -127,20 +127,20 @@ class Options:
     force_io_types: bool = _result(_SWITCH, "make the float inputs and outputs 16-bit, or exit with code 3")
     target: str = _result(
         Kind(parsing.text, "NAME", default="any"),
-        "whose kernels and arithmetic count: any (the default: cuda and tensorrt), cuda, tensorrt or webgpu; "
+        "the runtime that will run the result: tensorrt, cuda, webgpu, or any (the default: tensorrt and cuda); "
         "cpu only stores the weights in 16 bits",
         _BINDING,
         commands=(*_JUDGING, EMULATE),
     )
     gpu: str | None = _result(
         Kind(parsing.gpu, "NAME"),
-        "whose rates and arithmetic count: t4, l4, a100, h100, rtx3060, rtx3090 or rtx4090 (the default)",
+        "the GPU that will run the result: t4, l4, a100, h100, rtx3060, rtx3090 or rtx4090 (the default)",
         _DEFAULT,
         commands=(*_JUDGING, EMULATE),
     )
     batch_size: int | None = _result(
         Kind(parsing.batch_size, "N", int),
-        "the size of a free batch axis in use, for the prices, the estimate and --optShapes",
+        "the batch size that you will run, if the model leaves it free",
         _DEFAULT,
         commands=_JUDGING,
     )
@@ -150,7 +150,7 @@ class Options:
         _BINDING,
     )
     min_speedup: float | None = _result(
-        _POSITIVE, "exit with code 4 if any of the target's runtimes gains less, by the estimate"
+        _POSITIVE, "exit with code 4 if the estimated speed-up is below X on any of the target's runtimes"
     )
     opset: int | None = _result(Kind(parsing.opset, "N", int), "raise the opset to at least this", _BINDING)
     external_data: bool = _result(_SWITCH, "write the weights to OUTPUT.data, as is always done above 2 GB", _DEFAULT)
@@ -170,7 +170,7 @@ class Options:
         _PATTERNS, "keep in FP32 the nodes whose names start with a match", short="-ne"
     )
     nodes_to_include: tuple[str, ...] = _nodes(
-        _PATTERNS, "force these nodes to 16 bits; include beats exclude", short="-ni"
+        _PATTERNS, "force these nodes to 16 bits, even if they are excluded", short="-ni"
     )
     op_types_to_exclude: tuple[str, ...] = _nodes(_OP_TYPES, "keep these operator types in FP32", short="-ope")
     op_types_to_include: tuple[str, ...] = _nodes(_OP_TYPES, "force these operator types to 16 bits", short="-opi")
@@ -182,7 +182,10 @@ class Options:
     max_depth_of_reduction: int | None = _nodes(_LIMIT, "keep a node in FP32 if it sums more terms")
 
     no_rescale: bool = _accuracy(
-        _SWITCH, "never scale or fold weights, as for refitting", InPlan.REPLACED, commands=(CONVERT,)
+        _SWITCH,
+        "leave the weights unscaled and unfolded, so that you can refit them",
+        InPlan.REPLACED,
+        commands=(CONVERT,),
     )
     tolerance: parsing.Limits | None = _accuracy(
         Kind(parsing.tolerances, "ERROR", repeats=True),
@@ -198,7 +201,7 @@ class Options:
         "the error to judge by: top1, cosine, ranking, log_mel, or your own script.py:function(expected, actual, feed)",
     )
     verify_samples: int | None = _accuracy(
-        _COUNT, "verify on at most this many feeds (default: what a budget of work allows; 0 skips it)"
+        _COUNT, "verify on at most this many feeds (default: as many as is cheap; 0 skips verification)"
     )
     verify_on: str | None = _accuracy(
         Kind(parsing.provider, "PROVIDER"),
@@ -226,7 +229,8 @@ class Options:
     )
     steps: int | None = _data(_COUNT, "continue each prompt for this many tokens (default: 8)")
     state: tuple[str, ...] = _data(
-        Kind(parsing.states, "OUTPUT:INPUT", nargs="+", default=()), "an output that is fed back, if that is not found"
+        Kind(parsing.states, "OUTPUT:INPUT", nargs="+", default=()),
+        "an output that is fed back as an input, if autocast misses the pair",
     )
 
     input_shapes: tuple[str, ...] = _random(
@@ -348,7 +352,7 @@ FLAGS = {
     ),
     "calibration_data": _file(
         Kind(parsing.texts, "DATA", nargs="+", is_path=True),
-        ".npz, .npy, .safetensors, Polygraphy .json, images, recordings, folders, globs or "
+        ".npz, .npy, .safetensors, Polygraphy .json, .txt, .jsonl, audio, images, recordings, folders, globs or "
         "script.py[:function] (default: random inputs)",
         short="-d",
         commands=_RUNNING,

@@ -28,7 +28,7 @@ _STORED_OPTIONS = option_names(InPlan.BINDING, InPlan.DEFAULT)
 
 
 class Heading(StrEnum):
-    """The kinds of reason, which ``docs/verdict.md`` explains. Their texts are public."""
+    """The kinds of reason, which ``docs/precision.md`` explains. Their texts are public."""
 
     UNSUPPORTED = "cannot be low"
     INTERFACE = "interface"
