@@ -88,7 +88,7 @@ def _little_converted(record: ModelRecord) -> str | None:
         return f"No node went to {label}: the result computes what the original does.{advice}"
     share = 1.0 if totals.low_share is None else totals.low_share + totals.fp32_arithmetic_share
     if share < _LITTLE_OF_THE_WORK:
-        return f"Only {share:.0%} of the multiply-adds went to {label}, so expect little gain.{advice}"
+        return f"Only {share:.0%} of the multiply-adds went to {label}.{advice}"
     return None
 
 

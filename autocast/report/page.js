@@ -288,10 +288,10 @@ function showAccuracy() {
       figure(output.cosine_similarity, 7), percent(output.top1_agreement),
     ]));
   const { atol, rtol } = report.options;
-  const criteria = [verification.metric ? `the metric ${verification.metric}` : "each piece and part of each output, within its limit"];
+  const criteria = [verification.metric ? `the metric ${verification.metric}` : "the error of each output and of its parts"];
   if (atol != null || rtol != null) criteria.push(`each element, within atol ${JSON.stringify(atol)} or rtol ${JSON.stringify(rtol)}`);
-  byId("criteria").textContent = `The criteria: ${criteria.join("; and ")}.`;
-  fillTable("findings", ["View", "Of", "Where", "Error", "Limit"],
+  byId("criteria").textContent = `What was checked: ${criteria.join("; and ")}.`;
+  fillTable("findings", ["Check", "Of", "Where", "Error", "Limit"],
     verification.findings.slice(0, 8).map((f) => [
       f.view, [f.subject, "name"], [f.detail, "text"], [figure(f.error), Number(f.severity) > 1 ? "fp32" : ""], figure(f.limit),
     ]));
