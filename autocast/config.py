@@ -364,7 +364,7 @@ FLAGS = {
     ),
     "report": _file(
         Kind(parsing.texts, "FILE", repeats=True, is_path=True),
-        "write a .json, .html or .md report; may be given twice",
+        "write a .json, .html or .md report; repeat it for several",
         commands=(*_JUDGING, BATCH),
     ),
     "save_plan": _file(_PATH, "write the plan here"),

@@ -195,7 +195,7 @@ class Planning:
         Raises a ``ModelError`` that says why, if the graph is of no use or does not give the original's outputs.
         """
         options = self._request.options
-        logger.info("Fusing with %s.", fuser)
+        logger.info("Trying the fuser of %s.", fuser)
         graph = fused_by(fuser, self._graph)
         lost = sorted(self._chosen_nodes - graph.by_name.keys())
         if lost:

@@ -38,7 +38,8 @@ def accuracy_warnings(record: ModelRecord) -> Iterator[str]:
         yield f"The data does not exercise all of the model: {'; '.join(untested[:4])}. Add samples that do."
     if record.passed and record.verification:
         for part in record.verification.doubts[:1]:
-            yield f"The result passes, but {describe(asdict(part))}. If your task reads that, judge it with --metric."
+            above = describe(asdict(part), limit_is="which is more than")
+            yield f"The result passes, but {above}. If your task depends on such details, judge it with --metric."
 
 
 def warnings_about(record: ModelRecord, request: Request, measured: Measurements) -> Iterator[str]:
@@ -56,7 +57,8 @@ def warnings_about(record: ModelRecord, request: Request, measured: Measurements
     graph, keep_io_types = request.source, request.options.keep_io_types or request.options.target == "cpu"
     kept = [node for node in record.nodes if node.op_type in ("Input", "Output") and node.reason]
     if kept and not keep_io_types:
-        yield f"{listing(node.name for node in kept)} stays FP32 ({kept[0].reason})."
+        verb = "stays" if len(kept) == 1 else "stay"
+        yield f"{listing(node.name for node in kept)} {verb} FP32 ({kept[0].reason})."
     defaults = graph.fp32_among(graph.defaults)
     if keep_io_types and len(defaults) > 1:
         yield f"The weights {listing(defaults, 3)} are also inputs, so they stay FP32 as the other inputs do."
@@ -85,7 +87,7 @@ def _little_converted(record: ModelRecord) -> str | None:
     if not record.nodes and totals.low_share:
         return "The model has no FP32 node, so it is converted already. Give the original."
     if all(node.precision == "fp32" for node in record.nodes) and not totals.low_share:
-        return f"No node went to {label}: the result computes what the original does.{advice}"
+        return f"No node went to {label}, so the result is still FP32. Any gain comes from fusing or folding.{advice}"
     share = 1.0 if totals.low_share is None else totals.low_share + totals.fp32_arithmetic_share
     if share < _LITTLE_OF_THE_WORK:
         return f"Only {share:.0%} of the multiply-adds went to {label}.{advice}"

@@ -47,7 +47,7 @@ function fillTable(id, titles, rows) {
 function explanation() {
   if (report.passed === null) return `${report.not_verified[0].toUpperCase()}${report.not_verified.slice(1)}.`;
   const where = verification.method === "emulation"
-    ? `by ${LOW} emulation, with ${verification.accumulation.toUpperCase()} sums inside MatMul and Conv, and TF32 ${verification.tf32 ? "on" : "off"}`
+    ? `by ${LOW} emulation, assuming ${verification.accumulation.toUpperCase()} sums inside MatMul and Conv, and TF32 ${verification.tf32 ? "on" : "off"}`
     : `on ${verification.method}`;
   const inputs = verification.random_inputs ? " of random inputs" : "";
   const count = verification.feeds.length;

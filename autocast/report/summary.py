@@ -92,7 +92,7 @@ def _application_lines(record: ApplicationRecord) -> Iterator[str]:
     ]
     for tie in record.near_ties[:1]:
         where = f"call {tie.call} of {tie.model}, where the two best scores of '{tie.output}'"
-        rows.append(("Near tie", f"the runs part at a near tie in {where} have a margin of {tie.margin:.2g}"))
+        rows.append(("Near tie", f"the runs diverge at a near tie in {where} have a margin of {tie.margin:.2g}"))
         rows.append(("", "that is no failure, so the lines were compared with the original's choice at near ties"))
     if parting := record.first_parting:
         rows.append(("Parting", f"call {parting.call} of {parting.model} {parting.what}"))
@@ -165,7 +165,7 @@ def _speed(record: ModelRecord) -> _Rows:
             batch = "the model's fixed batch size; --gpu changes that"
         yield "", f"for NVIDIA's {first.device}, at {batch}"
     if record.fuser:
-        yield "Fused", f"by {record.fuser}, so the result runs on ONNX Runtime alone"
+        yield "Fused", f"by {record.fuser}, so the result runs only on ONNX Runtime"
     if record.verification and (times := record.verification.measured_seconds):
         both = f"{times.before * 1e3:.3g} ms in FP32, {times.after * 1e3:.3g} ms converted"
         yield "Measured", f"{both}, for one feed on {record.verification.method}"
@@ -264,7 +264,7 @@ def _method(checked: Verification) -> str:
         return f"on {feeds}, on {checked.method}"
     sums = "FP16" if checked.accumulation == "fp16" else "FP32"
     tf32 = "on" if checked.tf32 else "off"
-    return f"on {feeds}, by emulation, with {sums} sums inside MatMul and Conv, and TF32 {tf32}"
+    return f"on {feeds}, by emulation, assuming {sums} sums inside MatMul and Conv, and TF32 {tf32}"
 
 
 def _data(record: ModelRecord) -> _Rows:
@@ -348,8 +348,9 @@ def _choices(record: ModelRecord) -> _Rows:
         if not choice.is_chosen and is_useful(choice.tolerance, record):
             error = f"{'' if choice.is_verified else 'about '}{choice.error:.2g}"
             gains = [f"{gain.estimated_speedup:.2f}x" for gain in choice.speed]
-            figures = filter(None, (f"error {error}", " and ".join(gains), size_in_words(choice.weight_bytes)))
-            yield "Other", f"--tolerance {choice.tolerance:g} gives {', '.join(figures)}"
+            speed = f", speed-up {' and '.join(gains)}" if gains else ""
+            size = size_in_words(choice.weight_bytes)
+            yield "Other", f"--tolerance {choice.tolerance:g} gives error {error}{speed}, weights {size}"
 
 
 def _trtexec(record: ModelRecord) -> Iterator[str]:

@@ -200,9 +200,10 @@ def target_named(name: str, gpu: str = _DEFAULT_GPU, tf32: bool = True) -> Targe
     """Return the target of this name on this GPU, and refuse a name that is unknown."""
     files = sorted(file.name for file in _FOLDER.iterdir() if file.name.endswith(".json"))
     known = [ANY, *(file.removesuffix(".json") for file in files)]
-    for flag, given, names in (("--target", name, known), ("--gpu", gpu, _GPUS)):
-        if given not in names:
-            raise UsageError(f"{flag} must be one of {', '.join(names)}, not '{given}'.{suggestion(given, names)}")
+    if name not in known:
+        raise UsageError(f"--target must be one of {', '.join(known)}, not '{name}'.{suggestion(name, known)}")
+    if gpu not in _GPUS:  # a similar name, such as a100 for a10, may be a very different card
+        raise UsageError(f"--gpu must be one of {', '.join(_GPUS)}, not '{gpu}'. Give the one that is most like yours.")
     runtimes = {ANY: _IN_ANY, _CPU: ()}.get(name, [name])
     return Target(name, tuple(runtime_named(each, gpu, tf32) for each in runtimes), gpu)
 

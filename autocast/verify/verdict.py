@@ -172,8 +172,11 @@ _PHRASES = {
 }
 
 
-def describe(finding: Mapping[str, Any]) -> str:
-    """Return a phrase for a finding, given as the dictionary that a report stores."""
+def describe(finding: Mapping[str, Any], limit_is: str = "against a limit of") -> str:
+    """Return a phrase for a finding, given as the dictionary that a report stores.
+
+    ``limit_is`` introduces the finding's limit. A warning's limit fails no model, so a warning gives it other words.
+    """
     view, subject, detail = View(finding["view"]), finding["subject"], finding["detail"]
     if view in (View.FAULT, View.SIDE):
         return f"in '{subject}' {detail}"
@@ -182,7 +185,7 @@ def describe(finding: Mapping[str, Any]) -> str:
     if math.isinf(float(finding["error"])):
         return f"a finite value in '{subject}' becomes inf or NaN, or its shape changes"
     phrase = _PHRASES[view].format(subject=subject, detail=detail, error=f"{float(finding['error']):.3g}")
-    return f"{phrase}, against a limit of {float(finding['limit']):.3g}"
+    return f"{phrase}, {limit_is} {float(finding['limit']):.3g}"
 
 
 def describe_finding(finding: Finding) -> str:

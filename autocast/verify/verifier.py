@@ -280,6 +280,6 @@ def _failure_from_tf32(verifier: Verifier) -> Verdict | None:
         return None
     warn(
         "TF32 must be off to meet the tolerance: set use_tf32=0 on ONNX Runtime's CUDA provider, and give trtexec "
-        f"--noTF32. Both use TF32 by default, and with it even in the FP32 original {describe_finding(verdict.worst)}."
+        f"--noTF32. With TF32, their default, even the original fails: {describe_finding(verdict.worst)}."
     )
     return verdict

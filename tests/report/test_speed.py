@@ -95,7 +95,7 @@ def test_the_summary_names_the_gpu_and_the_batch_size_and_both_count():
 
 
 @pytest.mark.parametrize(
-    ("options", "message"), [({"gpu": "a10"}, "Did you mean 'a100'"), ({"batch_size": 0}, "1 or more")]
+    ("options", "message"), [({"gpu": "a10"}, "most like yours"), ({"batch_size": 0}, "1 or more")]
 )
 def test_a_wrong_gpu_or_batch_size_is_refused(options, message):
     with pytest.raises(autocast.UsageError, match=message):
