@@ -403,6 +403,10 @@ def _other_targets(search: Search, chosen: Candidate) -> dict[str, Graph]:
     models = {}
     for target in _OTHER_TARGETS.get(planner.facts.options.target, ()):
         sums_in_fp16 = target_named(target).arithmetic.terms_per_rounding is not None
+        # A failure that no tolerance allows has no size to predict from, so the rules' plan is tried instead.
+        if math.isinf(rules.verdict.needed_tolerance) and not sums_in_fp16 and _passes_with_fp32_sums(search):
+            models[target] = rules.applied.converted
+            continue
         errors = {source: error for source, error in attribution.errors.items() if sums_in_fp16 or not source.is_sum}
         moves = Moves(planner, rules.plan, search.costs_on(target))
         frontier = moves.frontier(attribution._replace(errors=errors), _CUTS_FOR_A_PREDICTION)
@@ -410,6 +414,15 @@ def _other_targets(search: Search, chosen: Candidate) -> dict[str, Graph]:
         if passing:
             models[target] = apply(planner.graph, moves.plan(passing[0], errors)).converted
     return models
+
+
+def _passes_with_fp32_sums(search: Search) -> bool:
+    """Return whether the rules' plan would pass on a target whose MatMul and Conv sum in FP32."""
+    runner = search.verifier.runner
+    if search.verifier.is_on_a_device:
+        return False  # a device's sums cannot be changed
+    runner = replace(runner, arithmetic=replace(runner.arithmetic, terms_per_rounding=None))
+    return replace(search.verifier, runner=runner).verify(search.rules.applied.converted).passed
 
 
 def _solutions(search: Search, tolerances: list[float], tf32: bool) -> Iterator[Choice]:

@@ -78,3 +78,17 @@ def test_several_data_files_may_stand_anywhere(here, words):
     ended = cli("compare", *words.split())
     assert ended.code == 0 and "Compared m.onnx with o.onnx" in ended.out and "16 samples" in ended.out
     assert "give two models" in refusal("compare", "-d", "c.npz", "m.onnx")
+
+
+def test_a_conv_with_a_folded_batch_norm_is_not_blamed_for_a_later_fault():
+    text = """g (float[1,4,8,8] x) => (float[1,4,8,8] y) {
+        [conv] c = Conv (x, w)  [norm] n = BatchNormalization (c, gain, shift, mean, variance)
+        [again] d = Conv (n, w2)  [square] s = Mul (d, d)  [root] y = Sqrt (s) }"""
+    draw = np.random.default_rng(0).normal
+    weights = {"w": draw(size=(4, 4, 1, 1)), "w2": 300 * draw(size=(4, 4, 1, 1)), "gain": draw(size=4)}
+    weights |= {"shift": draw(size=4), "mean": draw(size=4), "variance": np.ones(4)}
+    model = parse(text, {name: np.float32(values) for name, values in weights.items()})
+    data = {"x": np.float32(draw(size=(4, 4, 8, 8)))}
+    result = autocast.convert(model, data, nodes_to_include=["square", "root"], data_max=np.inf, verify_samples=0)
+    assert "norm" not in [node.name for node in result.to_proto().graph.node]
+    assert autocast.compare(model, result, data).to_dict()["verification"]["divergence"]["node"] == "square"

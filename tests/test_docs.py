@@ -44,9 +44,7 @@ def test_links_lead_to_files_and_headings(page):
         assert target.is_file(), file
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [
-                heading.lower().replace(",", "").replace("'", "").replace(" ", "-") for heading in headings
-            ]
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
 def test_the_design_has_the_layers_that_are_checked_and_names_only_files_that_exist():

@@ -102,7 +102,11 @@ def _run_exposing(
 
 
 def _counterparts(original: Graph, candidate: Graph) -> dict[str, str]:
-    """Map each computed float tensor to its name in the candidate, found by its node's name or by its own."""
+    """Map each computed float tensor to its name in the candidate, found by its node's name or by its own.
+
+    A Conv keeps its name when the batch norm after it is folded in, but its output is then another tensor. So a node's
+    name counts only if the node's consumers are still there.
+    """
     pairs = {}
     for node in original.nodes:
         if node.is_boundary or node.bodies:
@@ -110,7 +114,9 @@ def _counterparts(original: Graph, candidate: Graph) -> dict[str, str]:
         other = candidate.by_name.get(node.name)
         names = node.outputs
         if other is not None and other.op == node.op != "Cast" and len(other.outputs) == len(node.outputs):
-            names = other.outputs
+            consumers = [consumer for value in node.outputs for consumer in original.consumers(value)]
+            if all(consumer.name in candidate.by_name for consumer in consumers):
+                names = other.outputs
         for value, name in zip(node.outputs, names, strict=True):
             if _can_expose(original, value) and _can_expose(candidate, name):
                 pairs[value] = name

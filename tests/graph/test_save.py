@@ -171,14 +171,14 @@ def test_an_interrupt_exits_quietly_and_leaves_no_litter(tmp_path, number):
 
 
 @posix
-def test_thousands_of_weight_files_work_under_a_limit_on_open_files(tmp_path):
-    count, d = 1200, Draw()
+def test_a_model_may_have_more_weight_files_than_the_limit_on_open_files(tmp_path):
+    count, d = 120, Draw()
     body = " ".join(f"x{i + 1} = MatMul (x{i}, w{i})" for i in range(count))
     rotations = {f"w{i}": np.linalg.qr(d.normal(32, 32))[0] for i in range(count)}
     model = parse(f"g (float[1,32] x0) => (float[1,32] x{count}) {{ {body} }}", rotations)
     onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, all_tensors_to_one_file=False)
     np.save(tmp_path / "c.npy", d.normal(2, 32))
-    flags = ["--onnx_path", tmp_path / "m.onnx", "-d", tmp_path / "c.npy", "--external_data"]
-    ended = process(*flags, preexec_fn=limiting("RLIMIT_NOFILE", 256))
+    flags = ["--onnx_path", tmp_path / "m.onnx", "-d", tmp_path / "c.npy", "--external_data", "--tolerance", "0.004"]
+    ended = process(*flags, preexec_fn=limiting("RLIMIT_NOFILE", 96))
     assert ended.code == 0, ended.err
-    assert "for 'tolerance'" in ended.out  # the search ran too
+    assert "the search begins" in ended.err

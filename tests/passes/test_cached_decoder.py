@@ -5,6 +5,7 @@ import re
 import time
 
 import numpy as np
+import onnxruntime
 import pytest
 
 import autocast
@@ -107,6 +108,9 @@ def vision_encoder(layers=4):
     return build([*lines, f"last = LayerNormalization (s{layers}, gain, bias)  y = MatMul (last, w_head)"])
 
 
+@pytest.mark.skipif(
+    onnxruntime.__version__.startswith(("1.30", "1.31")), reason="their patterns for CLIP miss this form"
+)
 def test_the_model_type_is_chosen_from_the_graph_and_a_plan_replays_it(monkeypatch):
     monkeypatch.setattr("autocast.planning.FUSERS", ("onnxruntime",))
     model = vision_encoder()

@@ -45,10 +45,12 @@ def test_profile_shapes_widen_every_axis_of_that_name():
 
 
 def test_profile_shapes_widen_an_axis_that_is_named_as_a_sum():
-    text = """g (float[1,new] x, float[1,old] past, float[1,"old + new"] mask) => (float[1,?] y) {
+    text = """g (float[1,new] x, float[1,old] past, float[1,both] mask) => (float[1,?] y) {
         both = Concat <axis = 1> (past, x)  y = Mul (both, mask) }"""
     feed = {name: np.ones((1, length), np.float32) for name, length in (("x", 2), ("past", 3), ("mask", 5))}
-    result = autocast.convert(parse(text), [feed], profile_shapes="past:[1,100]")
+    model = parse(text)
+    model.graph.input[2].type.tensor_type.shape.dim[1].dim_param = "old + new"  # onnx 1.21 cannot parse such a name
+    result = autocast.convert(model, [feed], profile_shapes="past:[1,100]")
     assert flags_of(result)["--maxShapes"]["mask"] == (1, 102)
 
 

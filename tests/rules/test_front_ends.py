@@ -56,7 +56,7 @@ SPECTRA = {
     "Conv": """m = Reshape (x, mono)  c = Conv <strides = [256]> (m, kernels)  p = Reshape (c, pairs)
         s = ReduceSumSquare <keepdims = 0> (p, second)  power = Transpose <perm = [0,2,1]> (s)""",
     "MatMul": "re = MatMul (frames, cosines)  im = MatMul (frames, sines)  r = Mul (re, re)  i = Pow (im, two)  power = Add (r, i)",
-    "STFT": "m = Reshape (x, samples)  c = STFT (m, hop, window)  power = ReduceSumSquare <keepdims = 0> (c, last)",
+    "STFT": "m = Reshape (x, samples)  c = STFT <onesided = 1> (m, hop, window)  power = ReduceSumSquare <keepdims = 0> (c, last)",
     "DFT": """f = Mul (frames, window)  r = Reshape (f, real)  c = DFT <axis = 1, onesided = 1> (r)
         s = ReduceL2 <keepdims = 0> (c, last)  power = Reshape (s, bins)""",
 }

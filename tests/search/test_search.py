@@ -164,3 +164,19 @@ def test_the_progress_of_a_search_has_a_total(caplog, monkeypatch):
         autocast.convert(chain(), inputs(16, 1), tolerance=0.002)
     lines = [line.split() for line in caplog.messages if line.startswith("Searching")]
     assert len({words[3] for words in lines}) == 1 and int(lines[-1][1]) == len(lines) <= int(lines[0][3])
+
+
+def test_where_fp16_sums_flip_a_confident_score_the_report_names_the_target_that_has_none(caplog):
+    caplog.set_level("INFO", "autocast")
+    text = """g (float[64,512] x) => (float[64,256] y) {
+        [up] h = MatMul (x, w)  [down] z = MatMul (h, w2)  y = Sigmoid (z) }"""
+    draw = Draw()
+    large = 2000 * draw.matrix(1024, 256)  # the second half of each sum cancels the first
+    weights = {
+        "w": np.tile(draw.matrix(512, 1024), 2),
+        "w2": np.concatenate([large, 3 * draw.matrix(1024, 256) - large]),
+    }
+    model = parse(text, {name: np.float32(np.float16(values)) for name, values in weights.items()})
+    report = autocast.convert(model, {"x": draw.normal(256, 512)}, keep_io_types=True, tolerance=0.1).report.to_dict()
+    assert "a confident score changes side" in caplog.text
+    assert "cuda" in [entry["target"] for entry in report["other_targets"]]
