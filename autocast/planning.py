@@ -28,7 +28,7 @@ from autocast.config import FUSERS
 from autocast.errors import ModelError, RunError, UsageError, listing, rounded_up
 from autocast.graph.constraints import type_constraints
 from autocast.graph.graph import Graph
-from autocast.graph.work import free_batch_axes
+from autocast.graph.work import ATTENTION, free_batch_axes
 from autocast.log import logger, warn
 from autocast.measure import Measurements, Request
 from autocast.passes import opset
@@ -59,6 +59,7 @@ from autocast.verify.verifier import InitialVerdict, Verifier, initial_verdict
 _MOST_SEARCHES = 4
 _FEEDS_TO_SCREEN = 2  # enough to see that a fuser broke the model
 _MOST_ERROR_OF_A_FUSER = 0.25  # as a share of the tolerance. In FP32 a fused model should have no error at all
+_CLOSE_ESTIMATE = 1.05  # chosen: the estimate cannot tell two times apart whose ratio is less
 
 _MOST_CHOICES = 6
 _STEPS = 5  # tolerances from the user's to that of the rules' plan, evenly spaced on a logarithmic axis
@@ -176,7 +177,7 @@ class Planning:
                 logger.info("The fuser of %s.", remarks[-1])
 
         to_beat = _seconds_on_each_runtime(unfused.facts, apply(unfused.graph, unfused.plan()).converted)
-        for fuser in sorted(graphs, key=seconds.__getitem__):
+        for fuser in sorted(graphs, key=lambda each: _rank(graphs[each].graph, seconds[each])):
             prepared = graphs[fuser]
             planner = self._planner(prepared, fuser.library, measured.statistics_of(prepared.graph))
             outcome = _checked_search(planner, verifier, build_check)
@@ -214,6 +215,16 @@ class Planning:
             prepared = prepared._replace(rewritten=(str(fuser), *prepared.rewritten))
         facts = Facts.gather(prepared.graph, options, measured.statistics_of(prepared.graph, verifier.sample(1)))
         return prepared, _seconds_on_each_runtime(facts, prepared.graph)
+
+
+def _rank(fused: Graph, seconds: Sequence[float]) -> float:
+    """Return the time by which a fuser's graph is ranked.
+
+    A close estimate goes to the graph with fused attention. That writes no scores to memory, so it gains on sequences
+    that are longer than the samples.
+    """
+    has_fused_attention = not contrib_operators(fused.proto).keys().isdisjoint(ATTENTION)
+    return sum(seconds) * (1 if has_fused_attention else _CLOSE_ESTIMATE)
 
 
 def _require_masks_to_work(verifier: Verifier, fused: Graph) -> None:
