@@ -54,7 +54,8 @@ def test_the_error_that_is_predicted_without_the_device_is_the_devices(tolerance
 
 
 def test_the_search_on_the_device_gives_fp32_arithmetic():
-    result = autocast.convert(chain(8), inputs(8, 1), verify_on="webgpu", tolerance=0.002)
+    # On TensorRT Casts cost nothing. On ONNX Runtime, layers this small are faster in FP32 than between Casts.
+    result = autocast.convert(chain(8), inputs(8, 1), verify_on="webgpu", target="tensorrt", tolerance=0.002)
     assert result.report.passed and result.plan.fp32_arithmetic and not reasons(result)
 
 
