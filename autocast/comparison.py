@@ -43,8 +43,8 @@ def compare_models(request: Request, converted: Graph) -> ComparisonRecord:
     conclusion, tf32 = None, True
     if measured.verifier is not None:
         initial = initial_verdict(measured.verifier, converted)
-        verifier, tf32 = initial.final.verifier, not initial.turns_tf32_off
-        verdict = with_last_checks(verifier, converted, initial.final.verdict, as_written=True)
+        verifier, tf32 = initial.adjusted.verifier, not initial.turns_tf32_off
+        verdict = with_last_checks(verifier, converted, initial.adjusted.verdict, as_written=True)
         for graph in (original, converted):
             graph.weights.check_unchanged()
         conclusion = conclude(verifier, converted, verdict, options)

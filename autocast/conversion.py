@@ -76,7 +76,7 @@ def convert_model(request: Request) -> Conversion:
     check(result.proto, source.proto)
     conclusion = None
     if outcome.initial is not None and outcome.verdict is not None:
-        conclusion = conclude(outcome.initial.final.verifier, converted, outcome.verdict, options)
+        conclusion = conclude(outcome.initial.adjusted.verifier, converted, outcome.verdict, options)
     source.weights.free_scratch()
 
     # Report.

@@ -42,7 +42,7 @@ from autocast.rules.planner import Planner
 from autocast.runtime.fusers import Fuser, require_fusers
 from autocast.runtime.tensorrt import Build
 from autocast.search.search import Candidate, Moves, NotVerifiedError, Search, corrections
-from autocast.targets.speed import estimate
+from autocast.targets.speed import CLEARLY_FASTER, estimate
 from autocast.targets.target import target_named, target_of
 from autocast.verify.checks import (
     BuildCheck,
@@ -59,7 +59,6 @@ from autocast.verify.verifier import InitialVerdict, Verifier, initial_verdict
 _MOST_SEARCHES = 4
 _FEEDS_TO_SCREEN = 2  # enough to see that a fuser broke the model
 _MOST_ERROR_OF_A_FUSER = 0.25  # as a share of the tolerance. In FP32 a fused model should have no error at all
-_CLOSE_ESTIMATE = 1.05  # chosen: the estimate cannot tell two times apart whose ratio is less
 
 _MOST_CHOICES = 6
 _STEPS = 5  # tolerances from the user's to that of the rules' plan, evenly spaced on a logarithmic axis
@@ -218,13 +217,13 @@ class Planning:
 
 
 def _rank(fused: Graph, seconds: Sequence[float]) -> float:
-    """Return the time by which a fuser's graph is ranked.
+    """Return the time by which a fuser's graph is ranked. The lowest time is tried first.
 
-    A close estimate goes to the graph with fused attention. That writes no scores to memory, so it gains on sequences
-    that are longer than the samples.
+    If two graphs have about the same estimate, the one with fused attention ranks first. Fused attention writes no
+    scores to memory, so its advantage grows on sequences that are longer than the samples.
     """
     has_fused_attention = not contrib_operators(fused.proto).keys().isdisjoint(ATTENTION)
-    return sum(seconds) * (1 if has_fused_attention else _CLOSE_ESTIMATE)
+    return sum(seconds) * (1 if has_fused_attention else CLEARLY_FASTER)
 
 
 def _require_masks_to_work(verifier: Verifier, fused: Graph) -> None:
@@ -290,7 +289,7 @@ def _replay(
     verdict = initial = None
     if verifier is not None:
         initial = initial_verdict(verifier, applied.converted)
-        verdict = with_last_checks(initial.final.verifier, applied.converted, initial.final.verdict)
+        verdict = with_last_checks(initial.adjusted.verifier, applied.converted, initial.adjusted.verdict)
     build = None if build_check is None else build_check.build(applied.converted)
     return Outcome(plan, applied, facts, verdict, initial, build)
 
@@ -301,7 +300,7 @@ def _checked_search(planner: Planner, verifier: Verifier | None, build_check: Bu
         outcome = _search(planner, verifier)
         verdict = outcome.verdict
         if outcome.initial is not None and verdict is not None and verdict.run_failure:
-            gate = Gate("the runtime", partial(_run_refusal, outcome.initial.final.verifier, verdict))
+            gate = Gate("the runtime", partial(_run_refusal, outcome.initial.adjusted.verifier, verdict))
             refusal = Refusal(verdict.run_failure)
         elif build_check is not None:
             build = build_check.build(outcome.applied.converted)
@@ -325,7 +324,7 @@ def _search(planner: Planner, verifier: Verifier | None) -> Outcome:
     if verifier is None:
         return Outcome(plan, applied, planner.facts, planner=planner)
     initial = initial_verdict(verifier, applied.converted, will_search=True)
-    verifier, verdict = initial.final
+    verifier, verdict = initial.adjusted
     search = Search(planner, verifier, Candidate(plan, applied, verdict))
     best = search.solve(verdict.tolerance)
     verdict = with_last_checks(verifier, best.applied.converted, best.verdict)
@@ -372,7 +371,7 @@ def _other_tolerances(search: Search, initial: InitialVerdict, chosen: Candidate
         return []
     first, tf32 = initial.by_default, not initial.turns_tf32_off
     by_default = search
-    if initial.final is not first:
+    if initial.adjusted is not first:
         by_default = Search(search.planner, first.verifier, search.rules._replace(verdict=first.verdict))
     by_default.runs_left = 1
 
@@ -404,7 +403,7 @@ def _other_tolerances(search: Search, initial: InitialVerdict, chosen: Candidate
 def _other_targets(search: Search, chosen: Candidate) -> dict[str, Graph]:
     """Return the model that the search predicts for each narrower ``--target``. These are not verified.
 
-    Another target can win back only what the search has cost, so there is no prediction if that is little.
+    Another target can regain only the speed that the search gave up. If it gave up little, the result is empty.
     """
     if not search.attributions or search.cost_of(chosen) - search.cost_of(search.rules) < _COST_WORTH_A_PREDICTION:
         return {}
@@ -414,7 +413,7 @@ def _other_targets(search: Search, chosen: Candidate) -> dict[str, Graph]:
     models = {}
     for target in _OTHER_TARGETS.get(planner.facts.options.target, ()):
         sums_in_fp16 = target_named(target).arithmetic.terms_per_rounding is not None
-        # A failure that no tolerance allows has no size to predict from, so the rules' plan is tried instead.
+        # An infinite error, as from a flipped confident score, gives no prediction. So verify the rules' plan instead.
         if math.isinf(rules.verdict.needed_tolerance) and not sums_in_fp16 and _passes_with_fp32_sums(search):
             models[target] = rules.applied.converted
             continue

@@ -46,7 +46,9 @@ class Run:
     @cached_property
     def verdict(self) -> dict[str, Any] | None:
         """The figures of ``tests/support/judge.py``, or ``None`` if there is no valid model to judge."""
-        return None if self.cost.failure else self._judged_by("tests.support.judge", _TASKS[self.home.name])
+        if self.cost.failure:
+            return None
+        return judged_by("tests.support.judge", self.home, self.output, _TASKS[self.home.name])
 
     @property
     def fault(self) -> str | None:
@@ -71,7 +73,8 @@ class Run:
         if self.fault or self.verdict["error"] > _RUINED:
             return ""
         has_tf32 = not self.output.with_suffix(".json").exists() or self.report["verification"]["tf32"]
-        found = self._judged_by("benchmarks.fp16_sums", str(_FEEDS_WITH_FP16_SUMS), "tf32" if has_tf32 else "exact")
+        fp32_products = "tf32" if has_tf32 else "exact"
+        found = judged_by("benchmarks.fp16_sums", self.home, self.output, str(_FEEDS_WITH_FP16_SUMS), fp32_products)
         return "not judged" if found is None else f"{found['error']:.2g}"
 
     def cells(self) -> list[str]:
@@ -82,11 +85,12 @@ class Run:
         task = "" if self.fault else figures["task"]
         return [task, f"{figures['low_macs']:.1%}", f"{figures['traffic']:.2f}", f"{figures['size']:.2f}"]
 
-    def _judged_by(self, module: str, *arguments: str) -> dict[str, Any] | None:
-        files = [self.home / "model.onnx", self.output, data(self.home, "eval")]
-        command = [sys.executable, "-m", module, *files, *arguments]
-        judged = subprocess.run(command, capture_output=True, text=True, cwd=HERE.parent)
-        return None if judged.returncode else json.loads(judged.stdout)
+
+def judged_by(module: str, home: Path, converted: Path, *arguments: str) -> dict[str, Any] | None:
+    """Run a judge on the model's unseen samples, and return its figures. Return ``None`` if the judge fails."""
+    command = [sys.executable, "-m", module, home / "model.onnx", converted, data(home, "eval"), *arguments]
+    judged = subprocess.run(command, capture_output=True, text=True, cwd=HERE.parent)
+    return None if judged.returncode else json.loads(judged.stdout)
 
 
 def flags(home: Path, output: Path, samples: Path | None = None) -> list[str | Path]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import json
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import onnx
 
-from benchmarks.converters import MODELOPT, OURS
+from benchmarks.converters import MODELOPT, OURS, judged_by
 from benchmarks.engines import compile_model
 from benchmarks.tables import table
 from benchmarks.workspace import HERE, Workspace, data
@@ -59,6 +58,5 @@ def _groups(path: Path) -> str:
 
 
 def _error(home: Path, path: Path) -> str:
-    command = [sys.executable, "-m", "tests.support.judge", home / "model.onnx", path, data(home, "eval")]
-    judged = subprocess.run(command, capture_output=True, text=True, cwd=HERE.parent)
-    return "does not run" if judged.returncode else f"{json.loads(judged.stdout)['error']:.3g}"
+    verdict = judged_by("tests.support.judge", home, path)
+    return "does not run" if verdict is None else f"{verdict['error']:.3g}"

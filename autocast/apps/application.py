@@ -107,7 +107,7 @@ def _gross_error(pair: _Pair, feeds: Feeds, options: Options) -> str | None:
     """Verify the converted model on the recorded feeds, and describe the first finding that fails the application."""
     reference = Reference(pair.original, feeds, Backend(), options.seed)
     verifier = Verifier.of(reference, range(len(feeds)), choose_runner(options), Criteria.of(options, pair.original))
-    verdict = initial_verdict(verifier, pair.converted).final.verdict
+    verdict = initial_verdict(verifier, pair.converted).adjusted.verdict
     if verdict.run_failure is not None:
         return f"the converted {pair.name} does not run: {verdict.run_failure}"
     for finding in verdict.findings:

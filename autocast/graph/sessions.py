@@ -108,7 +108,7 @@ def _gets_a_faster_kernel(node: NodeProto, shapes: dict[str, tuple[int, ...]]) -
 
 _PLUGIN_DOMAIN = "trt.plugins"
 
-# Prepacking the weights doubles their memory. Measured on four transformers: at 32 runs it saves no time yet.
+# Prepacking the weights doubles their memory. Measured on four transformers: 32 runs are too few to save time.
 _FEWEST_RUNS_TO_PACK, _MOST_BYTES_TO_PACK = 48, 1 << 30
 
 

@@ -281,10 +281,12 @@ def _has_same_values(weights: Weights, original: TensorProto, converted: TensorP
         return False
     if weights.is_only_retyped(original, converted):
         return True
-    # A rescaled or folded weight differs from its start on, so a large one seldom has to be read whole.
+    # Rescaling or folding usually changes the first values too, so the first chunk often gives the answer.
     exact, actual = next(weights.chunks(original)), next(weights.chunks(converted))
     if not _is_rounded_form(exact[: len(actual)], actual[: len(exact)], converted.data_type):
         return False
+    if len(exact) == len(actual) == math.prod(original.dims):
+        return True  # that chunk was the whole weight
     return _is_rounded_form(weights.values(original), weights.values(converted), converted.data_type)
 
 

@@ -47,7 +47,7 @@ def load_original(source: ModelSource) -> Graph:
             repairer.repair(node)
     if not repairer.mixed:
         return graph
-    warn(f"The model is not valid: {listing(repairer.mixed, 3)} mixes 16-bit and FP32 operands. Casts repair that.")
+    warn(f"The model is not valid: {listing(repairer.mixed, 3)} mixes 16-bit and FP32 operands. Casts were added.")
     repairer.restore_outputs()
     return Graph(normalize(repairer.editor.finish(), graph.weights), graph.weights, source)
 

@@ -16,9 +16,9 @@ from msgspec.structs import asdict
 from autocast.errors import SpeedupError, listing, rounded_up
 from autocast.measure import Measurements, Request
 from autocast.report.schema import FolderRecord, ModelRecord, ReasonCost, Speed, Verification
+from autocast.targets.speed import CLEARLY_FASTER
 from autocast.verify.verdict import describe
 
-CLEARLY_FASTER = 1.05  # a smaller ratio of two estimates is not worth a sentence
 NOTICEABLE = 0.01  # a reason for FP32 that costs a smaller share of the time is left to the report
 _LARGEST_USEFUL_ERROR = 0.1  # a model that is further off than this is broken, and not just less accurate
 _LITTLE_OF_THE_WORK = 0.5

@@ -19,8 +19,9 @@ from msgspec.structs import asdict
 from autocast.errors import counted, listing, printable
 from autocast.plan import Reason
 from autocast.report import schema
-from autocast.report.advice import CLEARLY_FASTER, NOTICEABLE, failure, is_useful
+from autocast.report.advice import NOTICEABLE, failure, is_useful
 from autocast.report.schema import ApplicationRecord, ConversionRecord, FolderRecord, ModelRecord, Verification
+from autocast.targets.speed import CLEARLY_FASTER
 from autocast.verify.verdict import describe
 
 _LONGEST_COMMAND = 600

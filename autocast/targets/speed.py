@@ -23,7 +23,7 @@ from autocast.arrays import FLOAT, LOW_TYPES, TYPE_NAMES
 from autocast.config import Options
 from autocast.graph.graph import Graph
 from autocast.graph.node import Node
-from autocast.graph.operators import COMPUTE_BOUND, WEIGHT, Effect
+from autocast.graph.operators import WEIGHT, Effect
 from autocast.graph.patterns import attention_blocks, with_projections
 from autocast.graph.weights import numpy_type
 from autocast.graph.work import ATTENTION, Work
@@ -122,6 +122,7 @@ _SIZE_AGAINST_TIME = 0.25  # a file that is twice as large costs as much as a qu
 _FOLDED = 1e-3  # the weight of a cost that is paid only once, when the runtime folds constants
 _KERNELS_SAVED_BY_ATTENTION = 3  # the launches that a fused attention block saves
 _PASSES_OVER_SCORES = 4  # unfused, they are written, read by the Softmax, written and read again
+CLEARLY_FASTER = 1.05  # chosen: two estimates count as equal if their ratio is below this
 _SHORTEST_RUN = 150e-6  # seconds. The caller's own overhead is about this, so a search gains nothing below it
 _USUAL_BATCH_SIZES = (1, 32)  # without --batch_size, a plan must suit both a single request and a server
 
@@ -265,7 +266,7 @@ class Costs:
                     self._fp32_sums[node] += self._slowdown(work, node, rates, only_the_sums=True) * per_second
             for value in sorted(kernel.writes):
                 is_read_by_elementwise = any(not node.is_compute_bound for node in graph.consumers(value))
-                if is_read_by_elementwise and graph.producers[value].effect not in COMPUTE_BOUND:
+                if is_read_by_elementwise and not graph.producers[value].is_compute_bound:
                     self._charge_for_writing(work, graph.producers[value], value, per_byte)
         for nodes in blocks:
             scores = work.elements(nodes[0].outputs[0]) * _LOW_BYTES * _PASSES_OVER_SCORES

@@ -3,7 +3,7 @@
 A ``Verifier`` joins the original's outputs (``Reference``), the way to run (``Runner``) and the limits (``Criteria``):
 
     verifier = Verifier.of(reference, indices, choose_runner(options), criteria)
-    verifier, verdict = initial_verdict(verifier, converted).final
+    verifier, verdict = initial_verdict(verifier, converted).adjusted
     another_verdict = verifier.verify(another_converted)
 
 ``verify`` rewires the model to follow the original's decisions, loads it, and hands each feed's outputs to a ``Judge``.
@@ -219,13 +219,13 @@ class Judged(NamedTuple):
 class InitialVerdict(NamedTuple):
     """The result of ``initial_verdict``."""
 
-    final: Judged
+    adjusted: Judged  # after any of the changes that `initial_verdict` lists. Later models get this verifier
     by_default: Judged  # with optimisations and TF32, as at any tolerance that the model passes
     holds_below: float  # at a larger tolerance than this, `initial_verdict` could choose another verifier
 
     @property
     def turns_tf32_off(self) -> bool:
-        return self.by_default.verifier.runner.tf32 and not self.final.verifier.runner.tf32
+        return self.by_default.verifier.runner.tf32 and not self.adjusted.verifier.runner.tf32
 
 
 def initial_verdict(verifier: Verifier, converted: Graph, will_search: bool = False) -> InitialVerdict:

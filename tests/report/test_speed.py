@@ -35,7 +35,9 @@ def test_reasons_are_ranked_by_their_time_and_not_by_their_number_of_nodes():
         ("deep reduction", 2),
         ("excluded", 3),
     ]
-    assert "'deep reduction'. A larger --max_depth_of_reduction would convert" in " ".join(found["warnings"])
+    assert "'deep reduction'. A larger --max_depth_of_reduction would convert these nodes" in " ".join(
+        found["warnings"]
+    )
 
 
 def test_next_to_no_gain_gives_a_warning_that_says_why():
